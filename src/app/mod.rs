@@ -1,0 +1,1 @@
+//! One streaming parser per application protocol.

@@ -1,0 +1,1 @@
+//! Start-up, threads, the control socket and shutdown.

@@ -1,0 +1,1 @@
+//! Rules: parsing, compiling, prefiltering and evaluation.

@@ -1,0 +1,1 @@
+//! Flow table, TCP tracking and reassembly.

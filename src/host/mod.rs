@@ -1,0 +1,1 @@
+//! What Linux was told to do, read over netlink.

@@ -1,0 +1,35 @@
+//! Why a worker did not deliver a packet.
+
+use strum::{EnumCount, EnumIter, IntoStaticStr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum DropReason {
+    /// A header is cut short or contradicts itself.
+    Malformed,
+    /// A `drop` or `reject` rule matched this packet.
+    Rule,
+    /// A rule dropped the packet's flow earlier.
+    DroppedFlow,
+    /// The segment does not fit its TCP connection, so it cannot be inspected.
+    InvalidSegment,
+    /// The checksum is wrong, so the packet cannot be inspected.
+    BadChecksum,
+    /// Inspecting the packet would pass a limit on memory or work.
+    InspectionLimit,
+    /// The fragment contradicts the others, or they never came.
+    BadFragment,
+    FragmentLimit,
+    FlowTableFull,
+    TtlExpired,
+    TooBig,
+    /// The masquerading port has no address of the packet's family.
+    NatNoAddress,
+    NatNoPort,
+    /// The packet has no port or identifier to translate, or belongs to no mapping.
+    NatUntranslatable,
+    HandOverFull,
+    TransmitFull,
+    /// The packet waited so long for a worker that its egress note was reused.
+    StaleEgress,
+}

@@ -1,0 +1,29 @@
+//! Keeps text from users or the network from acting on a terminal or a line-based log.
+
+use std::borrow::Cow;
+
+/// Escapes control characters and the marks that reorder or break a line.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let acts = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(acts) {
+        return Cow::Borrowed(text);
+    }
+    let mut safe = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if acts(c) {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    Cow::Owned(safe)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escapes_only_what_acts() {
+        assert_eq!(super::printable("é \"ok\""), "é \"ok\"");
+        assert_eq!(super::printable("a\n\x1b[2J\u{202e}"), "a\\n\\u{1b}[2J\\u{202e}");
+    }
+}

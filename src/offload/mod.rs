@@ -1,0 +1,1 @@
+//! Loads and pins the BPF programs and their maps.

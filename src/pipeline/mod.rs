@@ -1,0 +1,1 @@
+//! The batch stages and the verdict.

@@ -1,0 +1,1 @@
+//! A capture file as the packet source.

@@ -1,0 +1,1 @@
+//! UMEM, AF_XDP sockets and the hand-over between workers.
