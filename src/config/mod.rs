@@ -1,1 +1,116 @@
 //! Typed settings and their errors.
+
+mod inspection;
+mod load;
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use strum::Display;
+
+pub use inspection::*;
+pub use load::{ConfigError, load};
+
+/// Everything that the configuration file and `--set` can say. docs/configuration.md explains each key.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Config {
+    pub interfaces: Vec<String>,
+    pub queues: Option<u32>,
+    pub cpus: Vec<usize>,
+    pub forwarding: Forwarding,
+    pub masquerade: Vec<String>,
+    pub alert_only: bool,
+    pub fail_open: bool,
+    pub bypass: Bypass,
+    pub flows: Flows,
+    pub paths: Paths,
+    pub rules: Rules,
+    pub vars: Vars,
+    pub stream: Stream,
+    pub threshold_file: Option<PathBuf>,
+    pub classification_file: Option<PathBuf>,
+    pub reference_config_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Forwarding {
+    #[default]
+    Auto,
+    Direct,
+    Kernel,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Bypass {
+    pub path: BypassPath,
+}
+
+/// Where a flow goes once it needs no more inspection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BypassPath {
+    #[default]
+    Auto,
+    Local,
+    Kernel,
+    Offload,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Flows {
+    pub max: u32,
+    pub timeouts: Timeouts,
+}
+
+impl Default for Flows {
+    fn default() -> Self {
+        Self { max: 1 << 20, timeouts: Timeouts::default() }
+    }
+}
+
+/// Seconds without a packet after which a flow is forgotten.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Timeouts {
+    pub tcp_opening: u32,
+    pub tcp_established: u32,
+    pub tcp_closing: u32,
+    pub tcp_closed: u32,
+    pub unanswered: u32,
+    pub answered: u32,
+    pub icmp: u32,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            tcp_opening: 60,
+            tcp_established: 7440,
+            tcp_closing: 240,
+            tcp_closed: 60,
+            unanswered: 30,
+            answered: 300,
+            icmp: 60,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Paths {
+    /// Live, /var/log/xskfw unless set; in a replay, the current folder.
+    pub logs: Option<PathBuf>,
+    pub run: PathBuf,
+    pub pins: PathBuf,
+}
+
+impl Default for Paths {
+    fn default() -> Self {
+        Self { logs: None, run: "/run/xskfw".into(), pins: "/sys/fs/bpf/xskfw".into() }
+    }
+}

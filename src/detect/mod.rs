@@ -1,1 +1,5 @@
 //! Rules: parsing, compiling, prefiltering and evaluation.
+
+mod subject;
+
+pub use subject::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, Reject, Subject};

@@ -1,1 +1,3 @@
 //! Flow table, TCP tracking and reassembly.
+
+pub mod tcp;

@@ -1,0 +1,105 @@
+//! The Internet checksum (RFC 1071) and its incremental update (RFC 1624).
+
+use super::{Headers, be16, put_be16};
+use crate::model::protocol;
+
+/// The one's complement sum of big-endian words; an odd last byte is padded.
+#[inline]
+pub fn sum(bytes: &[u8]) -> u16 {
+    // Native words vectorise, and the sum is the same but for one final swap.
+    let (words, tail) = bytes.as_chunks::<4>();
+    let mut total: u64 = words.iter().map(|word| u64::from(u32::from_ne_bytes(*word))).sum();
+    total += u64::from(u32::from_ne_bytes(match *tail {
+        [a] => [a, 0, 0, 0],
+        [a, b] => [a, b, 0, 0],
+        [a, b, c] => [a, b, c, 0],
+        _ => [0; 4],
+    }));
+    u16::from_be(fold(total))
+}
+
+#[inline]
+fn fold(total: u64) -> u16 {
+    let (half, carry) = (total as u32).overflowing_add((total >> 32) as u32);
+    let half = half + u32::from(carry);
+    add(half as u16, (half >> 16) as u16)
+}
+
+#[inline]
+pub fn add(a: u16, b: u16) -> u16 {
+    let (total, carry) = a.overflowing_add(b);
+    total + u16::from(carry)
+}
+
+/// Mends the checksum at `at` after covered words that summed to `old` came to sum to `new`.
+#[inline]
+pub fn update(frame: &mut [u8], at: usize, old: u16, new: u16) {
+    put_be16(frame, at, !add(add(!be16(frame, at), !old), new));
+}
+
+/// Where the transport checksum lies, for the protocols whose checksum is known.
+#[inline]
+pub fn transport_field(headers: &Headers) -> Option<usize> {
+    match headers.tuple.protocol {
+        protocol::TCP => Some(headers.transport + 16),
+        protocol::UDP => Some(headers.transport + 6),
+        _ => headers.tuple.is_icmp().then_some(headers.transport + 2),
+    }
+}
+
+/// The bytes that the transport checksum covers.
+#[inline]
+fn covered<'a>(frame: &'a [u8], headers: &Headers) -> &'a [u8] {
+    let segment = &frame[headers.transport..headers.end];
+    if headers.tuple.protocol == protocol::UDP { &segment[..usize::from(be16(segment, 4))] } else { segment }
+}
+
+#[inline]
+fn pseudo_header(headers: &Headers, len: usize) -> u16 {
+    let tuple = &headers.tuple;
+    if tuple.protocol == protocol::ICMP && !tuple.ipv6 {
+        return 0;
+    }
+    add(add(sum(&tuple.src.0), sum(&tuple.dst.0)), fold(u64::from(tuple.protocol) + len as u64))
+}
+
+#[inline]
+pub fn ip_is_valid(frame: &[u8], headers: &Headers) -> bool {
+    headers.tuple.ipv6 || sum(&frame[headers.network..headers.transport]) == 0xffff
+}
+
+/// True too where there is nothing to check: a fragment, another protocol, or IPv4 UDP without one.
+pub fn transport_is_valid(frame: &[u8], headers: &Headers) -> bool {
+    let Some(field) = transport_field(headers).filter(|_| headers.fragment.is_none()) else { return true };
+    if headers.tuple.protocol == protocol::UDP && !headers.tuple.ipv6 && be16(frame, field) == 0 {
+        return true;
+    }
+    let segment = covered(frame, headers);
+    add(pseudo_header(headers, segment.len()), sum(segment)) == 0xffff
+}
+
+/// Whether the sender left the checksum to a device, and so wrote only the pseudo-header's sum.
+#[inline]
+pub fn is_unfinished(frame: &[u8], headers: &Headers) -> bool {
+    headers.fragment.is_none()
+        && matches!(headers.tuple.protocol, protocol::TCP | protocol::UDP)
+        && transport_field(headers)
+            .is_some_and(|field| be16(frame, field) == pseudo_header(headers, covered(frame, headers).len()))
+}
+
+/// Computes the checksum of the IPv4 header that starts at `start`.
+pub fn fill_ipv4(frame: &mut [u8], start: usize) {
+    let header = start..start + usize::from(frame[start] & 0x0f) * 4;
+    put_be16(frame, start + 10, 0);
+    put_be16(frame, start + 10, !sum(&frame[header]));
+}
+
+/// Computes the transport checksum of a whole packet.
+pub fn fill_transport(frame: &mut [u8], headers: &Headers) {
+    let Some(field) = transport_field(headers) else { return };
+    put_be16(frame, field, 0);
+    let segment = covered(frame, headers);
+    let value = !add(pseudo_header(headers, segment.len()), sum(segment));
+    let absent = value == 0 && headers.tuple.protocol == protocol::UDP;
+    put_be16(frame, field, if absent { 0xffff } else { value });
+}
