@@ -1,1 +1,3 @@
 //! Subcommands and what they print.
+
+pub mod check;
