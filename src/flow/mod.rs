@@ -1,3 +1,4 @@
 //! Flow table, TCP tracking and reassembly.
 
+pub mod stream;
 pub mod tcp;

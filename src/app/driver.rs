@@ -1,0 +1,254 @@
+//! Finds a flow's protocol and runs its parser.
+
+use std::mem;
+
+use super::{Guess, Ledger, Needs, Opening, Parser, ProtocolId, Transaction};
+use crate::flow::stream::{Charge, Limits};
+use crate::model::{Direction, Tuple, protocol};
+
+/// The most bytes of one direction that wait for the other to reveal the protocol.
+const MAX_UNDETECTED: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Detection {
+    #[default]
+    Pending,
+    Failed,
+    Known(ProtocolId),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    /// More transactions may come, or the protocol may yet be found or change.
+    #[default]
+    Open,
+    /// The rest of the flow is ciphertext, which payload rules do not read.
+    Encrypted,
+    /// The protocol is final and no transaction will change.
+    Finished,
+}
+
+/// The application layer of one TCP or UDP flow.
+///
+/// Every direction that it takes is the flow's own, but the sides of transactions are the true ones:
+/// see [`App::orient`].
+#[derive(Default)]
+pub struct App {
+    tcp: bool,
+    /// The client's, then the server's.
+    ports: [u16; 2],
+    picked_up: bool,
+    reversed: bool,
+    detection: Detection,
+    by_direction: [Detection; 2],
+    original: Option<ProtocolId>,
+    undetected: [Vec<u8>; 2],
+    parser: Option<Box<dyn Parser>>,
+    ledger: Ledger,
+    charge: Charge,
+}
+
+impl App {
+    /// Takes the tuple and direction of any of the flow's packets. Allocates nothing.
+    pub fn new(tuple: &Tuple, direction: Direction) -> Self {
+        let mut ports = [tuple.src_port, tuple.dst_port];
+        ports.rotate_left(direction.index());
+        Self { tcp: tuple.protocol == protocol::TCP, ports, ..Self::default() }
+    }
+
+    pub fn detection(&self) -> Detection {
+        self.detection
+    }
+
+    /// What this direction's own bytes have shown; pending until it has sent some.
+    pub fn detection_in(&self, direction: Direction) -> Detection {
+        self.by_direction[direction.index()]
+    }
+
+    pub fn protocol(&self) -> Option<ProtocolId> {
+        if let Detection::Known(protocol) = self.detection { Some(protocol) } else { None }
+    }
+
+    /// The protocol before a CONNECT, an upgrade or a STARTTLS.
+    pub fn original(&self) -> Option<ProtocolId> {
+        self.original
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.ledger.phase
+    }
+
+    /// The true direction. It differs where a flow was picked up from its server's packet.
+    #[inline]
+    pub fn orient(&self, direction: Direction) -> Direction {
+        if self.reversed { direction.reverse() } else { direction }
+    }
+
+    /// Takes a chunk's new bytes, or a datagram. False if the memory cap was passed, in which case
+    /// parsing has ended and the flow can no longer be inspected in full.
+    #[must_use]
+    pub fn feed(&mut self, direction: Direction, bytes: &[u8], needs: &Needs, limits: &Limits) -> bool {
+        if bytes.is_empty() {
+            return true;
+        }
+        if self.by_direction[direction.index()] == Detection::Pending {
+            self.by_direction[direction.index()] = self.detection;
+        }
+        if self.ledger.phase != Phase::Open {
+            return true;
+        }
+        self.route(direction, bytes, needs);
+        let parser = self.parser.as_ref().map_or(0, |parser| parser.held());
+        let undetected: usize = self.undetected.iter().map(Vec::capacity).sum();
+        let affordable = self.charge.set(&limits.budget, parser + undetected + self.ledger.held());
+        if !affordable {
+            self.ledger.limits_hit += 1;
+            self.stop();
+        }
+        affordable
+    }
+
+    /// Bytes were lost before the next that are fed.
+    pub fn gap(&mut self, direction: Direction, len: u64) {
+        let side = self.orient(direction);
+        match &mut self.parser {
+            Some(parser) => parser.gap(side, len, &mut self.ledger),
+            None => self.undetected[direction.index()].clear(),
+        }
+    }
+
+    /// No more will be fed in this direction: its stream has ended or reached the depth.
+    pub fn close(&mut self, direction: Direction) {
+        let side = self.orient(direction);
+        if let Some(parser) = &mut self.parser {
+            parser.close(side, &mut self.ledger);
+        }
+    }
+
+    /// Oldest first.
+    #[inline]
+    pub fn transactions(&self) -> impl DoubleEndedIterator<Item = &Transaction> + Clone {
+        self.ledger.transactions.iter()
+    }
+
+    /// Marks this direction's changes as read, and frees the transactions that are complete and read.
+    /// A packet can change the other direction too; that stays marked until it is settled in turn.
+    #[inline]
+    pub fn settle(&mut self, direction: Direction) {
+        self.ledger.settle(self.orient(direction));
+    }
+
+    /// How often a parser met one of its limits since the last call.
+    pub fn take_limits_hit(&mut self) -> u32 {
+        mem::take(&mut self.ledger.limits_hit)
+    }
+
+    fn route(&mut self, direction: Direction, mut bytes: &[u8], needs: &Needs) {
+        while !bytes.is_empty() && self.ledger.phase == Phase::Open {
+            if self.detection == Detection::Pending && !self.detect(direction, bytes, needs) {
+                return;
+            }
+            for earlier in [direction.reverse(), direction] {
+                if !self.undetected[earlier.index()].is_empty() {
+                    let waiting = mem::take(&mut self.undetected[earlier.index()]);
+                    self.parse(earlier, &waiting);
+                }
+            }
+            bytes = &bytes[self.parse(direction, bytes)..];
+        }
+    }
+
+    fn parse(&mut self, direction: Direction, bytes: &[u8]) -> usize {
+        let side = self.orient(direction);
+        let Some(parser) = &mut self.parser else { return 0 };
+        let used = parser.feed(side, bytes, &mut self.ledger);
+        if mem::take(&mut self.ledger.handed_over) {
+            self.ledger.complete_all();
+            self.original = self.original.or(self.protocol());
+            (self.parser, self.detection, self.by_direction) = Default::default();
+            return used;
+        }
+        if self.ledger.phase != Phase::Open {
+            self.stop();
+        }
+        bytes.len()
+    }
+
+    fn stop(&mut self) {
+        self.ledger.complete_all();
+        (self.parser, self.undetected) = Default::default();
+        if self.ledger.phase == Phase::Open {
+            self.ledger.phase = Phase::Finished;
+        }
+        if self.detection == Detection::Pending {
+            self.detection = Detection::Failed;
+        }
+    }
+
+    /// True if the protocol is now known. Otherwise the bytes are kept for when it is.
+    fn detect(&mut self, direction: Direction, bytes: &[u8], needs: &Needs) -> bool {
+        let index = direction.index();
+        let mut waiting = mem::take(&mut self.undetected[index]);
+        let earlier = waiting.len();
+        if self.by_direction[index] == Detection::Pending {
+            if earlier > 0 {
+                waiting.extend_from_slice(bytes);
+            }
+            self.by_direction[index] = self.probe(direction, if earlier > 0 { &waiting } else { bytes });
+            waiting.truncate(earlier);
+        }
+        if let Detection::Known(protocol) = self.by_direction[index] {
+            self.undetected[index] = waiting;
+            self.adopt(protocol, needs);
+            return true;
+        }
+        if self.by_direction == [Detection::Failed; 2] || earlier + bytes.len() > MAX_UNDETECTED {
+            self.stop();
+        } else if self.tcp {
+            waiting.extend_from_slice(bytes);
+            self.undetected[index] = waiting;
+        }
+        false
+    }
+
+    fn probe(&mut self, direction: Direction, bytes: &[u8]) -> Detection {
+        let [client_port, server_port] = self.ports;
+        let opening =
+            Opening { bytes, direction: self.orient(direction), tcp: self.tcp, server_port, client_port };
+        let mut outcome = Detection::Failed;
+        for id in ProtocolId::all().filter(|id| if opening.tcp { id.get().tcp } else { id.get().udp }) {
+            match (id.get().probe)(&opening) {
+                Guess::Yes => return Detection::Known(id),
+                Guess::Reversed if self.may_reverse() => {
+                    self.reversed = true;
+                    self.ports.reverse();
+                    return Detection::Known(id);
+                }
+                Guess::NeedMore if self.tcp => outcome = Detection::Pending,
+                _ => {}
+            }
+        }
+        outcome
+    }
+
+    /// Notes that the connection's SYN was not seen, so that its client is only a guess.
+    pub fn picked_up(&mut self) {
+        self.picked_up = true;
+    }
+
+    fn may_reverse(&self) -> bool {
+        (self.picked_up || !self.tcp) && self.original.is_none()
+    }
+
+    fn adopt(&mut self, protocol: ProtocolId, needs: &Needs) {
+        self.detection = Detection::Known(protocol);
+        let wanted = needs.0[protocol.index()];
+        match protocol.get().parsing.as_ref().filter(|parsing| parsing.steers || wanted.is_some()) {
+            Some(parsing) => {
+                (self.ledger.protocol, self.ledger.wanted) = (protocol, wanted.unwrap_or_default());
+                self.parser = Some((parsing.start)(self.tcp));
+            }
+            None => self.stop(),
+        }
+    }
+}

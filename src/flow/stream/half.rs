@@ -1,0 +1,246 @@
+//! The bytes of one direction. Positions count from its first byte, so they never wrap.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::{Admission, Charge, Chunk, Limits};
+use crate::wire::checksum;
+
+/// The most unacknowledged bytes that are kept. An older retransmission cannot be checked.
+const MAX_UNACKNOWLEDGED: usize = 16 << 20;
+/// The most pieces that may wait for earlier bytes.
+const MAX_PIECES: usize = 16_384;
+/// What a waiting piece costs besides its bytes.
+const PIECE_COST: usize = 64;
+
+#[derive(Debug, Default)]
+pub(super) struct Half {
+    /// The sequence number of position zero.
+    origin: Option<u32>,
+    /// Bytes in order, from position `base`.
+    run: Vec<u8>,
+    base: u64,
+    /// Chunks have shown everything before this.
+    shown: u64,
+    acknowledged: u64,
+    fin: Option<u64>,
+    /// Disjoint pieces past the end of the run, by position.
+    waiting: BTreeMap<u64, Box<[u8]>>,
+    waiting_cost: usize,
+    latest: Range<u64>,
+    refused: Range<u64>,
+    charge: Charge,
+}
+
+impl Half {
+    #[inline]
+    fn end(&self) -> u64 {
+        self.base + self.run.len() as u64
+    }
+
+    /// The position nearest to the end of the run that has this sequence number.
+    #[inline]
+    fn locate(&self, seq: u32) -> i64 {
+        let expected = self.origin.unwrap_or(seq).wrapping_add(self.end() as u32);
+        self.end() as i64 + i64::from(seq.wrapping_sub(expected) as i32)
+    }
+
+    /// Fixes position zero. Until the handshake is over, a SYN may move it.
+    #[inline]
+    pub(super) fn start_at(&mut self, seq: u32, opening: bool) {
+        if self.origin.is_none() {
+            self.origin = Some(seq);
+        } else if opening && self.origin != Some(seq) {
+            *self = Self { origin: Some(seq), ..Self::default() };
+        }
+    }
+
+    pub(super) fn end_at(&mut self, seq: u32) {
+        self.fin = u64::try_from(self.locate(seq)).ok().filter(|&at| at >= self.end()).or(self.fin);
+    }
+
+    #[inline]
+    pub(super) fn acknowledge(&mut self, ack: u32) {
+        self.origin.get_or_insert(ack);
+        self.acknowledged = self.acknowledged.max(self.locate(ack).max(0) as u64);
+    }
+
+    /// Also gives the payload's former checksum, if it had to be changed.
+    #[inline]
+    pub(super) fn store(
+        &mut self,
+        seq: u32,
+        payload: &mut [u8],
+        limits: &Limits,
+    ) -> (Admission, Option<u16>) {
+        let start = self.locate(seq);
+        let stop = start + payload.len() as i64;
+        self.latest = start.max(0) as u64..stop.max(0) as u64;
+        if self.latest.start < self.refused.end && self.refused.start < self.latest.end {
+            return (Admission::Refused, None);
+        }
+        if start == self.end() as i64 && stop as u64 <= limits.depth && self.waiting.is_empty() {
+            let stored = self.reserve(payload.len(), limits);
+            if stored {
+                self.run.extend_from_slice(payload);
+            }
+            return (if stored { Admission::InOrder } else { Admission::OverLimit }, None);
+        }
+        let kept = self.latest.start.max(self.base)..self.latest.end.min(limits.depth);
+        if kept.is_empty() {
+            let repeated = start >= 0 && self.latest.end <= self.base;
+            return (if repeated { Admission::Repeated } else { Admission::Unassembled }, None);
+        }
+        let former_sum = checksum::sum(payload);
+        let part = &mut payload[(kept.start as i64 - start) as usize..(kept.end as i64 - start) as usize];
+        let rewritten = self.impose(kept.start, part).then_some(former_sum);
+        match self.merge(kept.start, part, limits) {
+            Admission::OverLimit => (Admission::OverLimit, rewritten),
+            _ if start < 0 || kept.end < self.latest.end => (Admission::Unassembled, rewritten),
+            admission => (admission, rewritten),
+        }
+    }
+
+    /// The waiting pieces that may overlap a range.
+    fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = (u64, &[u8])> {
+        let first = self.waiting.range(..=range.start).next_back().map_or(range.start, |(&at, _)| at);
+        self.waiting.range(first..range.end).map(|(&at, piece)| (at, &**piece))
+    }
+
+    /// Overwrites `part` with the bytes that came first. True if any differed.
+    fn impose(&self, start: u64, part: &mut [u8]) -> bool {
+        let stop = start + part.len() as u64;
+        let mut changed = false;
+        for (at, known) in self.pieces(start..stop).chain([(self.base, &self.run[..])]) {
+            let (from, to) = (at.max(start), stop.min(at + known.len() as u64));
+            if from < to {
+                let first = &known[(from - at) as usize..(to - at) as usize];
+                let second = &mut part[(from - start) as usize..(to - start) as usize];
+                changed |= first != second;
+                second.copy_from_slice(first);
+            }
+        }
+        changed
+    }
+
+    fn merge(&mut self, start: u64, part: &[u8], limits: &Limits) -> Admission {
+        let stop = start + part.len() as u64;
+        if stop <= self.end() {
+            return Admission::Repeated;
+        }
+        if start > self.end() {
+            return self.hold(start, part, limits);
+        }
+        let new = &part[(self.end() - start) as usize..];
+        if !self.reserve(new.len(), limits) {
+            return Admission::OverLimit;
+        }
+        self.run.extend_from_slice(new);
+        self.join_waiting();
+        Admission::InOrder
+    }
+
+    fn hold(&mut self, start: u64, part: &[u8], limits: &Limits) -> Admission {
+        let stop = start + part.len() as u64;
+        let mut holes = Vec::new();
+        let mut covered = start;
+        for (at, piece) in self.pieces(start..stop).chain([(stop, &[][..])]) {
+            if at > covered {
+                holes.push(covered..at);
+            }
+            covered = covered.max(at + piece.len() as u64);
+        }
+        if holes.is_empty() {
+            return Admission::Repeated;
+        }
+        let cost: usize = holes.iter().map(|hole| (hole.end - hole.start) as usize + PIECE_COST).sum();
+        // Missing bytes that were acknowledged are about to be skipped, which frees the pieces.
+        let crowded = self.waiting.len() + holes.len() > MAX_PIECES && self.acknowledged <= self.end();
+        if crowded || !self.charge.set(&limits.budget, self.run.capacity() + self.waiting_cost + cost) {
+            return Admission::OverLimit;
+        }
+        self.waiting_cost += cost;
+        for hole in holes {
+            let piece = &part[(hole.start - start) as usize..(hole.end - start) as usize];
+            self.waiting.insert(hole.start, piece.into());
+        }
+        Admission::Held
+    }
+
+    /// Moves the pieces that the run has reached into it. They are paid for already.
+    fn join_waiting(&mut self) {
+        let mut reach = self.end();
+        for (&at, piece) in &self.waiting {
+            if at > reach {
+                break;
+            }
+            reach = reach.max(at + piece.len() as u64);
+        }
+        self.run.reserve_exact((reach - self.end()) as usize);
+        while let Some(entry) = self.waiting.first_entry().filter(|entry| *entry.key() <= reach) {
+            let (at, piece) = entry.remove_entry();
+            self.waiting_cost -= piece.len() + PIECE_COST;
+            self.run.extend_from_slice(piece.get((self.end() - at) as usize..).unwrap_or_default());
+        }
+    }
+
+    #[inline]
+    fn reserve(&mut self, more: usize, limits: &Limits) -> bool {
+        self.run.capacity() - self.run.len() >= more || self.make_room(more, limits)
+    }
+
+    /// Forgets what is no longer needed, and leaves enough room that this is done seldom.
+    fn make_room(&mut self, more: usize, limits: &Limits) -> bool {
+        let unchecked = self.acknowledged.max(self.end().saturating_sub(MAX_UNACKNOWLEDGED as u64));
+        let keep_from = unchecked.min(self.shown.saturating_sub(limits.look_back as u64)).max(self.base);
+        self.run.drain(..(keep_from - self.base) as usize);
+        self.base = keep_from;
+        let needed = self.run.len() + more;
+        let roomy = if self.run.is_empty() { needed } else { needed * 2 };
+        if (roomy * 3 / 4..=roomy * 4).contains(&self.run.capacity()) && needed <= self.run.capacity() {
+            return true;
+        }
+        let affordable = |&size: &usize| self.charge.set(&limits.budget, size + self.waiting_cost);
+        let Some(size) = [roomy, needed].into_iter().find(affordable) else { return false };
+        self.run.shrink_to(size);
+        self.run.reserve_exact(size - self.run.len());
+        true
+    }
+
+    #[inline]
+    pub(super) fn next_chunk(&mut self, limits: &Limits) -> Option<Chunk<'_>> {
+        let gap = if self.shown == self.end() { self.skip_gap()? } else { 0 };
+        let offset = self.shown.saturating_sub(limits.look_back as u64).max(self.base);
+        let fresh = (self.shown - offset) as usize;
+        self.shown = self.end();
+        Some(Chunk { bytes: &self.run[(offset - self.base) as usize..], fresh, offset, gap })
+    }
+
+    /// Moves on to the first waiting piece if the receiver has everything before it.
+    #[inline]
+    fn skip_gap(&mut self) -> Option<u64> {
+        let (&at, _) = self.waiting.first_key_value().filter(|(at, _)| **at <= self.acknowledged)?;
+        let gap = at - self.end();
+        self.run.clear();
+        (self.base, self.shown) = (at, at);
+        self.join_waiting();
+        Some(gap)
+    }
+
+    pub(super) fn refuse(&mut self) {
+        let (new, old) = (self.latest.clone(), &self.refused);
+        self.refused = if old.is_empty() { new } else { old.start.min(new.start)..old.end.max(new.end) };
+    }
+
+    pub(super) fn flush(&mut self) {
+        self.acknowledged = u64::MAX;
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.fin.is_some_and(|fin| self.shown >= fin)
+    }
+
+    pub(super) fn position(&self) -> u64 {
+        self.shown
+    }
+}

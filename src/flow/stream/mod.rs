@@ -1,0 +1,159 @@
+//! Inline TCP reassembly.
+//!
+//! Each segment goes through [`Reassembler::admit`], and [`Reassembler::next_chunk`] then gives the
+//! bytes that it put in order. Bytes are stored once, until they are acknowledged and out of the
+//! look-back, because a retransmission has to be compared with them. Chunks borrow from that store.
+
+mod budget;
+mod half;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+pub use budget::{Budget, Charge};
+use half::Half;
+
+use super::tcp::{State, Step};
+use crate::config::Reassembly;
+use crate::model::Direction;
+use crate::wire::tcp::{ACK, FIN, RST, SYN};
+use crate::wire::{Headers, checksum};
+
+/// The usual [`Limits::look_back`].
+pub const LOOK_BACK: usize = 4096;
+
+/// Shared by all flows; clone it for each worker.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// Bytes of each direction that are reassembled.
+    pub depth: u64,
+    /// Earlier bytes that a chunk shows in front of its new ones.
+    pub look_back: usize,
+    pub budget: Arc<Budget>,
+}
+
+impl Limits {
+    pub fn new(settings: &Reassembly) -> Self {
+        let cap = usize::try_from(settings.memcap).ok().filter(|&cap| cap > 0).unwrap_or(usize::MAX);
+        Self {
+            depth: if settings.depth == 0 { u64::MAX } else { settings.depth },
+            look_back: LOOK_BACK,
+            budget: Budget::new(cap),
+        }
+    }
+}
+
+/// What became of a segment's payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    Empty,
+    /// It continues the stream, so a chunk shows it.
+    InOrder,
+    /// It waits for earlier bytes; the segment that brings them yields the chunk.
+    Held,
+    /// All of it was seen before.
+    Repeated,
+    /// Some or all of it is in no chunk: it lies past the depth or before the pick-up, or the segment
+    /// is a reset or does not fit its connection. Inspect the packet on its own.
+    Unassembled,
+    /// It overlaps a segment that was refused, and must be dropped too.
+    Refused,
+    /// Storing it would pass a limit on memory. Nothing was stored, so a retransmission may succeed.
+    OverLimit,
+}
+
+/// A run of the stream that ends in bytes not shown before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chunk<'a> {
+    /// The look-back, which never reaches across a gap, and then the new bytes.
+    pub bytes: &'a [u8],
+    /// Where the new bytes start.
+    pub fresh: usize,
+    /// The position of `bytes[0]` in the stream.
+    pub offset: u64,
+    /// How many bytes were lost just before this chunk.
+    pub gap: u64,
+}
+
+impl<'a> Chunk<'a> {
+    pub fn new_bytes(&self) -> &'a [u8] {
+        &self.bytes[self.fresh..]
+    }
+}
+
+/// Both directions of one connection.
+#[derive(Debug, Default)]
+pub struct Reassembler {
+    halves: [Half; 2],
+}
+
+impl Reassembler {
+    /// Takes in any segment of the connection, bare acknowledgements too. Where it contradicts
+    /// earlier bytes, the frame is given those, and its checksum is mended.
+    #[inline]
+    pub fn admit(
+        &mut self,
+        direction: Direction,
+        frame: &mut [u8],
+        headers: &Headers,
+        step: Step,
+        limits: &Limits,
+    ) -> Admission {
+        let Some(segment) = headers.tcp(frame) else { return Admission::Empty };
+        let len = segment.payload().len();
+        if !step.fits || segment.has(RST) {
+            return if len == 0 { Admission::Empty } else { Admission::Unassembled };
+        }
+        if segment.has(ACK) {
+            self.halves[direction.reverse().index()].acknowledge(segment.ack());
+        }
+        let half = &mut self.halves[direction.index()];
+        let seq = segment.seq().wrapping_add(segment.has(SYN).into());
+        half.start_at(seq, segment.has(SYN) && step.before < State::Established);
+        if segment.has(FIN) {
+            half.end_at(seq.wrapping_add(len as u32));
+        }
+        if len == 0 {
+            return Admission::Empty;
+        }
+        let (admission, former_sum) = half.store(seq, &mut frame[headers.payload..headers.end], limits);
+        if let Some((old, field)) = former_sum.zip(checksum::transport_field(headers)) {
+            let new = checksum::sum(headers.payload(frame));
+            checksum::update(frame, field, old, new);
+        }
+        admission
+    }
+
+    /// The next bytes in order. Call it until `None` after each segment, in that segment's direction;
+    /// there is more than one chunk only where the receiver acknowledged bytes that were never seen.
+    #[inline]
+    pub fn next_chunk(&mut self, direction: Direction, limits: &Limits) -> Option<Chunk<'_>> {
+        self.halves[direction.index()].next_chunk(limits)
+    }
+
+    /// Notes that the payload last admitted in this direction was dropped. Any segment that overlaps
+    /// it is [`Admission::Refused`] from now on.
+    pub fn refuse(&mut self, direction: Direction) {
+        self.halves[direction.index()].refuse();
+    }
+
+    /// Gives up on missing bytes, so that `next_chunk` yields all that is held. For the end of a flow.
+    pub fn flush(&mut self) {
+        self.halves.iter_mut().for_each(Half::flush);
+    }
+
+    /// Whether everything up to the sender's FIN has been yielded.
+    pub fn has_ended(&self, direction: Direction) -> bool {
+        self.halves[direction.index()].has_ended()
+    }
+
+    pub fn reached_depth(&self, direction: Direction, limits: &Limits) -> bool {
+        self.position(direction) >= limits.depth
+    }
+
+    /// The stream position after the last chunk.
+    pub fn position(&self, direction: Direction) -> u64 {
+        self.halves[direction.index()].position()
+    }
+}
