@@ -1,1 +1,20 @@
 //! What Linux was told to do, read over netlink.
+
+mod address;
+pub mod conntrack;
+mod duty;
+mod fib;
+mod kernel;
+pub mod link;
+mod monitor;
+pub mod neighbour;
+mod netfilter;
+mod netlink;
+mod ports;
+mod sys;
+
+pub use duty::Duty;
+pub use kernel::KernelVersion;
+pub use monitor::{Changes, HostState, Monitor};
+pub use netfilter::HostNat;
+pub use ports::BusyPorts;

@@ -1,0 +1,131 @@
+//! Tells the kernel's connection tracker about flows that it has not been shown.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use netlink_packet_core::NLM_F_CREATE;
+
+use super::netlink::{Request, Socket, family_header, family_of};
+use crate::model::{Tuple, protocol};
+
+/// Attribute numbers from linux/netfilter/nfnetlink_conntrack.h, without their `CTA_`.
+mod attr {
+    pub const TUPLE_ORIG: u16 = 1;
+    pub const TUPLE_REPLY: u16 = 2;
+    pub const STATUS: u16 = 3;
+    pub const PROTOINFO: u16 = 4;
+    pub const TIMEOUT: u16 = 7;
+    pub const TUPLE_IP: u16 = 1;
+    pub const TUPLE_PROTO: u16 = 2;
+    /// The destination follows each.
+    pub const IP_V4_SRC: u16 = 1;
+    pub const IP_V6_SRC: u16 = 3;
+    pub const PROTO_NUM: u16 = 1;
+    pub const PROTO_SRC_PORT: u16 = 2;
+    pub const PROTO_DST_PORT: u16 = 3;
+    /// The type and the code follow each.
+    pub const PROTO_ICMP_ID: u16 = 4;
+    pub const PROTO_ICMPV6_ID: u16 = 7;
+    pub const PROTOINFO_TCP: u16 = 1;
+    pub const TCP_STATE: u16 = 1;
+    pub const TCP_FLAGS_ORIGINAL: u16 = 4;
+    pub const TCP_FLAGS_REPLY: u16 = 5;
+}
+
+const NEW_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16;
+const SEEN_REPLY_ASSURED_CONFIRMED: u32 = 0b1110;
+const TCP_ESTABLISHED: u8 = 3;
+const TCP_BE_LIBERAL: u8 = 0x08;
+/// Few enough that the socket has room for a refusal of each.
+const BATCH_LEN: usize = 16 << 10;
+
+pub struct Conntrack {
+    socket: Socket,
+}
+
+impl Conntrack {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { socket: Socket::open(libc::NETLINK_NETFILTER)? })
+    }
+
+    /// Creates or updates an established entry for each TCP, UDP and ping flow, given by its
+    /// to-server tuple and its timeout. All are tried before the first refusal is returned.
+    pub fn introduce(&mut self, flows: impl Iterator<Item = (Tuple, Duration)>) -> io::Result<()> {
+        let mut outcome = Ok(());
+        let mut batch = Vec::new();
+        let mut requests = flows.filter_map(|(tuple, timeout)| entry(&tuple, timeout)).peekable();
+        while let Some(request) = requests.next() {
+            batch.extend(request.bytes());
+            if batch.len() >= BATCH_LEN || requests.peek().is_none() {
+                outcome = outcome.and(self.submit(&batch));
+                batch.clear();
+            }
+        }
+        outcome
+    }
+
+    /// The kernel works through a batch during the send, and answers only what it refuses.
+    fn submit(&mut self, batch: &[u8]) -> io::Result<()> {
+        self.socket.send(batch)?;
+        let mut outcome = Ok(());
+        while let Some(refusals) = self.socket.pending()? {
+            // A packet that made the entry first has done the job.
+            let errors = refusals.filter_map(|refusal| refusal.outcome().err());
+            outcome = errors
+                .filter(|e| e.kind() != ErrorKind::AlreadyExists)
+                .fold(outcome, |first, e| first.and(Err(e)));
+        }
+        outcome
+    }
+}
+
+/// The types of an echo request and its reply.
+fn echo_types(ipv6: bool) -> [u8; 2] {
+    if ipv6 { [128, 129] } else { [8, 0] }
+}
+
+fn entry(tuple: &Tuple, timeout: Duration) -> Option<Request> {
+    let is_ping = tuple.is_icmp() && tuple.dst_port == u16::from(echo_types(tuple.ipv6)[0]);
+    if !is_ping && !matches!(tuple.protocol, protocol::TCP | protocol::UDP) {
+        return None;
+    }
+    let seconds = u32::try_from(timeout.as_secs()).unwrap_or(u32::MAX).max(1);
+    let request = Request::new(NEW_ENTRY, NLM_F_CREATE, &family_header::<4>(family_of(tuple.ipv6)))
+        .nest(attr::TUPLE_ORIG, |request| direction(request, tuple, false))
+        .nest(attr::TUPLE_REPLY, |request| direction(request, &tuple.reverse(), true))
+        .attr(attr::STATUS, SEEN_REPLY_ASSURED_CONFIRMED.to_be_bytes())
+        .attr(attr::TIMEOUT, seconds.to_be_bytes());
+    if tuple.protocol != protocol::TCP {
+        return Some(request);
+    }
+    // Liberal, because the tracker has missed the window scale and some of the sequence numbers.
+    Some(request.nest(attr::PROTOINFO, |info| {
+        info.nest(attr::PROTOINFO_TCP, |tcp| {
+            tcp.attr(attr::TCP_STATE, [TCP_ESTABLISHED])
+                .attr(attr::TCP_FLAGS_ORIGINAL, [TCP_BE_LIBERAL; 2])
+                .attr(attr::TCP_FLAGS_REPLY, [TCP_BE_LIBERAL; 2])
+        })
+    }))
+}
+
+fn direction(request: Request, tuple: &Tuple, is_reply: bool) -> Request {
+    let (source, icmp_id) = if tuple.ipv6 {
+        (attr::IP_V6_SRC, attr::PROTO_ICMPV6_ID)
+    } else {
+        (attr::IP_V4_SRC, attr::PROTO_ICMP_ID)
+    };
+    let request =
+        request.nest(attr::TUPLE_IP, |ip| ip.ip(source, tuple.src_ip()).ip(source + 1, tuple.dst_ip()));
+    request.nest(attr::TUPLE_PROTO, |proto| {
+        let proto = proto.attr(attr::PROTO_NUM, [tuple.protocol]);
+        if tuple.is_icmp() {
+            let id = if is_reply { tuple.dst_port } else { tuple.src_port };
+            let kind = echo_types(tuple.ipv6)[usize::from(is_reply)];
+            proto.attr(icmp_id, id.to_be_bytes()).attr(icmp_id + 1, [kind]).attr(icmp_id + 2, [0])
+        } else {
+            proto
+                .attr(attr::PROTO_SRC_PORT, tuple.src_port.to_be_bytes())
+                .attr(attr::PROTO_DST_PORT, tuple.dst_port.to_be_bytes())
+        }
+    })
+}

@@ -1,0 +1,305 @@
+//! Requests, replies and attributes, for all the netlink families that this module speaks.
+//!
+//! Readers pick out the attributes that they need, so what a newer kernel adds cannot fail a dump.
+
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use netlink_packet_core::{
+    NLA_F_NESTED, NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
+    NLMSG_ERROR, NetlinkBuffer, NlasIterator, parse_ip,
+};
+use nix::sys::socket::{setsockopt, sockopt};
+
+const HEADER_LEN: usize = 16;
+/// The kernel sizes a dump's datagrams by the reader's buffer, up to 32 KiB.
+const DATAGRAM_LEN: usize = 64 << 10;
+/// Holds some ten thousand notifications; more than that costs a full dump.
+const EVENT_BUFFER_LEN: usize = 8 << 20;
+const DUMP_ATTEMPTS: usize = 5;
+const NLMSGERR_ATTR_MSG: u16 = 1;
+
+pub struct Request(Vec<u8>);
+
+impl Request {
+    /// `header` is the family's fixed part.
+    pub fn new(kind: u16, flags: u16, header: &[u8]) -> Self {
+        let mut request = Self(vec![0; HEADER_LEN]);
+        let mut buffer = NetlinkBuffer::new(&mut request.0);
+        buffer.set_message_type(kind);
+        buffer.set_flags(NLM_F_REQUEST | flags);
+        request.raw(header)
+    }
+
+    pub fn dump(kind: u16, header: &[u8]) -> Self {
+        Self::new(kind, NLM_F_DUMP, header)
+    }
+
+    /// A request that is answered even when it succeeds.
+    pub fn acked(kind: u16, flags: u16, header: &[u8]) -> Self {
+        Self::new(kind, flags | NLM_F_ACK, header)
+    }
+
+    pub fn raw(mut self, bytes: &[u8]) -> Self {
+        self.0.extend(bytes);
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        let length = self.0.len() as u32;
+        NetlinkBuffer::new(&mut self.0).set_length(length);
+        self
+    }
+
+    pub fn attr(mut self, kind: u16, value: impl AsRef<[u8]>) -> Self {
+        self.0.extend((value.as_ref().len() as u16 + 4).to_ne_bytes());
+        self.0.extend(kind.to_ne_bytes());
+        self.raw(value.as_ref())
+    }
+
+    pub fn u32(self, kind: u16, value: u32) -> Self {
+        self.attr(kind, value.to_ne_bytes())
+    }
+
+    pub fn text(self, kind: u16, value: &str) -> Self {
+        self.attr(kind, [value.as_bytes(), &[0]].concat())
+    }
+
+    pub fn ip(self, kind: u16, value: IpAddr) -> Self {
+        match value {
+            IpAddr::V4(ip) => self.attr(kind, ip.octets()),
+            IpAddr::V6(ip) => self.attr(kind, ip.octets()),
+        }
+    }
+
+    pub fn nest(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
+        let start = self.0.len();
+        let mut request = fill(self.attr(kind | NLA_F_NESTED, []));
+        let length = (request.0.len() - start) as u16;
+        request.0[start..start + 2].copy_from_slice(&length.to_ne_bytes());
+        request
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// A fixed header of `N` bytes that says only its address family.
+pub fn family_header<const N: usize>(family: i32) -> [u8; N] {
+    let mut header = [0; N];
+    header[0] = family as u8;
+    header
+}
+
+pub fn family_of(ipv6: bool) -> i32 {
+    if ipv6 { libc::AF_INET6 } else { libc::AF_INET }
+}
+
+/// Part of a message or of a C structure. A field past its end reads as zero.
+#[derive(Clone, Copy, Default)]
+pub struct Bytes<'a>(pub &'a [u8]);
+
+impl<'a> Bytes<'a> {
+    pub fn array<const N: usize>(self, offset: usize) -> [u8; N] {
+        self.skip(offset).0.first_chunk().copied().unwrap_or([0; N])
+    }
+
+    pub fn u8_at(self, offset: usize) -> u8 {
+        u8::from_ne_bytes(self.array(offset))
+    }
+
+    pub fn u16_at(self, offset: usize) -> u16 {
+        u16::from_ne_bytes(self.array(offset))
+    }
+
+    pub fn u32_at(self, offset: usize) -> u32 {
+        u32::from_ne_bytes(self.array(offset))
+    }
+
+    pub fn skip(self, length: usize) -> Self {
+        Self(self.0.get(length..).unwrap_or_default())
+    }
+
+    pub fn take(self, length: usize) -> Self {
+        Self(&self.0[..length.min(self.0.len())])
+    }
+
+    /// The text up to the first zero byte.
+    pub fn string(self) -> String {
+        String::from_utf8_lossy(self.0.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+    }
+
+    pub fn attrs(self) -> impl Iterator<Item = (u16, Bytes<'a>)> {
+        NlasIterator::new(self.0).map_while(Result::ok).map(|attr| {
+            let (kind, length) = (attr.kind(), attr.length().into());
+            (kind, Bytes(attr.into_inner()).take(length).skip(4))
+        })
+    }
+
+    pub fn get(self, kind: u16) -> Option<Self> {
+        self.attrs().find(|attr| attr.0 == kind).map(|attr| attr.1)
+    }
+
+    /// A missing attribute reads as an empty one.
+    pub fn nested(self, kind: u16) -> Self {
+        self.get(kind).unwrap_or_default()
+    }
+
+    pub fn u32(self, kind: u16) -> Option<u32> {
+        self.get(kind).map(|value| value.u32_at(0))
+    }
+
+    pub fn be32(self, kind: u16) -> Option<u32> {
+        self.u32(kind).map(u32::from_be)
+    }
+
+    pub fn text(self, kind: u16) -> String {
+        self.nested(kind).string()
+    }
+
+    pub fn ip(self, kind: u16) -> Option<IpAddr> {
+        self.get(kind)?.to_ip()
+    }
+
+    pub fn to_ip(self) -> Option<IpAddr> {
+        parse_ip(self.0).ok()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    pub kind: u16,
+    pub flags: u16,
+    pub body: Bytes<'a>,
+}
+
+impl Message<'_> {
+    /// What an acknowledgement or the end of a dump reports, in the kernel's words where it has some.
+    pub fn outcome(&self) -> io::Result<()> {
+        let code = self.body.u32_at(0) as i32;
+        if code >= 0 {
+            return Ok(());
+        }
+        let error = io::Error::from_raw_os_error(-code);
+        let details = self.body.skip(if self.kind == NLMSG_ERROR { 4 + HEADER_LEN } else { 4 });
+        match details.get(NLMSGERR_ATTR_MSG).filter(|_| self.flags & NLM_F_ACK_TLVS != 0) {
+            Some(words) if code != -libc::ENODEV => Err(io::Error::new(error.kind(), words.string())),
+            _ => Err(error),
+        }
+    }
+}
+
+fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Message<'_>> {
+    std::iter::from_fn(move || {
+        let message = NetlinkBuffer::new_checked(datagram).ok()?;
+        datagram = Bytes(datagram).skip((message.length() as usize).next_multiple_of(4)).0;
+        Some(Message { kind: message.message_type(), flags: message.flags(), body: Bytes(message.payload()) })
+    })
+}
+
+pub struct Socket {
+    socket: netlink_sys::Socket,
+    datagram: Vec<u8>,
+}
+
+impl Socket {
+    pub fn open(protocol: i32) -> io::Result<Self> {
+        let mut socket = netlink_sys::Socket::new(protocol as isize)?;
+        socket.bind_auto()?;
+        socket.set_cap_ack(true)?;
+        socket.set_ext_ack(true)?;
+        socket.set_netlink_get_strict_chk(true)?;
+        Ok(Self { socket, datagram: Vec::with_capacity(DATAGRAM_LEN) })
+    }
+
+    pub fn route() -> io::Result<Self> {
+        Self::open(libc::NETLINK_ROUTE)
+    }
+
+    pub fn subscribe(&self, groups: &[u32]) -> io::Result<()> {
+        setsockopt(self, sockopt::RcvBufForce, &EVENT_BUFFER_LEN)?;
+        groups.iter().try_for_each(|group| self.socket.add_membership(*group))
+    }
+
+    pub fn send(&self, bytes: &[u8]) -> io::Result<()> {
+        self.socket.send(bytes, 0).map(drop)
+    }
+
+    /// The messages of the next datagram, or None if there is none waiting.
+    pub fn pending(&mut self) -> io::Result<Option<impl Iterator<Item = Message<'_>>>> {
+        match self.receive(libc::MSG_DONTWAIT) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            outcome => outcome.map(|()| Some(messages(&self.datagram))),
+        }
+    }
+
+    /// Sends a dump or an acknowledged request, and gathers what `read` makes of each reply.
+    pub fn ask<T>(
+        &mut self,
+        request: &Request,
+        mut read: impl FnMut(Bytes) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let mut items = Vec::new();
+        // A table that keeps changing never dumps cleanly; its notifications make up for that.
+        for _ in 0..DUMP_ATTEMPTS {
+            items.clear();
+            if self.exchange(request, |body| items.extend(read(body)))? {
+                break;
+            }
+        }
+        Ok(items)
+    }
+
+    pub fn ask_one<T>(&mut self, request: &Request, read: impl FnMut(Bytes) -> Option<T>) -> io::Result<T> {
+        self.ask(request, read)?.pop().ok_or_else(|| io::Error::other("the kernel's reply is incomplete"))
+    }
+
+    pub fn command(&mut self, request: &Request) -> io::Result<()> {
+        self.exchange(request, |_| ()).map(drop)
+    }
+
+    /// Returns whether the replies are consistent with one another.
+    fn exchange(&mut self, request: &Request, mut read: impl FnMut(Bytes)) -> io::Result<bool> {
+        self.send(request.bytes())?;
+        let mut consistent = true;
+        loop {
+            self.receive(0)?;
+            for message in messages(&self.datagram) {
+                consistent &= message.flags & NLM_F_DUMP_INTR == 0;
+                if matches!(message.kind, NLMSG_DONE | NLMSG_ERROR) {
+                    return message.outcome().map(|()| consistent);
+                }
+                read(message.body);
+            }
+        }
+    }
+
+    fn receive(&mut self, flags: i32) -> io::Result<()> {
+        loop {
+            self.datagram.clear();
+            match self.socket.recv(&mut self.datagram, flags) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// Turns the errors by which the kernel says "there is no such thing" into None.
+pub fn optional<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    const ABSENT: [i32; 4] = [libc::ENODEV, libc::EPROTONOSUPPORT, libc::EAFNOSUPPORT, libc::ENOPROTOOPT];
+    match outcome {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unsupported)
+                || error.raw_os_error().is_some_and(|code| ABSENT.contains(&code)) =>
+        {
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
