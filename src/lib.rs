@@ -9,6 +9,7 @@ pub mod daemon;
 pub mod detect;
 pub mod flow;
 pub mod host;
+pub mod lab;
 pub mod model;
 pub mod nat;
 pub mod offload;

@@ -1,0 +1,69 @@
+//! xskfw running on a lab's firewall, driven through its command line.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::{Host, Process};
+
+const RULES: &str = "/run/lab.rules";
+const LOGS: &str = "/run/log";
+
+pub struct Daemon<'a> {
+    host: &'a Host,
+    binary: PathBuf,
+    pub process: Process,
+}
+
+fn spawn(host: &Host, binary: &Path, arguments: &str) -> Result<Process> {
+    let mut command = Command::new(binary);
+    command.args(arguments.split_whitespace());
+    host.spawn(command)
+}
+
+impl<'a> Daemon<'a> {
+    /// Starts xskfw with these rules alone, without waiting to see whether it comes up.
+    pub fn launch(host: &'a Host, binary: &Path, arguments: &str, rules: &str) -> Result<Self> {
+        host.write(RULES, rules)?;
+        host.run(&format!("mkdir -p {LOGS}"))?;
+        let process = spawn(host, binary, &format!("-S {RULES} -l {LOGS} {arguments}"))?;
+        Ok(Self { host, binary: binary.into(), process })
+    }
+
+    /// Returns once xskfw is forwarding.
+    pub fn start(host: &'a Host, binary: &Path, arguments: &str, rules: &str) -> Result<Self> {
+        let mut daemon = Self::launch(host, binary, arguments, rules)?;
+        daemon.process.wait_for("ready")?;
+        Ok(daemon)
+    }
+
+    /// Starts a subcommand beside the daemon.
+    pub fn command(&self, arguments: &str) -> Result<Process> {
+        spawn(self.host, &self.binary, arguments)
+    }
+
+    /// The status, healthy or not.
+    pub fn status(&self) -> Result<Value> {
+        let mut process = self.command("status --json")?;
+        process.wait()?;
+        serde_json::from_str(&process.stdout()).with_context(|| process.transcript())
+    }
+
+    pub fn flows(&self) -> Result<Vec<Value>> {
+        json_lines(&self.command("flows --json")?.finish()?)
+    }
+
+    pub fn fast_log(&self) -> Result<String> {
+        self.host.read(&format!("{LOGS}/fast.log"))
+    }
+
+    pub fn eve(&self) -> Result<Vec<Value>> {
+        json_lines(&self.host.read(&format!("{LOGS}/eve.json"))?)
+    }
+}
+
+fn json_lines(text: &str) -> Result<Vec<Value>> {
+    text.lines().map(|line| serde_json::from_str(line).with_context(|| format!("not JSON: {line}"))).collect()
+}

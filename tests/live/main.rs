@@ -1,0 +1,3 @@
+//! Real traffic across namespaces. These tests need root, and fail without it; `make test` arranges that.
+
+mod host;
