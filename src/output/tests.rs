@@ -1,0 +1,72 @@
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::model::*;
+
+fn alert() -> Alert {
+    let address = |text: &str| Address::from(text.parse::<IpAddr>().unwrap());
+    let time = Timestamp(1_700_000_000_000_123_999);
+    Alert {
+        time,
+        signature: Arc::new(Signature {
+            gid: 1,
+            sid: 7,
+            rev: 2,
+            message: "two\nlines".into(),
+            category: None,
+            priority: 3,
+            metadata: "tag b, created_at 2020_01_01,tag a".into(),
+        }),
+        action: AlertAction::Blocked,
+        tuple: Tuple {
+            src: address("2001:db8::1"),
+            dst: address("2001:db8::2"),
+            src_port: 80,
+            dst_port: 1024,
+            protocol: protocol::TCP,
+            ipv6: true,
+        },
+        icmp: None,
+        vlans: [5, 0],
+        flow: Some(FlowSummary { id: 9, start: time, direction: Direction::ToClient, packets: [1, 2], bytes: [3, 4] }),
+        app_proto: Some("http"),
+        details: serde_json::Map::from_iter([("tx_id".into(), json!(0))]),
+        source: AlertSource::Port(0),
+    }
+}
+
+#[test]
+fn appends_whole_lines_in_both_formats() {
+    let folder = tempfile::tempdir().unwrap();
+    for _ in 0..2 {
+        let mut logs = Logs::open(folder.path()).unwrap();
+        logs.zone = TimeZone::fixed(jiff::tz::offset(2));
+        logs.write_alert(&alert(), &["eth0".into()]).unwrap();
+    }
+    let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+    let line = "11/15/2023-00:13:20.000123  [Drop] [**] [1:7:2] two\\nlines [**] [Classification: (null)] \
+        [Priority: 3] {TCP} 2001:0db8:0000:0000:0000:0000:0000:0001:80 -> \
+        2001:0db8:0000:0000:0000:0000:0000:0002:1024\n";
+    assert_eq!(read("fast.log"), line.repeat(2));
+    let record: Value = serde_json::from_str(read("eve.json").lines().nth(1).unwrap()).unwrap();
+    assert_eq!(record["timestamp"], "2023-11-15T00:13:20.000123+0200");
+    assert_eq!(record["alert"]["action"], "blocked");
+    assert_eq!(record["alert"]["metadata"], json!({"created_at": ["2020_01_01"], "tag": ["b", "a"]}));
+    assert_eq!([&record["in_iface"], &record["vlan"], &record["tx_id"]], [&json!("eth0"), &json!([5]), &json!(0)]);
+    assert_eq!(record["flow"]["dest_port"], 80);
+}
+
+#[test]
+fn protocols_have_their_names() {
+    let names = [17, 47, 58, 112, 132, 200].map(|number| protocol_name(number, "PROTO:"));
+    assert_eq!(names, ["UDP", "GRE", "IPv6-ICMP", "VRRP", "SCTP", "PROTO:200"]);
+}
+
+#[test]
+fn an_unusable_folder_is_named() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let error = Logs::open(file.path()).unwrap_err().to_string();
+    assert!(error.contains(file.path().to_str().unwrap()), "{error}");
+}
