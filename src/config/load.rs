@@ -21,6 +21,8 @@ pub enum ConfigError {
     InFile { path: PathBuf, line: usize, text: String, problem: String },
     #[error("--set {setting}: {problem}")]
     InOverride { setting: String, problem: String },
+    #[error("{0}")]
+    Contradiction(String),
 }
 
 /// Relative paths in the file count from its folder, and those in overrides from the current one.

@@ -1,5 +1,6 @@
 //! Typed settings and their errors.
 
+mod check;
 mod inspection;
 mod load;
 

@@ -131,7 +131,13 @@ impl Defragmenter {
         partial
     }
 
-    fn hold(&mut self, frame: &[u8], headers: &Headers, zone: u32, now: Timestamp) -> Result<Outcome, DropReason> {
+    fn hold(
+        &mut self,
+        frame: &[u8],
+        headers: &Headers,
+        zone: u32,
+        now: Timestamp,
+    ) -> Result<Outcome, DropReason> {
         let fragment = headers.fragment.ok_or(DropReason::BadFragment)?;
         // In IPv6 only the first fragment's next header counts (RFC 8200).
         let protocol = if headers.tuple.ipv6 { 0 } else { headers.tuple.protocol };
@@ -193,7 +199,8 @@ impl Partial {
         let last = self.covered.partition_point(|range| range.start <= span.end);
         let touched = &self.covered[first..last];
         let overlaps = touched.iter().any(|range| range.start < span.end && span.start < range.end);
-        let joined = touched.iter().fold(span, |all, range| all.start.min(range.start)..all.end.max(range.end));
+        let joined =
+            touched.iter().fold(span, |all, range| all.start.min(range.start)..all.end.max(range.end));
         self.covered.splice(first..last, [joined]);
         overlaps
     }
@@ -292,7 +299,10 @@ mod tests {
     fn time_memory_and_length_are_bounded() {
         let (short, long) = (whole(false, &[0; 24]), whole(false, &[0; 900]));
         let mut defragmenter = Defragmenter::new(1000);
-        assert_eq!(add(&mut defragmenter, &cut(&long, 0..800), 0), Outcome::Refused(DropReason::FragmentLimit));
+        assert_eq!(
+            add(&mut defragmenter, &cut(&long, 0..800), 0),
+            Outcome::Refused(DropReason::FragmentLimit)
+        );
         assert_eq!(add(&mut defragmenter, &cut(&short, 16..32), 0), Outcome::Held);
         assert_eq!(add(&mut defragmenter, &cut(&long, 24..40), 0), Outcome::Refused(DropReason::BadFragment));
         assert_eq!(add(&mut defragmenter, &cut(&short, 0..16), 60), Outcome::Held);

@@ -1,4 +1,14 @@
 //! Flow table, TCP tracking and reassembly.
 
+pub mod defrag;
 pub mod stream;
 pub mod tcp;
+
+mod hash;
+mod index;
+mod record;
+mod table;
+
+pub use hash::TupleHasher;
+pub use index::{FlowIndex, Found, MAX_FLOWS, Refusal, Slot};
+pub use table::FlowTable;

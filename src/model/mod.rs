@@ -1,8 +1,10 @@
 //! Words that all modules share.
 
 mod alert;
+pub mod layout;
 mod path;
 mod reason;
+pub mod shared;
 mod text;
 mod time;
 mod tuple;

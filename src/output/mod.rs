@@ -11,7 +11,7 @@ use std::io::{self, Write};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use jiff::Zoned;
+use jiff::ZonedDateTime;
 use jiff::tz::TimeZone;
 
 use crate::model::{Alert, Timestamp, printable};
@@ -83,8 +83,10 @@ fn naming(action: &str, path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot {action} {}: {error}", printable(&path.to_string_lossy())))
 }
 
-fn local(time: Timestamp, zone: &TimeZone) -> Zoned {
-    jiff::Timestamp::from_nanosecond(time.0.into()).expect("64 bits of nanoseconds are in range").to_zoned(zone.clone())
+fn local(time: Timestamp, zone: &TimeZone) -> ZonedDateTime {
+    jiff::Timestamp::from_nanosecond(time.0.into())
+        .expect("64 bits of nanoseconds are in range")
+        .to_zoned_datetime(zone.clone())
 }
 
 /// Suricata writes IPv6 addresses without any shortening.

@@ -30,7 +30,13 @@ fn alert() -> Alert {
         },
         icmp: None,
         vlans: [5, 0],
-        flow: Some(FlowSummary { id: 9, start: time, direction: Direction::ToClient, packets: [1, 2], bytes: [3, 4] }),
+        flow: Some(FlowSummary {
+            id: 9,
+            start: time,
+            direction: Direction::ToClient,
+            packets: [1, 2],
+            bytes: [3, 4],
+        }),
         app_proto: Some("http"),
         details: serde_json::Map::from_iter([("tx_id".into(), json!(0))]),
         source: AlertSource::Port(0),
@@ -54,7 +60,10 @@ fn appends_whole_lines_in_both_formats() {
     assert_eq!(record["timestamp"], "2023-11-15T00:13:20.000123+0200");
     assert_eq!(record["alert"]["action"], "blocked");
     assert_eq!(record["alert"]["metadata"], json!({"created_at": ["2020_01_01"], "tag": ["b", "a"]}));
-    assert_eq!([&record["in_iface"], &record["vlan"], &record["tx_id"]], [&json!("eth0"), &json!([5]), &json!(0)]);
+    assert_eq!(
+        [&record["in_iface"], &record["vlan"], &record["tx_id"]],
+        [&json!("eth0"), &json!([5]), &json!(0)]
+    );
     assert_eq!(record["flow"]["dest_port"], 80);
 }
 

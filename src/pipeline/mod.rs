@@ -1,1 +1,304 @@
-//! The batch stages and the verdict.
+//! The batch stages and the verdict. There are no sockets, clocks or threads here: workers, replay, tests and
+//! benchmarks all hand in frames and the time.
+
+mod answer;
+mod deliver;
+mod fragments;
+mod frame;
+mod judge;
+mod network;
+mod plan;
+mod sweep;
+#[cfg(test)]
+pub(crate) mod testing;
+#[cfg(test)]
+mod tests;
+mod track;
+
+use std::sync::Arc;
+
+pub use frame::{Egress, Fate, Fragmented, Frame, Made, Origin, Output, Request};
+pub use network::{Network, Port};
+
+use crate::config::{BypassPath, Config, Timeouts};
+use crate::detect::{Inspector, Mode, RuleSet, Session};
+use crate::flow::defrag::{self, Defragmenter};
+use crate::flow::{FlowIndex, FlowTable, Found, Slot};
+use crate::model::layout::{FlowRecord, FlowSide};
+use crate::model::shared::prefetch;
+use crate::model::{Direction, DropReason, Timestamp};
+use crate::wire::{DecodeError, Headers, checksum, tunnel};
+
+/// The most frames that one call takes.
+pub const BATCH: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub mode: Mode,
+    pub check_checksums: bool,
+    pub bypass: BypassPath,
+    pub timeouts: Timeouts,
+    pub worker: u16,
+    pub workers: u16,
+}
+
+impl Options {
+    /// For a single worker.
+    pub fn new(config: &Config, mode: Mode) -> Self {
+        Self {
+            mode,
+            check_checksums: config.stream.checksum_validation.unwrap_or(true),
+            bypass: config.bypass.path,
+            timeouts: config.flows.timeouts,
+            worker: 0,
+            workers: 1,
+        }
+    }
+}
+
+/// One worker's share of the firewall.
+pub struct Pipeline {
+    index: Arc<FlowIndex>,
+    /// Absent in a replay, where nothing is forwarded.
+    network: Option<Arc<Network>>,
+    state: State,
+    sorted: Box<[Sorted; BATCH]>,
+}
+
+/// All that handling a frame can change.
+struct State {
+    options: Options,
+    flows: FlowTable<Session>,
+    inspector: Inspector,
+    defragmenter: Defragmenter,
+    error_budget: answer::Budget,
+    sweep: sweep::Progress,
+    output: Output,
+}
+
+/// A borrow of the pipeline in which records can be held while the rest changes.
+struct Run<'a> {
+    index: &'a FlowIndex,
+    network: Option<&'a Network>,
+    state: &'a mut State,
+}
+
+/// What the first stages found out about a frame.
+#[derive(Clone, Copy, Default)]
+struct Sorted {
+    headers: Headers,
+    zone: u32,
+    hash: u64,
+    /// The flow that the packet most likely belongs to.
+    likely: Option<Slot>,
+    /// The IP packet lies inside MPLS or PPPoE, which only the host's stack forwards.
+    wrapped: bool,
+    /// Its fate is settled already.
+    done: bool,
+}
+
+/// A flow as one packet sees it.
+#[derive(Clone, Copy)]
+struct Flow<'a> {
+    record: &'a FlowRecord,
+    found: Found,
+}
+
+impl<'a> Flow<'a> {
+    #[inline]
+    fn direction(&self) -> Direction {
+        self.found.direction
+    }
+
+    #[inline]
+    fn own(&self) -> &'a FlowSide {
+        self.record.side(self.direction())
+    }
+
+    #[inline]
+    fn other(&self) -> &'a FlowSide {
+        self.record.side(self.direction().reverse())
+    }
+}
+
+/// `Err` carries a fate that ends the packet's way early.
+type Outcome<T> = Result<T, Fate>;
+
+impl From<DropReason> for Fate {
+    fn from(reason: DropReason) -> Self {
+        Self::Drop(reason)
+    }
+}
+
+impl Pipeline {
+    pub fn new(options: Options, flows: FlowTable<Session>, rules: Arc<RuleSet>) -> Self {
+        Self {
+            index: flows.index().clone(),
+            network: None,
+            state: State {
+                options,
+                flows,
+                inspector: Inspector::new(rules, options.mode),
+                defragmenter: Defragmenter::new(defrag::MEMORY),
+                error_budget: answer::Budget::default(),
+                sweep: sweep::Progress::default(),
+                output: Output::default(),
+            },
+            sorted: Box::new([Sorted::default(); BATCH]),
+        }
+    }
+
+    /// A single worker with a flow table of its own.
+    pub fn standalone(config: &Config, mode: Mode, rules: Arc<RuleSet>) -> std::io::Result<Self> {
+        let index = Arc::new(FlowIndex::private(config.flows.max)?);
+        let flows = FlowTable::create(&index, 1).remove(0);
+        Ok(Self::new(Options::new(config, mode), flows, rules))
+    }
+
+    pub fn set_network(&mut self, network: Arc<Network>) {
+        if self.network.as_ref().is_none_or(|old| old.generation != network.generation) {
+            self.state.sweep.hurry(self.state.flows.restart_round());
+        }
+        self.network = Some(network);
+    }
+
+    pub fn index(&self) -> &Arc<FlowIndex> {
+        &self.index
+    }
+
+    pub fn flow_count(&self) -> usize {
+        self.state.flows.len()
+    }
+
+    pub fn output(&mut self) -> &mut Output {
+        &mut self.state.output
+    }
+
+    /// Why one of this worker's flows is still being inspected.
+    pub fn why_inspected(&mut self, slot: Slot) -> Option<String> {
+        let record = self.index.record(slot);
+        let State { flows, inspector, .. } = &mut self.state;
+        flows
+            .owns(record)
+            .then(|| inspector.why_inspected(flows.state(slot), &record.inside_tuple(Direction::ToServer)))
+    }
+
+    fn run(&mut self) -> Run<'_> {
+        Run { index: &self.index, network: self.network.as_deref(), state: &mut self.state }
+    }
+
+    /// Sets the fate of at most [`BATCH`] frames. Each stage starts the loads that the next one needs.
+    pub fn process(&mut self, frames: &mut [Frame]) {
+        let sorted = &mut self.sorted[..frames.len()];
+        let mut run = Run { index: &self.index, network: self.network.as_deref(), state: &mut self.state };
+        for frame in frames.iter() {
+            prefetch(&frame.bytes[..frame.bytes.len().min(128)]);
+        }
+        for (frame, sorted) in frames.iter_mut().zip(sorted.iter_mut()) {
+            run.sort(frame, sorted);
+            run.index.prefetch_bucket(sorted.hash);
+        }
+        for sorted in sorted.iter_mut() {
+            sorted.likely = run.index.prefetch_record(sorted.hash);
+            if let Some(slot) = sorted.likely {
+                run.state.flows.prefetch_state(slot);
+            }
+        }
+        for (frame, sorted) in frames.iter_mut().zip(sorted.iter()).filter(|(_, sorted)| !sorted.done) {
+            frame.fate = run.handle(frame, sorted);
+        }
+    }
+
+    /// Ends flows that have timed out, and brings the others' entries up to date. Call it several times a
+    /// second, and again at once while it returns true.
+    pub fn maintain(&mut self, now: Timestamp) -> bool {
+        self.run().maintain(now)
+    }
+
+    /// Ends every flow, as at the end of a capture.
+    pub fn finish(&mut self, now: Timestamp) {
+        self.run().finish(now);
+    }
+}
+
+impl Run<'_> {
+    #[inline]
+    fn sort(&self, frame: &mut Frame, sorted: &mut Sorted) {
+        let decoded = match Headers::decode(frame.bytes) {
+            Ok(headers) => Ok((headers, false)),
+            Err(error) => self.unwrap(frame, error).map(|headers| (headers, true)),
+        };
+        sorted.done = decoded.is_err();
+        match decoded {
+            Ok((headers, wrapped)) => {
+                let [outer, inner] = headers.vlans.map(u32::from);
+                sorted.zone = if self.network.is_some() { 0 } else { outer | inner << 12 };
+                sorted.hash = self.index.hasher.hash(&headers.tuple, sorted.zone);
+                (sorted.headers, sorted.wrapped) = (headers, wrapped);
+            }
+            Err(fate) => frame.fate = fate,
+        }
+    }
+
+    #[cold]
+    fn unwrap(&self, frame: &Frame, error: DecodeError) -> Outcome<Headers> {
+        let DecodeError::NotIp { ether_type, offset, vlans } = error else {
+            return Err(DropReason::Malformed.into());
+        };
+        match tunnel::unwrap(frame.bytes, ether_type, offset, vlans) {
+            Some(Ok(headers)) => Ok(headers),
+            Some(Err(_)) => Err(DropReason::Malformed.into()),
+            None => Err(self.untouched(&frame.origin)),
+        }
+    }
+
+    /// The fate of a frame that goes on as if xskfw were not there.
+    fn untouched(&self, origin: &Origin) -> Fate {
+        match (self.network, origin.egress) {
+            (None, _) => Fate::Consumed,
+            (Some(_), Some(_)) => Fate::Resume,
+            (Some(_), None) => Fate::Stack { ticket: 0 },
+        }
+    }
+
+    #[inline]
+    fn handle(&mut self, frame: &mut Frame, sorted: &Sorted) -> Fate {
+        match self.pass(frame, sorted) {
+            Ok(fate) if frame.origin.fragmented.is_some() => {
+                self.cut(frame, &sorted.headers, usize::MAX, fate)
+            }
+            Ok(fate) | Err(fate) => fate,
+        }
+    }
+
+    /// The way of one IP packet.
+    #[inline]
+    fn pass(&mut self, frame: &mut Frame, sorted: &Sorted) -> Outcome<Fate> {
+        let headers = &sorted.headers;
+        if self.network.is_some() && !checksum::ip_is_valid(frame.bytes, headers) {
+            return Err(DropReason::BadChecksum.into());
+        }
+        if headers.fragment.is_some() {
+            return self.pass_fragment(frame, sorted);
+        }
+        if let (Some(network), Some(egress @ Egress { judged: true, .. })) =
+            (self.network, frame.origin.egress)
+            && let Some(fate) = self.pass_judged(network, frame, sorted, egress)?
+        {
+            return Ok(fate);
+        }
+        if let Some(quoted) = headers.quoted(frame.bytes) {
+            return self.pass_error(frame, sorted, &quoted);
+        }
+        let flow = self.flow_for(frame, sorted)?;
+        let seen = self.track(frame, headers, flow)?;
+        let Some(network) = self.network else {
+            self.judge(frame, sorted, flow, seen)?;
+            return Ok(Fate::Consumed);
+        };
+        let way = self.way_for(network, frame, sorted, flow);
+        self.check_forwardable(network, frame, headers, way)?;
+        self.judge(frame, sorted, flow, seen)?;
+        self.deliver(network, frame, headers, flow, way)
+    }
+}

@@ -157,6 +157,12 @@ impl Headers {
         self.transport - self.network != if self.tuple.ipv6 { super::IPV6_LEN } else { super::IPV4_LEN }
     }
 
+    /// Whether the packet has options that each router must read.
+    #[inline]
+    pub fn has_per_hop_options(&self, frame: &[u8]) -> bool {
+        self.has_ip_options() && (!self.tuple.ipv6 || frame[self.network + 6] == 0)
+    }
+
     #[inline]
     pub fn ttl(&self, frame: &[u8]) -> u8 {
         frame[self.network + if self.tuple.ipv6 { 7 } else { 8 }]

@@ -100,3 +100,16 @@ fn decode_v6(frame: &[u8], start: usize) -> Result<Headers, Malformed> {
         fragment,
     })
 }
+
+/// For a decoded IPv6 packet: where the headers that routers read end, and the byte that names the next one.
+pub(super) fn per_hop_part(frame: &[u8], start: usize) -> (usize, usize) {
+    let mut part = (start + 6, start + IPV6_LEN);
+    let (mut named_at, mut at) = part;
+    while let kind @ (HOP_BY_HOP | ROUTING | DESTINATION) = frame[named_at] {
+        (named_at, at) = (at, at + (usize::from(frame[at + 1]) + 1) * 8);
+        if kind != DESTINATION {
+            part = (named_at, at);
+        }
+    }
+    part
+}

@@ -3,11 +3,15 @@
 //! [`Headers`] records where a frame's headers lie, with every bound checked once. The views that it
 //! hands out read from the same bytes without further tests.
 
+pub mod build;
 pub mod checksum;
+pub mod fragment;
 mod headers;
 pub mod icmp;
 mod ip;
+pub mod rewrite;
 pub mod tcp;
+pub mod tunnel;
 
 pub use headers::{DecodeError, Fragment, Headers, Malformed};
 

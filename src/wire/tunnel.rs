@@ -29,6 +29,16 @@ const SERVICE_HEADER: u16 = 0x894f;
 /// An EtherType, and where its payload starts.
 type Layer = (u16, usize);
 
+/// Whether packets with this tuple are looked inside.
+#[inline]
+pub fn may_carry(tuple: &crate::model::Tuple) -> bool {
+    let is_tunnel = |port| matches!(port, TEREDO_PORT | VXLAN_PORT | GENEVE_PORT);
+    match tuple.protocol {
+        UDP => is_tunnel(tuple.src_port) || is_tunnel(tuple.dst_port),
+        protocol => matches!(protocol, GRE | IP_IN_IP | IPV6_IN_IP | MPLS_IN_IP),
+    }
+}
+
 /// The packet that this one carries, or `None` if it is no tunnel or carries no IP. The result may be
 /// a tunnel or a fragment in turn, and keeps the outer VLANs unless it has tags of its own.
 #[inline]
@@ -140,7 +150,8 @@ fn teredo(frame: &[u8], mut at: usize) -> Option<Layer> {
 
 fn gre(frame: &[u8], start: usize) -> Option<Layer> {
     let (flags, kind) = (word(frame, start)?, word(frame, start + 2)?);
-    let (checksum_or_routing, routing, key, sequence, acknowledgement) = (0xc000, 0x4000, 0x2000, 0x1000, 0x0080);
+    let (checksum_or_routing, routing, key, sequence, acknowledgement) =
+        (0xc000, 0x4000, 0x2000, 0x1000, 0x0080);
     let enhanced = flags & 7 == 1;
     let fields = [checksum_or_routing, key, sequence, if enhanced { acknowledgement } else { 0 }];
     let mut at = start + 4 + 4 * fields.iter().filter(|&field| flags & field != 0).count();

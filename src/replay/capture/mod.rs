@@ -117,7 +117,9 @@ impl Capture {
     #[inline]
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>, CaptureError> {
         let located = match self.format {
-            Format::Pcap { link, nanos_per_tick, header_len } => self.next_pcap(link, nanos_per_tick, header_len),
+            Format::Pcap { link, nanos_per_tick, header_len } => {
+                self.next_pcap(link, nanos_per_tick, header_len)
+            }
             Format::Pcapng => self.next_pcapng(),
         };
         let located = located.map_err(|cause| CaptureError { path: self.path.clone(), cause })?;
@@ -175,7 +177,9 @@ impl Capture {
             let body = block.start + 8..block.end - 4;
             match kind {
                 INTERFACE => self.add_interface(body)?,
-                OBSOLETE_PACKET | SIMPLE_PACKET | ENHANCED_PACKET => return self.packet(kind, body).map(Some),
+                OBSOLETE_PACKET | SIMPLE_PACKET | ENHANCED_PACKET => {
+                    return self.packet(kind, body).map(Some);
+                }
                 _ => {}
             }
         }

@@ -21,7 +21,10 @@ fn read(file: &[u8]) -> (Packets, Option<String>) {
 }
 
 fn words(big_endian: bool, values: &[u32]) -> Vec<u8> {
-    values.iter().flat_map(|value| if big_endian { value.to_be_bytes() } else { value.to_le_bytes() }).collect()
+    values
+        .iter()
+        .flat_map(|value| if big_endian { value.to_be_bytes() } else { value.to_le_bytes() })
+        .collect()
 }
 
 fn pcap(big_endian: bool, magic: u32, link: u32, packets: &[&[u8]]) -> Vec<u8> {

@@ -1,0 +1,275 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/* The maps, and how a packet finds and updates its flow in them. */
+#pragma once
+
+#include "maps.h"
+#include "packet.h"
+
+#define SHARED_ARRAY(name, value_type, entries)         \
+	struct {                                        \
+		__uint(type, BPF_MAP_TYPE_ARRAY);       \
+		__uint(map_flags, BPF_F_MMAPABLE);      \
+		__uint(key_size, sizeof(__u32));        \
+		__uint(value_size, sizeof(value_type)); \
+		__uint(max_entries, entries);           \
+	} name SEC(".maps")
+
+SHARED_ARRAY(settings, struct settings, 1);
+SHARED_ARRAY(egress_notes, struct egress_note, EGRESS_NOTES);
+/* The loader gives these two their real sizes. */
+SHARED_ARRAY(records, struct flow_record, 1);
+SHARED_ARRAY(buckets, struct flow_bucket, 1);
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__type(key, __u32);
+	__type(value, struct action_count);
+	__uint(max_entries, ACTION_COUNT);
+} action_counts SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__type(key, struct local_address);
+	__type(value, __u8);
+	__uint(max_entries, 1 << 17);
+} local_addresses SEC(".maps");
+
+/* By port and queue. The helper comes after the last port. */
+struct {
+	__uint(type, BPF_MAP_TYPE_XSKMAP);
+	__type(key, __u32);
+	__type(value, __u32);
+	__uint(max_entries, (MAX_PORTS + 1) * MAX_QUEUES);
+} sockets SEC(".maps");
+
+/* A flow as one packet sees it. */
+struct flow {
+	struct flow_record *record;
+	struct flow_side *own;
+	struct flow_side *other;
+	__u32 ticket;
+	bool to_client;
+};
+
+static __always_inline void *array_item(void *array, __u32 index)
+{
+	return bpf_map_lookup_elem(array, &index);
+}
+
+static __always_inline const struct port *port_at(const struct settings *shared, __u32 place)
+{
+	return &shared->ports[(place - 1) % MAX_PORTS];
+}
+
+static __always_inline void count(__u32 action, __u32 packets, __u32 bytes)
+{
+	struct action_count *total = array_item(&action_counts, action);
+
+	if (total) {
+		total->packets += packets;
+		total->bytes += bytes;
+	}
+}
+
+static __always_inline bool is_local(const __u64 *address, bool ipv6)
+{
+	__u64 key[3] = { address[0], address[1], ipv6 };
+
+	return bpf_map_lookup_elem(&local_addresses, key);
+}
+
+/* The hash must equal `TupleHasher::hash` in src/flow/hash.rs, which explains it. */
+static __always_inline __u64 hash_end(const shared_u64 *keys, const __u64 *address, __u16 port, bool ipv6)
+{
+	__u64 sum = keys[0] * (__u32)address[0] + keys[4] * port + keys[5];
+
+	if (ipv6)
+		sum += keys[1] * (address[0] >> 32) + keys[2] * (__u32)address[1] + keys[3] * (address[1] >> 32);
+	return (sum ^ (sum >> 32)) * keys[6];
+}
+
+static __always_inline __u64 hash_tuple(const struct settings *shared, const struct tuple *tuple)
+{
+	const shared_u64 *keys = shared->hash_keys;
+	__u64 sum = hash_end(keys, tuple->src, tuple->src_port, tuple->ipv6) +
+		    hash_end(keys, tuple->dst, tuple->dst_port, tuple->ipv6) + tuple->protocol;
+
+	return (sum ^ (sum >> 32)) * keys[6];
+}
+
+static __always_inline bool is_source(const struct flow_side *side, const __u64 *address, __u16 port)
+{
+	return !((side->src[0] ^ address[0]) | (side->src[1] ^ address[1]) | (side->src_port ^ port));
+}
+
+static __always_inline bool is_destination(const struct flow_side *side, const __u64 *address, __u16 port)
+{
+	return !((side->dst[0] ^ address[0]) | (side->dst[1] ^ address[1]) | (side->dst_port ^ port));
+}
+
+static __always_inline bool arrives_on(const struct flow_side *side, const struct tuple *tuple)
+{
+	return is_source(side, tuple->src, tuple->src_port) && is_destination(side, tuple->dst, tuple->dst_port);
+}
+
+static __always_inline bool is_of_kind(const struct flow_record *record, const struct tuple *tuple)
+{
+	__u16 wanted = FLOW_IN_USE | (tuple->ipv6 ? FLOW_IPV6 : 0);
+
+	return (record->flags & (FLOW_IN_USE | FLOW_IPV6)) == wanted && record->protocol == tuple->protocol &&
+	       !record->zone;
+}
+
+static __always_inline bool open_ticket(__u32 ticket, struct flow *flow)
+{
+	flow->record = array_item(&records, (ticket - 1) / 2);
+	if (!flow->record)
+		return false;
+	flow->ticket = ticket;
+	flow->to_client = (ticket - 1) & 1;
+	flow->own = &flow->record->sides[(ticket - 1) & 1];
+	flow->other = &flow->record->sides[ticket & 1];
+	return true;
+}
+
+/* The workers search further, so a miss here only costs time. */
+#define SEARCHED_BUCKETS 3
+
+/* Returns the ticket, or zero. It is global so that the verifier walks its loops only once. */
+__noinline __u32 find_ticket(const struct tuple *tuple)
+{
+	const struct settings *shared = array_item(&settings, 0);
+	__u32 home, tag;
+	__u64 hash;
+
+	if (!shared || !tuple)
+		return 0;
+	hash = hash_tuple(shared, tuple);
+	home = hash >> 32;
+	tag = hash >> (32 + ITEM_SLOT_BITS);
+	for (__u32 step = 0; step < SEARCHED_BUCKETS; step++) {
+		const struct flow_bucket *bucket = array_item(&buckets, (home + step) & shared->bucket_mask);
+
+		if (!bucket)
+			return 0;
+#pragma nounroll
+		for (__u32 at = 0; at < BUCKET_ITEMS; at++) {
+			__u32 item = bucket->items[at], slot = (item & ((1 << ITEM_SLOT_BITS) - 1)) - 1;
+			const struct flow_record *record;
+
+			if (item >> ITEM_SLOT_BITS != tag)
+				continue;
+			record = array_item(&records, slot);
+			if (!record || !is_of_kind(record, tuple))
+				continue;
+			if (arrives_on(&record->sides[0], tuple))
+				return slot * 2 + 1;
+			if (arrives_on(&record->sides[1], tuple))
+				return slot * 2 + 2;
+		}
+		if (step == 0 && !bucket->spilled)
+			return 0;
+	}
+	return 0;
+}
+
+static __always_inline bool find_flow(const struct packet *packet, struct flow *flow)
+{
+	struct tuple tuple = packet->tuple;
+
+	return open_ticket(find_ticket(&tuple), flow);
+}
+
+/* The direction's entry if it was made for this place and these VLANs, or else one that names the worker. */
+static __always_inline struct flow_entry entry_for(const struct flow *flow, const struct packet *packet, __u8 place)
+{
+	union {
+		__u64 word;
+		__u32 halves[2];
+		struct flow_entry entry;
+	} stored = { .word = flow->own->entry };
+
+	if (stored.entry.place != place || stored.halves[1] != packet->vlans.both)
+		stored.word = 0;
+	return stored.entry;
+}
+
+static __always_inline bool translates_source(const struct flow *flow)
+{
+	return flow->record->flags & (flow->to_client ? FLOW_NAT_SERVER : FLOW_NAT_CLIENT);
+}
+
+static __always_inline bool translates_destination(const struct flow *flow)
+{
+	return flow->record->flags & (flow->to_client ? FLOW_NAT_CLIENT : FLOW_NAT_SERVER);
+}
+
+/* A process that dies loses its sockets at once; one that hangs stops extending `alive_until`. */
+static __always_inline bool workers_alive(const struct settings *shared)
+{
+	return bpf_ktime_get_coarse_ns() < shared->alive_until && array_item(&sockets, MAX_PORTS * MAX_QUEUES);
+}
+
+static __always_inline bool before(__u32 a, __u32 b)
+{
+	return (__s32)(a - b) < 0;
+}
+
+/*
+ * Whether a packet may skip the worker as far as TCP goes; if so its numbers are recorded. This is
+ * `Tracker::fits` and `Tracker::advance` of src/flow/tcp.rs.
+ */
+static __always_inline bool follow_tcp(void *start, void *end, const struct settings *shared,
+				       const struct packet *packet, const struct flow *flow)
+{
+	struct flow_side *sender = flow->own, *receiver = flow->other;
+	__u8 flags = packet->tcp_flags;
+	__u32 seq, seq_end, limit;
+	struct tcphdr *tcp;
+	__u16 window;
+
+	if (packet->tuple.protocol != IPPROTO_TCP)
+		return true;
+	/* With no worker to tell, a connection must still be able to end. */
+	if ((flags & (TCP_SYN | TCP_FIN | TCP_RST | TCP_ACK)) != TCP_ACK && (flags & TCP_SYN || workers_alive(shared)))
+		return false;
+	tcp = bytes_at(start, end, packet->transport, sizeof(*tcp));
+	if (!tcp)
+		return false;
+	seq = bpf_ntohl(tcp->seq);
+	seq_end = seq + packet->transport_len - packet->transport_header_len + (flags & TCP_FIN);
+	if (receiver->tcp_flags & TCP_PEER_SEEN) {
+		__u32 slack = (__u32)receiver->tcp_window << (receiver->tcp_scale & 15);
+
+		if (slack < TCP_MIN_SLACK)
+			slack = TCP_MIN_SLACK;
+		limit = sender->tcp_flags & TCP_PEER_LIMITED ? sender->tcp_limit : sender->tcp_end + slack;
+		if (before(limit, seq) || before(seq_end, sender->tcp_end - slack))
+			return false;
+	}
+	window = bpf_ntohs(tcp->window);
+	if (before(sender->tcp_end, seq_end))
+		sender->tcp_end = seq_end;
+	if (sender->tcp_window < window)
+		sender->tcp_window = window;
+	limit = bpf_ntohl(tcp->ack_seq) + ((__u32)window << (sender->tcp_scale & 15)) + 1;
+	if (flags & TCP_ACK && (!(receiver->tcp_flags & TCP_PEER_LIMITED) || before(receiver->tcp_limit, limit))) {
+		receiver->tcp_limit = limit;
+		receiver->tcp_flags |= TCP_PEER_LIMITED;
+	}
+	return true;
+}
+
+/* Counts packets that skipped the worker, and keeps their flow from timing out. */
+static __always_inline void account(const struct settings *shared, const struct flow *flow, __u32 action,
+				    __u32 packets, __u32 bytes)
+{
+	__u32 now = (bpf_ktime_get_coarse_ns() + shared->clock_offset) / 1000000000;
+
+	if (flow->record->last_seen < now)
+		flow->record->last_seen = now;
+	__sync_fetch_and_add(&flow->own->xdp_packets, packets);
+	__sync_fetch_and_add(&flow->own->xdp_bytes, bytes);
+	count(action, packets, bytes);
+}

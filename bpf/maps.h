@@ -1,0 +1,208 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/* Everything that the BPF programs and the workers share. The Rust types are generated from this file. */
+#pragma once
+
+#include <linux/types.h>
+
+/* Raise this whenever a pinned type changes its layout or meaning. */
+#define LAYOUT_VERSION 1
+
+/* Fields that two sides use at once. In Rust they are atomics. */
+typedef volatile __u8 shared_u8;
+typedef volatile __u16 shared_u16;
+typedef volatile __u32 shared_u32;
+typedef volatile __u64 shared_u64;
+
+#define MAX_PORTS 32
+#define MAX_QUEUES 256
+
+/* What the programs do with one direction of a flow. */
+#define ENTRY_WORKER 0
+#define ENTRY_KERNEL 1
+#define ENTRY_OFFLOAD 2
+
+/* An entry's place is a port's index plus one, with this bit if the packets come from the host's stack. */
+#define PLACE_EGRESS 0x80
+
+/* One word, so that it changes at once. Zero is always safe: it sends packets to the worker. */
+struct flow_entry {
+	__u8 action;
+	__u8 place;
+	__u16 mtu;
+	__u16 vlans[2];
+};
+
+/* One word too. `port` is a port's index plus one, or zero where the host's stack forwards. */
+struct flow_hop {
+	__u8 mac[6];
+	__u16 port;
+};
+
+/* One direction. Its packets arrive with this tuple, and leave with the reverse of the other side's. */
+struct flow_side {
+	shared_u64 src[2];
+	shared_u64 dst[2];
+	shared_u16 src_port;
+	shared_u16 dst_port;
+	shared_u32 tcp_end;
+	shared_u32 tcp_limit;
+	shared_u16 tcp_window;
+	shared_u8 tcp_scale;
+	shared_u8 tcp_flags;
+	shared_u64 entry;
+	shared_u64 hop;
+	shared_u64 xdp_packets;
+	shared_u64 xdp_bytes;
+	shared_u64 worker_packets;
+	shared_u64 worker_bytes;
+};
+
+#define TCP_PEER_SEEN 1
+#define TCP_PEER_LIMITED 16
+#define TCP_MIN_SLACK 66000
+
+#define FLOW_PATH_DROP 4
+
+#define FLOW_IN_USE 0x01
+#define FLOW_IPV6 0x02
+/* xskfw translates the client's end, or the server's. */
+#define FLOW_NAT_CLIENT 0x04
+#define FLOW_NAT_SERVER 0x08
+/* Packets have gone round the host's stack, unseen by conntrack. */
+#define FLOW_SKIPPED_STACK 0x10
+/* It carries other flows, which the workers must go on seeing. */
+#define FLOW_TUNNEL 0x20
+/* The sides differ because the host's own NAT translates the flow. */
+#define FLOW_HOST_NAT 0x40
+/* Conntrack has been given an entry that takes the flow up wherever it stands. */
+#define FLOW_INTRODUCED 0x80
+
+struct flow_record {
+	/* Keeps equal tuples apart. Routed traffic is zone zero. */
+	shared_u32 zone;
+	/* Seconds on the clock of `settings.clock_offset`. */
+	shared_u32 last_seen;
+	/* Nanoseconds on the same clock. */
+	shared_u64 started;
+	/* The rule that dropped or bypassed the flow. */
+	shared_u32 sid;
+	/* The version of the routes that the entries were made from. */
+	shared_u32 generation;
+	shared_u16 owner;
+	shared_u16 flags;
+	shared_u8 protocol;
+	shared_u8 path;
+	shared_u8 tcp_state;
+	shared_u8 reserved;
+	struct flow_side sides[2];
+};
+
+/*
+ * The index leads from either tuple of a flow to its record. An item holds the record's slot plus one in
+ * its low bits and some of the hash in the rest; zero is free. A full bucket spills into the next ones.
+ */
+#define BUCKET_ITEMS 15
+#define ITEM_SLOT_BITS 24
+
+struct flow_bucket {
+	shared_u32 items[BUCKET_ITEMS];
+	/* How many items of this bucket lie in later ones. */
+	shared_u32 spilled;
+};
+
+#define HASH_KEYS 7
+
+#define PORT_MASQUERADES 0x01
+#define PORT_TAKES_REDIRECT 0x02
+#define PORT_TAKES_MULTI_BUFFER 0x04
+/* A virtual device, whose senders may leave checksums unfinished. */
+#define PORT_UNFINISHED_CHECKSUMS 0x08
+
+struct port {
+	shared_u32 ifindex;
+	shared_u32 flags;
+	/* The address in the first six bytes. */
+	shared_u64 mac;
+};
+
+struct settings {
+	shared_u32 version;
+	shared_u32 bucket_mask;
+	shared_u64 hash_keys[HASH_KEYS];
+	/* Added to CLOCK_MONOTONIC, it gives the wall time as it was set when these maps were made. */
+	shared_u64 clock_offset;
+	/* The CLOCK_MONOTONIC time until which every worker is known to run. */
+	shared_u64 alive_until;
+	/* Identifies the rules that the stored verdicts came from. */
+	shared_u64 rules_fingerprint;
+	/* The end of the helper veth pair that has no AF_XDP sockets. */
+	shared_u32 helper_ifindex;
+	shared_u8 fail_open;
+	/* Whether a judged packet may need translating, or may have been translated, as it leaves the stack. */
+	shared_u8 translates;
+	/* Tells this instance's stamps on packets from another's. */
+	shared_u16 stamp;
+	struct port ports[MAX_PORTS];
+	/* A port's index plus one, by the low bits of its ifindex. */
+	shared_u8 port_of[0x10000];
+};
+
+/* What became of a packet in the programs. */
+#define ACTION_WORKER 0
+#define ACTION_OFFLOAD 1
+#define ACTION_KERNEL 2
+#define ACTION_DROP 3
+#define ACTION_PASS 4
+#define ACTION_CLOSED 5
+#define ACTION_COUNT 6
+
+struct action_count {
+	__u64 packets;
+	__u64 bytes;
+};
+
+struct local_address {
+	__u8 address[16];
+	__u64 ipv6;
+};
+
+/*
+ * A ticket names a flow and a direction while a packet crosses the host's stack: twice the slot, plus the
+ * direction, plus one. Zero is no flow.
+ */
+
+#define EGRESS_NOTES 0x10000
+/* Where a caught frame holds its note's serial: in the last four bytes of the source address. */
+#define EGRESS_SERIAL_AT 8
+
+/* What a frame that was caught on its way out cannot carry itself. */
+struct egress_note {
+	shared_u32 serial;
+	shared_u32 mark;
+	shared_u32 priority;
+	shared_u32 ticket;
+	/* The bytes that the serial replaced. */
+	shared_u32 replaced;
+	shared_u8 port;
+	/* A worker has inspected it already. */
+	shared_u8 judged;
+	/* The host made it, as opposed to forwarding it. */
+	shared_u8 local;
+	shared_u8 reserved;
+};
+
+/* Where a frame goes that a worker sends through the helper. */
+#define HANDBACK_STACK 1
+#define HANDBACK_PORT 2
+/* Out of the port, once the kernel has found the next hop's address. */
+#define HANDBACK_RESOLVE 3
+
+/* Follows the frame. */
+struct handback {
+	__u32 mark;
+	__u32 priority;
+	__u32 ticket;
+	__u8 port;
+	__u8 target;
+	__u16 stamp;
+};

@@ -1,0 +1,245 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/* The border with the host's stack: what enters it, what leaves it, and what the workers hand to it. */
+#pragma once
+
+#include "rewrite.h"
+
+/* Older kernel headers lack these. */
+#define TCX_NEXT (-1)
+#define TCX_DROP 2
+
+#define TC_START(skb) ((void *)(long)(skb)->data)
+#define TC_END(skb) ((void *)(long)(skb)->data_end)
+
+/* A packet carries a stamp across the stack in `tc_index`, which leaves the mark to the user. */
+#define STAMP_JUDGED 0
+/* So that what the stack decrypts does not count as judged. */
+#define STAMP_JUDGED_IPSEC 1
+#define STAMP_HANDED_OVER 2
+#define STAMP_DONE 3
+
+/* The ticket travels as the packet's hash, spread by an odd factor so that it still serves as one. */
+#define TICKET_FACTOR 0x9e3779b1u
+#define TICKET_INVERSE 0x0e8b2f51u
+_Static_assert(TICKET_FACTOR * TICKET_INVERSE == 1, "the factors must undo each other");
+
+static __u32 egress_serial;
+
+static __always_inline __u16 stamp(const struct settings *shared, __u16 what)
+{
+	return shared->stamp + what;
+}
+
+static __always_inline __u16 judged_stamp(const struct settings *shared, const struct packet *packet)
+{
+	const struct tuple *tuple = &packet->tuple;
+	bool ipsec = tuple->protocol == IPPROTO_ESP || (tuple->protocol == IPPROTO_UDP && tuple->dst_port == 4500);
+
+	return stamp(shared, ipsec ? STAMP_JUDGED_IPSEC : STAMP_JUDGED);
+}
+
+static __always_inline enum kind parse_skb(struct __sk_buff *skb, struct packet *packet)
+{
+	__u32 wanted = skb->len < MAX_HEADERS ? skb->len : MAX_HEADERS;
+	enum kind kind;
+
+	if (TC_END(skb) - TC_START(skb) < wanted)
+		bpf_skb_pull_data(skb, wanted);
+	kind = parse(TC_START(skb), TC_END(skb), packet);
+	if (skb->vlan_present) {
+		packet->vlans.each[1] = packet->vlans.each[0];
+		packet->vlans.each[0] = skb->vlan_tci & 0x0fff;
+	}
+	return kind == KIND_PLAIN && packet->network + packet->ip_len > skb->len ? KIND_UNUSUAL : kind;
+}
+
+static __always_inline void translate_skb(struct __sk_buff *skb, const struct packet *packet, const struct flow *flow,
+					  bool source, bool destination)
+{
+	mend_in_tc(skb, packet, translate(TC_START(skb), TC_END(skb), packet, flow, source, destination));
+}
+
+/* Sees what XDP passed, after GRO, and what the workers handed over. */
+SEC("tcx/ingress")
+int port_ingress(struct __sk_buff *skb)
+{
+	const struct settings *shared = array_item(&settings, 0);
+	struct packet packet = {};
+	struct flow_entry entry;
+	bool handed_over;
+	struct flow flow;
+	enum kind kind;
+	__u8 place;
+
+	if (!shared)
+		return TCX_DROP;
+	handed_over = skb->tc_index == stamp(shared, STAMP_HANDED_OVER);
+	kind = parse_skb(skb, &packet);
+	skb->tc_index = handed_over ? judged_stamp(shared, &packet) : 0;
+	if (handed_over || kind != KIND_PLAIN || !find_flow(&packet, &flow))
+		return TCX_NEXT;
+
+	place = shared->port_of[skb->ifindex & 0xffff];
+	entry = entry_for(&flow, &packet, place);
+	if (entry.action == ENTRY_OFFLOAD) {
+		__u32 headers = packet.transport - packet.network + packet.transport_header_len;
+		__u32 ip_len = skb->gso_size ? headers + skb->gso_size : packet.ip_len;
+		union hop next = { .word = flow.own->hop };
+		const struct port *departure =
+			way_out(TC_START(skb), TC_END(skb), shared, place, &packet, ip_len, entry, next);
+
+		if (departure) {
+			route(TC_START(skb), TC_END(skb), &packet, departure, next);
+			translate_skb(skb, &packet, &flow, translates_source(&flow), translates_destination(&flow));
+			skb->tc_index = stamp(shared, STAMP_DONE);
+			return bpf_redirect(departure->ifindex, 0);
+		}
+	}
+	if (entry.action != ENTRY_WORKER) {
+		skb->tc_index = judged_stamp(shared, &packet);
+		bpf_set_hash(skb, flow.ticket * TICKET_FACTOR);
+	}
+	translate_skb(skb, &packet, &flow, false, translates_destination(&flow));
+	return TCX_NEXT;
+}
+
+/* Whether the port's masquerade applies to this source. `Masquerade::covers` in src/nat is its twin. */
+static __always_inline bool must_masquerade(const struct port *port, enum kind kind, const struct packet *packet)
+{
+	const struct tuple *tuple = &packet->tuple;
+	bool unique_local = (*(__u8 *)tuple->src & 0xfe) == 0xfc;
+
+	if (!(port->flags & PORT_MASQUERADES) || kind == KIND_NOT_IP || packet->vlans.both)
+		return false;
+	return (tuple->ipv6 ? unique_local : tuple->src[0] != 0) && !is_local(tuple->src, tuple->ipv6);
+}
+
+/*
+ * Whether the record says all that happens to this packet on its way out: the stack did to it what it did to
+ * the ones before, and it needs no new mapping.
+ */
+static __always_inline bool leaves_as_recorded(const struct port *port, const struct packet *packet,
+					       const struct flow *flow)
+{
+	const struct tuple *tuple = &packet->tuple;
+
+	if (!is_of_kind(flow->record, tuple) || !is_source(flow->other, tuple->dst, tuple->dst_port))
+		return false;
+	if (translates_source(flow))
+		return is_source(flow->own, tuple->src, tuple->src_port);
+	if (!is_destination(flow->other, tuple->src, tuple->src_port))
+		return false;
+	/* What the host translated keeps its source, and so does an answer to something from outside. */
+	if (!is_source(flow->own, tuple->src, tuple->src_port) || (flow->to_client && flow->other->worker_packets))
+		return true;
+	return !must_masquerade(port, KIND_PLAIN, packet);
+}
+
+static __always_inline int send_to_worker(struct __sk_buff *skb, const struct settings *shared, __u8 place,
+					  bool judged, __u32 ticket)
+{
+	__u32 serial = __sync_fetch_and_add(&egress_serial, 1);
+	struct egress_note *note = array_item(&egress_notes, serial % EGRESS_NOTES);
+	__u32 *in_frame = bytes_at(TC_START(skb), TC_END(skb), EGRESS_SERIAL_AT, sizeof(*in_frame));
+
+	if (!note || !in_frame)
+		return TCX_DROP;
+	note->serial = serial;
+	note->mark = skb->mark;
+	note->priority = skb->priority;
+	note->ticket = ticket;
+	note->replaced = *in_frame;
+	note->port = place - 1;
+	note->judged = judged;
+	note->local = !skb->ingress_ifindex;
+	*in_frame = serial;
+	return bpf_redirect(shared->helper_ifindex, 0);
+}
+
+/* Brings whatever the workers have not seen to them, and translates sources that the stack forwarded. */
+SEC("tcx/egress")
+int port_egress(struct __sk_buff *skb)
+{
+	const struct settings *shared = array_item(&settings, 0);
+	__u32 packets = skb->gso_segs ?: 1, bytes = skb->len, ticket = 0;
+	bool forwarded = skb->ingress_ifindex, judged, alive, known;
+	__u16 stamped = skb->tc_index;
+	struct packet packet = {};
+	const struct port *port;
+	struct flow flow;
+	enum kind kind;
+	__u8 place;
+
+	if (!shared)
+		return TCX_DROP;
+	skb->tc_index = 0;
+	if (stamped == stamp(shared, STAMP_DONE))
+		return TCX_NEXT;
+	kind = parse_skb(skb, &packet);
+	/* A tunnel that wraps a packet clears its ingress port. */
+	judged = forwarded && stamped == judged_stamp(shared, &packet);
+	if (kind == KIND_LINK || (kind == KIND_NEIGHBOURLY && !forwarded) || (judged && !shared->translates))
+		return TCX_NEXT;
+
+	place = shared->port_of[skb->ifindex & 0xffff];
+	port = port_at(shared, place);
+	alive = workers_alive(shared);
+	bytes += (packets - 1) * (packet.transport + packet.transport_header_len);
+	if (judged)
+		ticket = skb->hash * TICKET_INVERSE;
+	known = kind == KIND_PLAIN && (judged ? open_ticket(ticket, &flow) : find_flow(&packet, &flow));
+	if (known && !judged && flow.record->path == FLOW_PATH_DROP) {
+		account(shared, &flow, ACTION_DROP, packets, bytes);
+		return TCX_DROP;
+	}
+	if (known && leaves_as_recorded(port, &packet, &flow)) {
+		bool passes = judged;
+
+		if (!judged && entry_for(&flow, &packet, place | PLACE_EGRESS).action == ENTRY_KERNEL &&
+		    follow_tcp(TC_START(skb), TC_END(skb), shared, &packet, &flow)) {
+			account(shared, &flow, ACTION_KERNEL, packets, bytes);
+			passes = true;
+		} else if (!judged && !alive && (shared->fail_open || !forwarded)) {
+			count(ACTION_PASS, packets, bytes);
+			passes = true;
+		}
+		if (passes) {
+			translate_skb(skb, &packet, &flow, translates_source(&flow), false);
+			return TCX_NEXT;
+		}
+	}
+	if (alive) {
+		count(ACTION_WORKER, packets, bytes);
+		return send_to_worker(skb, shared, place, judged, ticket);
+	}
+	if ((judged || shared->fail_open || !forwarded) && !must_masquerade(port, kind, &packet)) {
+		count(ACTION_PASS, packets, bytes);
+		return TCX_NEXT;
+	}
+	count(ACTION_CLOSED, packets, bytes);
+	return TCX_DROP;
+}
+
+/* Frames that the workers send through the helper arrive here, each followed by a `struct handback`. */
+SEC("tcx/ingress")
+int helper_ingress(struct __sk_buff *skb)
+{
+	const struct settings *shared = array_item(&settings, 0);
+	__u32 len = skb->len - sizeof(struct handback), ifindex;
+	struct handback handback;
+
+	if (!shared || bpf_skb_load_bytes(skb, len, &handback, sizeof(handback)) || handback.stamp != shared->stamp)
+		return TCX_DROP;
+	if (bpf_skb_change_tail(skb, len, 0))
+		return TCX_DROP;
+	ifindex = port_at(shared, handback.port + 1)->ifindex;
+	skb->mark = handback.mark;
+	skb->priority = handback.priority;
+	if (handback.target == HANDBACK_STACK) {
+		skb->tc_index = stamp(shared, STAMP_HANDED_OVER);
+		bpf_set_hash(skb, handback.ticket * TICKET_FACTOR);
+		return bpf_redirect(ifindex, BPF_F_INGRESS);
+	}
+	skb->tc_index = stamp(shared, STAMP_DONE);
+	return handback.target == HANDBACK_RESOLVE ? bpf_redirect_neigh(ifindex, 0, 0, 0) : bpf_redirect(ifindex, 0);
+}

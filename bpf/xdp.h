@@ -1,0 +1,111 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/* The first look at every frame that arrives. */
+#pragma once
+
+#include "rewrite.h"
+
+#define XDP_START(ctx) ((void *)(long)(ctx)->data)
+#define XDP_END(ctx) ((void *)(long)(ctx)->data_end)
+
+/* No verdict yet. */
+#define UNDECIDED (-1)
+
+/* Carries out the flow's entry if the packet allows. */
+static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *shared, __u8 place,
+				     const struct packet *packet, const struct flow *flow, __u32 len)
+{
+	struct flow_entry entry = entry_for(flow, packet, place);
+	void *start = XDP_START(ctx), *end = XDP_END(ctx);
+	union hop next = { .word = flow->own->hop };
+	const struct port *departure = 0;
+	struct checksum_change change;
+	__u32 needed;
+
+	if (entry.action == ENTRY_OFFLOAD)
+		departure = way_out(start, end, shared, place, packet, packet->ip_len, entry, next);
+	if ((!departure && entry.action != ENTRY_KERNEL) || !follow_tcp(start, end, shared, packet, flow))
+		return UNDECIDED;
+	account(shared, flow, departure ? ACTION_OFFLOAD : ACTION_KERNEL, 1, len);
+	if (!departure)
+		return XDP_PASS;
+
+	/* What XDP cannot send, the tc program forwards. */
+	needed = PORT_TAKES_REDIRECT | (len > end - start ? PORT_TAKES_MULTI_BUFFER : 0);
+	if ((departure->flags & needed) != needed)
+		return XDP_PASS;
+	if (port_at(shared, place)->flags & PORT_UNFINISHED_CHECKSUMS && has_unfinished_checksum(start, end, packet))
+		return XDP_PASS;
+
+	change = translate(start, end, packet, flow, translates_source(flow), translates_destination(flow));
+	mend_in_xdp(start, end, packet, change);
+	route(start, end, packet, departure, next);
+	return bpf_redirect(departure->ifindex, 0);
+}
+
+/* Without workers, the host gets its own traffic and nothing else. tc stops what it would forward. */
+static __always_inline bool passes_unjudged(const struct settings *shared, enum kind kind, const struct packet *packet,
+					    bool translated)
+{
+	__u8 first = *(__u8 *)packet->tuple.dst;
+	bool to_group = packet->tuple.ipv6 ? first == 0xff : first >> 4 == 0xe || packet->tuple.dst[0] == 0xffffffff;
+
+	if (shared->fail_open || kind == KIND_NOT_IP || to_group)
+		return true;
+	return !translated && is_local(packet->tuple.dst, packet->tuple.ipv6);
+}
+
+SEC("xdp.frags")
+int port_xdp(struct xdp_md *ctx)
+{
+	const struct settings *shared = array_item(&settings, 0);
+	__u32 len = XDP_END(ctx) - XDP_START(ctx);
+	struct packet packet = {};
+	bool translated = false;
+	struct flow flow;
+	enum kind kind;
+	__u8 place;
+
+	if (!shared)
+		return XDP_DROP;
+	place = shared->port_of[ctx->ingress_ifindex & 0xffff];
+	kind = parse(XDP_START(ctx), XDP_END(ctx), &packet);
+	if (packet.network + packet.ip_len > len) {
+		len = bpf_xdp_get_buff_len(ctx);
+		if (packet.network + packet.ip_len > len && kind == KIND_PLAIN)
+			kind = KIND_UNUSUAL;
+	}
+	if (kind == KIND_LINK || (kind == KIND_NEIGHBOURLY && is_local(packet.tuple.dst, packet.tuple.ipv6))) {
+		count(ACTION_PASS, 1, len);
+		return XDP_PASS;
+	}
+	if (kind == KIND_PLAIN && find_flow(&packet, &flow)) {
+		int verdict;
+
+		if (flow.record->path == FLOW_PATH_DROP) {
+			account(shared, &flow, ACTION_DROP, 1, len);
+			return XDP_DROP;
+		}
+		verdict = fast_path(ctx, shared, place, &packet, &flow, len);
+		if (verdict != UNDECIDED)
+			return verdict;
+		translated = translates_destination(&flow);
+	}
+	if (bpf_ktime_get_coarse_ns() < shared->alive_until && ctx->rx_queue_index < MAX_QUEUES &&
+	    bpf_redirect_map(&sockets, (place - 1) * MAX_QUEUES + ctx->rx_queue_index, XDP_DROP) == XDP_REDIRECT) {
+		count(ACTION_WORKER, 1, len);
+		return XDP_REDIRECT;
+	}
+	if (passes_unjudged(shared, kind, &packet, translated)) {
+		count(ACTION_PASS, 1, len);
+		return XDP_PASS;
+	}
+	count(ACTION_CLOSED, 1, len);
+	return XDP_DROP;
+}
+
+/* Frames that `port_egress` caught arrive here. */
+SEC("xdp.frags")
+int helper_xdp(struct xdp_md *ctx)
+{
+	return bpf_redirect_map(&sockets, MAX_PORTS * MAX_QUEUES + ctx->rx_queue_index, XDP_DROP);
+}

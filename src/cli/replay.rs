@@ -1,0 +1,51 @@
+//! `xskfw -r`: runs the rules on a capture.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::bail;
+
+use crate::config::Config;
+use crate::detect::{self, LoadOptions, Mode};
+use crate::replay::capture::{Capture, Cause};
+use crate::replay::replay;
+
+pub fn run(config: &Config, file: &Path, simulate_ips: bool) -> anyhow::Result<ExitCode> {
+    let capture = Capture::open(file)?;
+    let mode = Mode { blocking: simulate_ips && !config.alert_only, live: false };
+    let loaded = detect::load(config, &LoadOptions { mode, extra_home_net: Vec::new() })?;
+    loaded.problems.iter().for_each(|problem| eprintln!("skipped: {problem}"));
+
+    let started = Instant::now();
+    let folder = config.paths.logs.as_deref().unwrap_or(Path::new("."));
+    let totals = replay(capture, folder, config, mode, loaded.rules.clone())?;
+    println!(
+        "Replayed {} packets ({} bytes, {} malformed) in {:.2} s with {} rules ({} skipped): {} alerts.",
+        totals.packets,
+        totals.bytes,
+        totals.malformed,
+        started.elapsed().as_secs_f64(),
+        loaded.rules.len(),
+        loaded.rules.skipped(),
+        totals.alerts,
+    );
+    for (limit, times) in loaded.rules.counters().into_iter().filter(|&(_, times)| times > 0) {
+        eprintln!("warning: the limit {limit} was reached {times} times");
+    }
+    // Freeing a large rule set takes longer than a short replay, and the process is about to end.
+    std::mem::forget(loaded);
+    if totals.unseen > 0 {
+        bail!(
+            "{} packets were not inspected because the flow table was full; raise flows.max",
+            totals.unseen
+        );
+    }
+    match totals.ended_by {
+        // A capture that was stopped in the middle of a packet is still whole up to there.
+        Some(error) if matches!(error.cause, Cause::Truncated(_)) => eprintln!("warning: {error}"),
+        Some(error) => return Err(error.into()),
+        None => {}
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,41 @@
+//! The keyed hash of a tuple. bpf/flow.h computes the same one.
+
+use std::hash::{BuildHasher, RandomState};
+
+use crate::model::layout::HASH_KEYS;
+use crate::model::{Address, Tuple};
+
+/// Each end is hashed alone, as a sum of its 32-bit words times secret keys (which is universal, and needs
+/// none of the wide multiplications that BPF lacks), and scrambled. Adding the two makes both directions agree.
+#[derive(Clone, Copy)]
+pub struct TupleHasher {
+    pub keys: [u64; HASH_KEYS],
+}
+
+impl TupleHasher {
+    pub fn random() -> Self {
+        let secret = RandomState::new();
+        Self { keys: std::array::from_fn(|index| secret.hash_one(index) | 1) }
+    }
+
+    /// Only the high half is well mixed.
+    #[inline]
+    pub fn hash(&self, tuple: &Tuple, zone: u32) -> u64 {
+        let ends = self.end(tuple.src, tuple.src_port).wrapping_add(self.end(tuple.dst, tuple.dst_port));
+        self.scramble(ends.wrapping_add(u64::from(tuple.protocol) | u64::from(zone) << 8))
+    }
+
+    #[inline]
+    pub fn end(&self, address: Address, port: u16) -> u64 {
+        let [a, b, c, d] = bytemuck::cast::<_, [u32; 4]>(address.0);
+        let terms = [a, b, c, d, port.into()].into_iter().zip(self.keys);
+        self.scramble(
+            terms.fold(self.keys[5], |sum, (word, key)| sum.wrapping_add(key.wrapping_mul(word.into()))),
+        )
+    }
+
+    #[inline]
+    fn scramble(&self, sum: u64) -> u64 {
+        (sum ^ (sum >> 32)).wrapping_mul(self.keys[6])
+    }
+}

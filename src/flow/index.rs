@@ -1,0 +1,249 @@
+//! The index from tuples to records, which all workers and the BPF programs read without a lock.
+//!
+//! The hash is the same in both directions, so an untranslated flow needs one item and a translated one two.
+//! Whoever adds a tuple holds the lock of its home bucket, so that no tuple is added twice. The locks are in
+//! the process, where they cannot outlive it.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::TupleHasher;
+use crate::model::layout::*;
+use crate::model::shared::{Region, prefetch};
+use crate::model::{Direction, Tuple};
+
+/// The most flows that an item can name.
+pub const MAX_FLOWS: u32 = SLOT_MASK;
+const SLOT_MASK: u32 = (1 << ITEM_SLOT_BITS) - 1;
+/// With buckets about half full, so many full ones in a row do not occur.
+const SEARCHED_BUCKETS: usize = 16;
+const LOCKS: usize = 1024;
+
+/// A record's position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot(pub(super) u32);
+
+impl Slot {
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A flow and one of its directions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Found {
+    pub slot: Slot,
+    pub direction: Direction,
+}
+
+impl Found {
+    /// The number under which a packet's flow crosses the host's stack.
+    #[inline]
+    pub fn ticket(self) -> u32 {
+        self.slot.0 * 2 + self.direction as u32 + 1
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Taken(Found),
+    Full,
+}
+
+#[repr(align(64))]
+#[derive(Default)]
+struct Lock(Mutex<()>);
+
+pub struct FlowIndex {
+    records: Region<FlowRecord>,
+    buckets: Region<FlowBucket>,
+    pub hasher: TupleHasher,
+    locks: Box<[Lock]>,
+}
+
+impl FlowIndex {
+    /// Enough that a table full of translated flows fills about half of each.
+    pub fn buckets_for(flows: u32) -> u32 {
+        flows.div_ceil(4).next_power_of_two().max(SEARCHED_BUCKETS as u32)
+    }
+
+    pub fn new(records: Region<FlowRecord>, buckets: Region<FlowBucket>, hasher: TupleHasher) -> Self {
+        assert!(buckets.len().is_power_of_two() && records.len() <= MAX_FLOWS as usize);
+        Self { records, buckets, hasher, locks: (0..LOCKS).map(|_| Lock::default()).collect() }
+    }
+
+    /// An index that no BPF program shares.
+    pub fn private(flows: u32) -> io::Result<Self> {
+        let records = Region::anonymous(flows as usize)?;
+        let buckets = Region::anonymous(Self::buckets_for(flows) as usize)?;
+        records.prefer_huge_pages();
+        buckets.prefer_huge_pages();
+        Ok(Self::new(records, buckets, TupleHasher::random()))
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.records.len() as u32
+    }
+
+    #[inline]
+    pub fn record(&self, slot: Slot) -> &FlowRecord {
+        &self.records[slot.index()]
+    }
+
+    /// Every flow. They may change while they are being read.
+    pub fn flows(&self) -> impl Iterator<Item = (Slot, &FlowRecord)> {
+        (0..).map(Slot).zip(self.records.iter()).filter(|(_, record)| record.has(FLOW_IN_USE))
+    }
+
+    pub fn redeem(&self, ticket: u32) -> Option<Found> {
+        let number = ticket.checked_sub(1)?;
+        let found = Found { slot: Slot(number / 2), direction: Direction::BOTH[number as usize % 2] };
+        self.records.get(found.slot.index())?.has(FLOW_IN_USE).then_some(found)
+    }
+
+    #[inline]
+    fn bucket(&self, hash: u64, step: usize) -> &FlowBucket {
+        &self.buckets[((hash >> 32) as usize + step) & (self.buckets.len() - 1)]
+    }
+
+    #[inline]
+    fn tag(hash: u64) -> u32 {
+        (hash >> 32) as u32 & !SLOT_MASK
+    }
+
+    /// The slots in a bucket whose items have this hash's tag.
+    #[inline]
+    fn candidates(bucket: &FlowBucket, hash: u64) -> impl Iterator<Item = Slot> {
+        let tag = Self::tag(hash);
+        bucket.items.iter().filter_map(move |item| {
+            let slot = (item.acquire() ^ tag).wrapping_sub(1);
+            (slot < SLOT_MASK).then_some(Slot(slot))
+        })
+    }
+
+    #[inline]
+    pub fn prefetch_bucket(&self, hash: u64) {
+        prefetch(self.bucket(hash, 0));
+    }
+
+    /// Starts loading the record that a lookup will most likely end at.
+    #[inline]
+    pub fn prefetch_record(&self, hash: u64) -> Option<Slot> {
+        let slot = Self::candidates(self.bucket(hash, 0), hash).next()?;
+        prefetch(self.record(slot));
+        Some(slot)
+    }
+
+    /// Whether the flow in `slot` has this tuple.
+    #[inline]
+    pub fn confirm(&self, slot: Slot, tuple: &Tuple, zone: u32) -> Option<Found> {
+        Some(Found { slot, direction: self.record(slot).direction_of(tuple, zone)? })
+    }
+
+    pub fn find(&self, tuple: &Tuple, zone: u32) -> Option<Found> {
+        self.find_hashed(self.hasher.hash(tuple, zone), tuple, zone)
+    }
+
+    #[inline]
+    pub fn find_hashed(&self, hash: u64, tuple: &Tuple, zone: u32) -> Option<Found> {
+        let steps = if self.bucket(hash, 0).spilled.get() == 0 { 1 } else { SEARCHED_BUCKETS };
+        (0..steps).find_map(|step| {
+            Self::candidates(self.bucket(hash, step), hash).find_map(|slot| self.confirm(slot, tuple, zone))
+        })
+    }
+
+    fn lock(&self, hash: u64) -> MutexGuard<'_, ()> {
+        self.locks[(hash >> 32) as usize % LOCKS].0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Lists a record that was just opened. `arriving` is the direction of the packet that opened it.
+    pub(super) fn insert(&self, hash: u64, slot: Slot, arriving: Direction) -> Result<(), Refusal> {
+        let record = self.record(slot);
+        let (tuple, zone) = (record.tuple(arriving), record.zone.get());
+        let _adding = self.lock(hash);
+        if let Some(found) = self.find_hashed(hash, &tuple, zone) {
+            return Err(Refusal::Taken(found));
+        }
+        // Packets with the reverse tuple belong to a translated flow, and must go on doing so.
+        if self.find_hashed(hash, &tuple.reverse(), zone).is_some() {
+            record.sides[0].set_tuple(&tuple);
+            record.sides[1].set_tuple(&Tuple::default());
+        }
+        self.place(hash, slot)
+    }
+
+    /// Makes the flow's answers arrive with `answer`, unless another flow's packets do.
+    pub fn expect_answers(&self, slot: Slot, answer: &Tuple) -> Result<(), Refusal> {
+        let record = self.record(slot);
+        let (zone, replaced) = (record.zone.get(), self.second_hash(record));
+        let hash = self.hasher.hash(answer, zone);
+        let _adding = self.lock(hash);
+        match self.find_hashed(hash, answer, zone) {
+            Some(found) if found.slot == slot && found.direction == Direction::ToClient => return Ok(()),
+            Some(found) => return Err(Refusal::Taken(found)),
+            None => {}
+        }
+        if *answer != record.tuple(Direction::ToServer).reverse() {
+            self.place(hash, slot)?;
+        }
+        record.sides[1].clear_entry();
+        record.sides[1].set_tuple(answer);
+        if let Some(hash) = replaced {
+            self.unplace(hash, slot);
+        }
+        Ok(())
+    }
+
+    pub(super) fn remove(&self, slot: Slot) {
+        let record = self.record(slot);
+        record.sides.iter().for_each(FlowSide::clear_entry);
+        if let Some(hash) = self.second_hash(record) {
+            self.unplace(hash, slot);
+        }
+        self.unplace(self.hasher.hash(&record.tuple(Direction::ToServer), record.zone.get()), slot);
+        record.flags.publish(0);
+    }
+
+    /// The hash of the flow's second item, if it has one.
+    fn second_hash(&self, record: &FlowRecord) -> Option<u64> {
+        let answer = record.tuple(Direction::ToClient);
+        let blank = Tuple { protocol: answer.protocol, ipv6: answer.ipv6, ..Tuple::default() };
+        (answer != record.tuple(Direction::ToServer).reverse() && answer != blank)
+            .then(|| self.hasher.hash(&answer, record.zone.get()))
+    }
+
+    fn place(&self, hash: u64, slot: Slot) -> Result<(), Refusal> {
+        let step = self.swap_item(hash, 0, Self::tag(hash) | (slot.0 + 1)).ok_or(Refusal::Full)?;
+        if step > 0 {
+            self.bucket(hash, 0).spilled.atomic().fetch_add(1, Relaxed);
+        }
+        Ok(())
+    }
+
+    fn unplace(&self, hash: u64, slot: Slot) {
+        if self.swap_item(hash, Self::tag(hash) | (slot.0 + 1), 0).is_some_and(|step| step > 0) {
+            self.bucket(hash, 0).spilled.atomic().fetch_sub(1, Relaxed);
+        }
+    }
+
+    /// Returns how many buckets from home the item was.
+    fn swap_item(&self, hash: u64, old: u32, new: u32) -> Option<usize> {
+        (0..SEARCHED_BUCKETS).find(|&step| {
+            self.bucket(hash, step).items.iter().any(|item| item.get() == old && item.replace(old, new))
+        })
+    }
+
+    /// Drops what a process that died half-way through a change left behind: a record that cannot be found.
+    pub(super) fn mend(&self) {
+        for (slot, record) in self.flows() {
+            let zone = record.zone.get();
+            let listed =
+                |direction| self.find(&record.tuple(direction), zone) == Some(Found { slot, direction });
+            if !listed(Direction::ToServer) || (record.is_translated() && !listed(Direction::ToClient)) {
+                self.remove(slot);
+            }
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! Typed access to a flow's shared record.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::tcp::{Peer, State, Tracker};
+use crate::config::Timeouts;
+use crate::model::layout::*;
+use crate::model::shared::SharedU64;
+use crate::model::{Address, Direction, Path, Timestamp, Tuple, protocol};
+
+const _: () = assert!(
+    TCP_PEER_SEEN == Peer::SEEN
+        && TCP_PEER_LIMITED == Peer::LIMITED
+        && TCP_MIN_SLACK == super::tcp::MIN_SLACK
+);
+
+#[inline]
+fn load(address: &[SharedU64; 2]) -> Address {
+    Address(bytemuck::cast([address[0].get(), address[1].get()]))
+}
+
+#[inline]
+fn store(stored: &[SharedU64; 2], address: Address) {
+    let [first, second] = bytemuck::cast(address.0);
+    stored[0].set(first);
+    stored[1].set(second);
+}
+
+impl FlowSide {
+    #[inline]
+    pub fn source(&self) -> (Address, u16) {
+        (load(&self.src), self.src_port.get())
+    }
+
+    #[inline]
+    pub fn destination(&self) -> (Address, u16) {
+        (load(&self.dst), self.dst_port.get())
+    }
+
+    #[inline]
+    pub(super) fn set_tuple(&self, tuple: &Tuple) {
+        store(&self.src, tuple.src);
+        store(&self.dst, tuple.dst);
+        self.src_port.set(tuple.src_port);
+        self.dst_port.set(tuple.dst_port);
+    }
+
+    #[inline]
+    pub fn entry(&self) -> FlowEntry {
+        bytemuck::cast(self.entry.get())
+    }
+
+    #[inline]
+    pub fn hop(&self) -> FlowHop {
+        bytemuck::cast(self.hop.get())
+    }
+
+    #[inline]
+    pub fn set_entry(&self, entry: FlowEntry, hop: FlowHop) {
+        self.hop.set(bytemuck::cast(hop));
+        self.entry.publish(bytemuck::cast(entry));
+    }
+
+    /// Sends this direction back to the worker. That is always safe.
+    #[inline]
+    pub fn clear_entry(&self) {
+        self.entry.set(0);
+    }
+
+    #[inline]
+    pub fn packets(&self) -> u64 {
+        self.worker_packets.get() + self.xdp_packets.get()
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        self.worker_bytes.get() + self.xdp_bytes.get()
+    }
+
+    #[inline]
+    fn peer(&self) -> Peer {
+        Peer {
+            end: self.tcp_end.get(),
+            limit: self.tcp_limit.get(),
+            window: self.tcp_window.get(),
+            scale: self.tcp_scale.get(),
+            flags: self.tcp_flags.get(),
+        }
+    }
+
+    #[inline]
+    fn set_peer(&self, peer: Peer) {
+        self.tcp_end.set(peer.end);
+        self.tcp_limit.set(peer.limit);
+        self.tcp_window.set(peer.window);
+        self.tcp_scale.set(peer.scale);
+        self.tcp_flags.set(peer.flags);
+    }
+}
+
+impl FlowRecord {
+    /// Makes this the record of a new, untranslated flow.
+    #[inline]
+    pub(super) fn open(&self, to_server: &Tuple, zone: u32, owner: u16, now: Timestamp) {
+        for (side, tuple) in self.sides.iter().zip([to_server, &to_server.reverse()]) {
+            side.set_tuple(tuple);
+            side.set_peer(Peer::default());
+            for word in [&side.entry, &side.hop, &side.xdp_packets, &side.xdp_bytes] {
+                word.set(0);
+            }
+            side.worker_packets.set(0);
+            side.worker_bytes.set(0);
+        }
+        self.zone.set(zone);
+        self.last_seen.set(now.secs() as u32);
+        self.started.set(now.0);
+        self.sid.set(0);
+        self.owner.set(owner);
+        self.protocol.set(to_server.protocol);
+        self.set_path(Path::Inspect);
+        self.tcp_state.set(State::None as u8);
+        self.flags.publish(FLOW_IN_USE | if to_server.ipv6 { FLOW_IPV6 } else { 0 });
+    }
+
+    #[inline]
+    pub fn side(&self, direction: Direction) -> &FlowSide {
+        &self.sides[direction.index()]
+    }
+
+    /// The tuple that packets arrive with.
+    #[inline]
+    pub fn tuple(&self, direction: Direction) -> Tuple {
+        let side = self.side(direction);
+        let ((src, src_port), (dst, dst_port)) = (side.source(), side.destination());
+        Tuple { src, dst, src_port, dst_port, protocol: self.protocol.get(), ipv6: self.has(FLOW_IPV6) }
+    }
+
+    /// The tuple between the real ends, whatever is translated on the way.
+    #[inline]
+    pub fn inside_tuple(&self, direction: Direction) -> Tuple {
+        let mut tuple = self.tuple(direction);
+        if self.is_translated() {
+            (tuple.dst, tuple.dst_port) = self.side(direction.reverse()).source();
+        }
+        tuple
+    }
+
+    /// The direction in which `tuple` belongs to this flow.
+    #[inline]
+    pub(super) fn direction_of(&self, tuple: &Tuple, zone: u32) -> Option<Direction> {
+        let kind = FLOW_IN_USE | if tuple.ipv6 { FLOW_IPV6 } else { 0 };
+        if self.flags.get() & (FLOW_IN_USE | FLOW_IPV6) != kind
+            || self.protocol.get() != tuple.protocol
+            || self.zone.get() != zone
+        {
+            return None;
+        }
+        Direction::BOTH.into_iter().find(|&direction| {
+            let side = self.side(direction);
+            side.source() == (tuple.src, tuple.src_port) && side.destination() == (tuple.dst, tuple.dst_port)
+        })
+    }
+
+    /// Whether any of `flags` is set.
+    #[inline]
+    pub fn has(&self, flags: u16) -> bool {
+        self.flags.get() & flags != 0
+    }
+
+    #[inline]
+    pub fn raise(&self, flag: u16) {
+        if !self.has(flag) {
+            self.flags.atomic().fetch_or(flag, Relaxed);
+        }
+    }
+
+    pub fn lower(&self, flag: u16) {
+        self.flags.atomic().fetch_and(!flag, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_translated(&self) -> bool {
+        self.has(FLOW_NAT_CLIENT | FLOW_NAT_SERVER | FLOW_HOST_NAT)
+    }
+
+    /// What xskfw makes of the source of packets in this direction, if it changes it.
+    #[inline]
+    pub fn new_source(&self, direction: Direction) -> Option<(Address, u16)> {
+        let flag = if direction == Direction::ToServer { FLOW_NAT_CLIENT } else { FLOW_NAT_SERVER };
+        self.has(flag).then(|| self.side(direction.reverse()).destination())
+    }
+
+    #[inline]
+    pub fn new_destination(&self, direction: Direction) -> Option<(Address, u16)> {
+        let flag = if direction == Direction::ToServer { FLOW_NAT_SERVER } else { FLOW_NAT_CLIENT };
+        self.has(flag).then(|| self.side(direction.reverse()).source())
+    }
+
+    #[inline]
+    pub fn path(&self) -> Path {
+        Path::from_repr(self.path.get()).unwrap_or(Path::Inspect)
+    }
+
+    #[inline]
+    pub fn set_path(&self, path: Path) {
+        self.path.set(path as u8);
+    }
+
+    #[inline]
+    pub fn tcp_state(&self) -> State {
+        State::from_repr(self.tcp_state.get()).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn tracker(&self) -> Tracker {
+        Tracker { state: self.tcp_state(), peers: [self.sides[0].peer(), self.sides[1].peer()] }
+    }
+
+    #[inline]
+    pub fn set_tracker(&self, tracker: &Tracker) {
+        self.tcp_state.set(tracker.state as u8);
+        self.sides[0].set_peer(tracker.peers[0]);
+        self.sides[1].set_peer(tracker.peers[1]);
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.side(Direction::ToClient).packets() > 0
+    }
+
+    fn timeout(&self, timeouts: &Timeouts) -> u32 {
+        match (self.protocol.get(), self.tcp_state()) {
+            (protocol::TCP, State::Established) if self.is_answered() || self.path() == Path::Drop => {
+                timeouts.tcp_established
+            }
+            (protocol::TCP, State::Established | State::HalfClosed) => timeouts.tcp_closing,
+            (protocol::TCP, State::Closed | State::Reset) => timeouts.tcp_closed,
+            (protocol::TCP, _) => timeouts.tcp_opening,
+            (protocol::ICMP | protocol::ICMPV6, _) => timeouts.icmp,
+            _ if self.is_answered() => timeouts.answered,
+            _ => timeouts.unanswered,
+        }
+    }
+
+    #[inline]
+    pub fn is_expired(&self, now: Timestamp, timeouts: &Timeouts) -> bool {
+        let idle = (now.secs() as u32).saturating_sub(self.last_seen.get());
+        idle > 0 && idle > self.timeout(timeouts)
+    }
+}

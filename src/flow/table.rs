@@ -1,0 +1,190 @@
+//! The flows that one worker owns, with its private state for each.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::index::{FlowIndex, Found, Refusal, Slot};
+use crate::model::layout::{FLOW_IN_USE, FlowRecord};
+use crate::model::shared::prefetch;
+use crate::model::{Direction, Timestamp, Tuple};
+
+/// Slots move between the workers in lots of at most this many.
+const LOT: usize = 256;
+
+/// The slots that no worker holds.
+struct Spare {
+    /// No slot from here on was ever used.
+    untouched: u32,
+    returned: Vec<Slot>,
+}
+
+pub struct FlowTable<State> {
+    index: Arc<FlowIndex>,
+    spare: Arc<Mutex<Spare>>,
+    worker: u16,
+    lot: usize,
+    free: Vec<Slot>,
+    /// May name a slot whose flow has ended; the sweep then frees it. The delay also lets a BPF program
+    /// that found the old record finish with it.
+    owned: Vec<Slot>,
+    live: usize,
+    cursor: usize,
+    states: Vec<State>,
+}
+
+impl<State: Default> FlowTable<State> {
+    /// One table per worker, for an index that holds no flows.
+    pub fn create(index: &Arc<FlowIndex>, workers: u16) -> Vec<Self> {
+        let spare = Arc::new(Mutex::new(Spare { untouched: 0, returned: Vec::new() }));
+        let table = |worker| Self {
+            index: index.clone(),
+            spare: spare.clone(),
+            worker,
+            lot: (index.capacity() as usize / 64 / usize::from(workers)).clamp(1, LOT),
+            free: Vec::new(),
+            owned: Vec::new(),
+            live: 0,
+            cursor: 0,
+            states: Vec::new(),
+        };
+        (0..workers).map(table).collect()
+    }
+
+    /// One table per worker, which share out the flows that an earlier process left.
+    pub fn adopt(index: &Arc<FlowIndex>, workers: u16) -> Vec<Self> {
+        index.mend();
+        let mut tables = Self::create(index, workers);
+        let mut spare = Spare { untouched: 0, returned: Vec::new() };
+        for (slot, record) in index.flows() {
+            spare.returned.extend((spare.untouched..slot.0).map(Slot));
+            spare.untouched = slot.0 + 1;
+            record.owner.set(record.owner.get() % workers);
+            tables[usize::from(record.owner.get())].own(slot);
+        }
+        *tables[0].spare() = spare;
+        tables
+    }
+
+    #[inline]
+    pub fn index(&self) -> &Arc<FlowIndex> {
+        &self.index
+    }
+
+    pub fn len(&self) -> usize {
+        self.live
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.live == 0
+    }
+
+    #[inline]
+    pub fn state(&mut self, slot: Slot) -> &mut State {
+        &mut self.states[slot.index()]
+    }
+
+    #[inline]
+    pub fn prefetch_state(&self, slot: Slot) {
+        if let Some(state) = self.states.get(slot.index()) {
+            prefetch(state);
+        }
+    }
+
+    #[inline]
+    pub fn owns(&self, record: &FlowRecord) -> bool {
+        record.owner.get() == self.worker && record.has(FLOW_IN_USE)
+    }
+
+    /// Starts a flow with a packet that has `tuple` and goes in `direction`.
+    pub fn open(
+        &mut self,
+        hash: u64,
+        tuple: &Tuple,
+        zone: u32,
+        direction: Direction,
+        now: Timestamp,
+    ) -> Result<Found, Refusal> {
+        let slot = self.take_slot().ok_or(Refusal::Full)?;
+        let record = self.index.record(slot);
+        let to_server = if direction == Direction::ToServer { *tuple } else { tuple.reverse() };
+        record.open(&to_server, zone, self.worker, now);
+        if let Err(refusal) = self.index.insert(hash, slot, direction) {
+            record.flags.publish(0);
+            self.free.push(slot);
+            return Err(refusal);
+        }
+        let found = self.index.confirm(slot, tuple, zone).expect("the record was made from this tuple");
+        self.own(slot);
+        Ok(found)
+    }
+
+    fn own(&mut self, slot: Slot) {
+        if self.states.len() <= slot.index() {
+            self.states.resize_with(slot.index() + LOT, State::default);
+        }
+        self.owned.push(slot);
+        self.live += 1;
+    }
+
+    /// Ends a flow of this worker's and returns its state.
+    pub fn close(&mut self, slot: Slot) -> State {
+        self.index.remove(slot);
+        self.live -= 1;
+        std::mem::take(self.state(slot))
+    }
+
+    /// How many calls of [`Self::next_in_turn`] make a full round.
+    pub fn round_len(&self) -> usize {
+        self.owned.len()
+    }
+
+    /// Takes one step of an endless walk over this worker's flows. A step that frees a slot gives nothing.
+    pub fn next_in_turn(&mut self) -> Option<Slot> {
+        if self.cursor >= self.owned.len() {
+            self.cursor = 0;
+        }
+        if let Some(&ahead) = self.owned.get(self.cursor + 8) {
+            prefetch(self.index.record(ahead));
+        }
+        let slot = *self.owned.get(self.cursor)?;
+        if self.index.record(slot).has(FLOW_IN_USE) {
+            self.cursor += 1;
+            return Some(slot);
+        }
+        self.owned.swap_remove(self.cursor);
+        self.free.push(slot);
+        if self.free.len() >= 2 * self.lot {
+            let surplus = self.free.split_off(self.lot);
+            self.spare().returned.extend(surplus);
+        }
+        None
+    }
+
+    /// Starts the walk again, and returns the number of steps that visit every flow.
+    pub fn restart_round(&mut self) -> usize {
+        self.cursor = 0;
+        self.owned.len()
+    }
+
+    fn take_slot(&mut self) -> Option<Slot> {
+        if self.free.is_empty() {
+            let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner);
+            if spare.returned.is_empty() {
+                let end = self.index.capacity().min(spare.untouched + self.lot as u32);
+                self.free.extend((spare.untouched..end).rev().map(Slot));
+                spare.untouched = end;
+            } else {
+                let keep = spare.returned.len().saturating_sub(self.lot);
+                self.free.extend(spare.returned.drain(keep..));
+            }
+        }
+        let slot = self.free.pop()?;
+        if let Some(&next) = self.free.last() {
+            prefetch(self.index.record(next));
+        }
+        Some(slot)
+    }
+
+    fn spare(&self) -> MutexGuard<'_, Spare> {
+        self.spare.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

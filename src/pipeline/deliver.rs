@@ -1,0 +1,231 @@
+//! Translates an accepted packet and sends it on its way.
+//!
+//! A destination is translated when the packet arrives, before the host's stack could see it, and a source
+//! when it leaves, after the stack has routed it.
+
+use super::plan::{Way, place};
+use super::{Egress, Fate, Flow, Frame, Network, Outcome, Run, Sorted};
+use crate::flow::Refusal;
+use crate::model::layout::{FLOW_HOST_NAT, FLOW_NAT_CLIENT, FLOW_TUNNEL};
+use crate::model::{Address, Direction, DropReason, Tuple};
+use crate::nat;
+use crate::wire::rewrite::{self, End};
+use crate::wire::{Headers, icmp};
+
+impl Network {
+    /// Whether the packet must not leave by this port with the source that it has.
+    fn hides(&self, port: u8, tuple: &Tuple, vlans: [u16; 2]) -> bool {
+        self.port(port).masquerades && vlans == [0; 2] && nat::covers(tuple.src_ip(), &self.routing)
+    }
+}
+
+impl Flow<'_> {
+    /// Whether this direction has no mapping, and cannot leave by `port` without one.
+    #[inline]
+    pub(super) fn needs_mapping(&self, network: &Network, port: u8) -> bool {
+        network.port(port).masquerades
+            && self.record.new_source(self.direction()).is_none()
+            && self.other().destination() == self.own().source()
+            && (self.direction() == Direction::ToServer || self.other().worker_packets.get() == 0)
+            && nat::covers(self.record.tuple(self.direction()).src_ip(), &network.routing)
+    }
+}
+
+impl<'a> Run<'a> {
+    #[inline]
+    pub(super) fn deliver(
+        &mut self,
+        network: &Network,
+        frame: &mut Frame,
+        headers: &Headers,
+        flow: Flow,
+        way: Way,
+    ) -> Outcome<Fate> {
+        let leaves_by = leaves_by(frame, way);
+        if let Some(port) =
+            leaves_by.filter(|&port| headers.vlans == [0; 2] && flow.needs_mapping(network, port))
+        {
+            self.map(network, frame, headers, flow, port)?;
+        }
+        if flow.record.is_translated() {
+            if let Some(to) = flow.record.new_destination(flow.direction()) {
+                rewrite::translate(frame.bytes, headers, End::Destination, to);
+            }
+            if let Some(to) = leaves_by.and(flow.record.new_source(flow.direction())) {
+                rewrite::translate(frame.bytes, headers, End::Source, to);
+            }
+        }
+        let ticket = if flow.record.has(FLOW_TUNNEL) { 0 } else { flow.found.ticket() };
+        self.send(network, frame, headers, way, ticket)
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        network: &Network,
+        frame: &mut Frame,
+        headers: &Headers,
+        way: Way,
+        ticket: u32,
+    ) -> Outcome<Fate> {
+        let Way::Direct { port, mac, mtu } = way else {
+            return Ok(if frame.origin.egress.is_some() { Fate::Resume } else { Fate::Stack { ticket } });
+        };
+        rewrite::route(frame.bytes, headers, network.port(port).mac, mac.unwrap_or_default());
+        let fate = if mac.is_some() { Fate::Transmit(port) } else { Fate::Resolve(port) };
+        if headers.ip_len() > mtu.into() {
+            return Err(self.cut(frame, headers, mtu.into(), fate));
+        }
+        Ok(fate)
+    }
+
+    /// Gives the flow an address and a port of `port`'s.
+    #[cold]
+    fn map(
+        &mut self,
+        network: &Network,
+        frame: &Frame,
+        headers: &Headers,
+        flow: Flow,
+        port: u8,
+    ) -> Outcome<()> {
+        let is_request =
+            |(kind, _)| icmp::query(kind, headers.tuple.ipv6).is_some_and(|(_, request)| request);
+        if flow.direction() == Direction::ToClient || !headers.icmp(frame.bytes).is_none_or(is_request) {
+            return Err(DropReason::NatUntranslatable.into());
+        }
+        let (inside, mut answer) =
+            (flow.record.tuple(Direction::ToServer), flow.record.tuple(Direction::ToClient));
+        let outside = network.routing.source_address(network.port(port).ifindex, answer.src_ip());
+        answer.dst = Address::from(outside.ok_or(DropReason::NatNoAddress)?);
+        for candidate in
+            nat::ports(&self.index.hasher, &inside, |port| (network.is_busy)(inside.protocol, port))
+        {
+            answer.dst_port = candidate;
+            match self.index.expect_answers(flow.found.slot, &answer) {
+                Ok(()) => {
+                    flow.record.raise(FLOW_NAT_CLIENT);
+                    self.replan(network, flow.found.slot);
+                    return Ok(());
+                }
+                Err(Refusal::Taken(_) | Refusal::Full) => {}
+            }
+        }
+        Err(DropReason::NatNoPort.into())
+    }
+
+    /// The way of an ICMP error, which follows the flow that it is about.
+    #[cold]
+    pub(super) fn pass_error(
+        &mut self,
+        frame: &mut Frame,
+        sorted: &Sorted,
+        quoted: &Headers,
+    ) -> Outcome<Fate> {
+        let headers = &sorted.headers;
+        let flow = self.related_flow(quoted, sorted.zone)?;
+        // A sender can only be told about its own packets.
+        let flow = flow.filter(|_| headers.tuple.dst == quoted.tuple.src);
+        self.judge_alone(frame, sorted, flow)?;
+        let Some(network) = self.network else { return Ok(Fate::Consumed) };
+
+        let new_destination = flow.and_then(|flow| flow.record.new_destination(flow.direction()));
+        let dst = new_destination.map_or(headers.tuple.dst, |(address, _)| address).to_ip(headers.tuple.ipv6);
+        let way = match network.is_plain(frame, sorted) {
+            true => network.way(place(&frame.origin), headers.vlans, headers.tuple.src_ip(), dst),
+            false => Way::Stack,
+        };
+        self.check_forwardable(network, frame, headers, way)?;
+        if let Some(to) = new_destination {
+            rewrite::translate_error(frame.bytes, headers, quoted, End::Destination, to);
+        }
+        if let Some(port) = leaves_by(frame, way) {
+            translate_error_source(network, frame, headers, quoted, flow, port)?;
+        }
+        self.send(network, frame, headers, way, flow.map_or(0, |flow| flow.found.ticket()))
+    }
+
+    /// The way out of a packet that was judged when it arrived, and has since crossed the host's stack.
+    /// Returns nothing if it needs a flow of its own.
+    #[cold]
+    pub(super) fn pass_judged(
+        &mut self,
+        network: &Network,
+        frame: &mut Frame,
+        sorted: &Sorted,
+        egress: Egress,
+    ) -> Outcome<Option<Fate>> {
+        let (headers, port) = (&sorted.headers, frame.origin.port);
+        let flow = self.index.redeem(egress.ticket).map(|found| self.claim(found)).transpose()?;
+        if let Some(quoted) = headers.quoted(frame.bytes) {
+            let flow = flow.filter(|flow| flow.own().source().0 == quoted.tuple.dst);
+            translate_error_source(network, frame, headers, &quoted, flow, port)?;
+            return Ok(Some(Fate::Resume));
+        }
+        let Some(flow) = flow.filter(|&flow| self.recognise(flow, &headers.tuple)) else {
+            return Ok((sorted.wrapped || !network.hides(port, &headers.tuple, headers.vlans))
+                .then_some(Fate::Resume));
+        };
+        if !sorted.wrapped && headers.vlans == [0; 2] && flow.needs_mapping(network, port) {
+            self.map(network, frame, headers, flow, port)?;
+        }
+        if let Some(to) = flow.record.new_source(flow.direction()) {
+            rewrite::translate(frame.bytes, headers, End::Source, to);
+        }
+        Ok(Some(Fate::Resume))
+    }
+
+    /// Whether a packet that leaves the stack with `tuple` is of this flow. If the host's own NAT changed the
+    /// flow's first packets, the answers are expected accordingly, so that both directions stay one flow.
+    fn recognise(&mut self, flow: Flow, tuple: &Tuple) -> bool {
+        let record = flow.record;
+        let answer = record.tuple(flow.direction().reverse());
+        if (answer.protocol, answer.ipv6, record.zone.get()) != (tuple.protocol, tuple.ipv6, 0) {
+            return false;
+        }
+        let expected_source = match record.new_source(flow.direction()) {
+            Some(_) => flow.own().source(),
+            None => flow.other().destination(),
+        };
+        if (tuple.src, tuple.src_port) == expected_source
+            && (tuple.dst, tuple.dst_port) == flow.other().source()
+        {
+            return true;
+        }
+        let is_new =
+            flow.direction() == Direction::ToServer && !record.is_translated() && !record.is_answered();
+        let linked = is_new && self.index.expect_answers(flow.found.slot, &tuple.reverse()).is_ok();
+        if linked {
+            record.raise(FLOW_HOST_NAT);
+        }
+        linked
+    }
+}
+
+/// The port that the packet is about to leave by, unless the stack has yet to choose it.
+#[inline]
+fn leaves_by(frame: &Frame, way: Way) -> Option<u8> {
+    match way {
+        Way::Direct { port, .. } => Some(port),
+        Way::Stack => frame.origin.egress.map(|_| frame.origin.port),
+    }
+}
+
+fn translate_error_source(
+    network: &Network,
+    frame: &mut Frame,
+    headers: &Headers,
+    quoted: &Headers,
+    flow: Option<Flow>,
+    port: u8,
+) -> Outcome<()> {
+    match flow.map(|flow| (flow.record.new_source(flow.direction()), flow.direction())) {
+        Some((Some(to), _)) => rewrite::translate_error(frame.bytes, headers, quoted, End::Source, to),
+        Some((None, Direction::ToClient)) => {}
+        _ if network.hides(port, &headers.tuple, headers.vlans) => {
+            return Err(DropReason::NatUntranslatable.into());
+        }
+        _ => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! The slow walk over a worker's flows that times them out and keeps their entries true.
+
+use std::time::Duration;
+
+use ahash::HashSet;
+
+use super::{Flow, Network, Request, Run};
+use crate::flow::{Found, Slot};
+use crate::model::layout::FLOW_NAT_CLIENT;
+use crate::model::{Direction, Timestamp};
+
+/// Every flow is visited once in this time.
+const ROUND: Duration = Duration::from_secs(8);
+/// The most flows visited between two batches, so that forwarding never waits long.
+const STRIDE: usize = 1024;
+/// A small table is walked more often than once a round, since that costs nothing.
+const LEAST_PER_SECOND: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Progress {
+    last: Timestamp,
+    /// Visits that are due.
+    owed: usize,
+    /// The next hops that were reported in use, and since when.
+    hops: HashSet<u64>,
+    hops_since: Timestamp,
+}
+
+impl Progress {
+    pub(super) fn hurry(&mut self, visits: usize) {
+        self.owed = visits;
+    }
+}
+
+impl Run<'_> {
+    pub(super) fn maintain(&mut self, now: Timestamp) -> bool {
+        let (flows, progress) = (self.state.flows.round_len(), &mut self.state.sweep);
+        let per_second = (flows / ROUND.as_secs() as usize).max(LEAST_PER_SECOND);
+        let due = (now.since(progress.last).as_secs_f32() * per_second as f32) as usize;
+        if due > 0 {
+            progress.last = now;
+            progress.owed = progress.owed.saturating_add(due).min(flows);
+            self.state.output.fragments_given_up += self.state.defragmenter.expire(now);
+        }
+        if now.since(progress.hops_since) > ROUND {
+            progress.hops.clear();
+            progress.hops_since = now;
+        }
+        let visits = progress.owed.min(STRIDE);
+        progress.owed -= visits;
+        for _ in 0..visits {
+            if let Some(slot) = self.state.flows.next_in_turn() {
+                self.visit(slot, now);
+            }
+        }
+        self.state.sweep.owed > 0
+    }
+
+    pub(super) fn finish(&mut self, now: Timestamp) {
+        for _ in 0..self.state.flows.restart_round() {
+            if let Some(slot) = self.state.flows.next_in_turn() {
+                self.end(slot, now);
+            }
+        }
+    }
+
+    fn visit(&mut self, slot: Slot, now: Timestamp) {
+        let record = self.index.record(slot);
+        if record.is_expired(now, &self.state.options.timeouts) {
+            return self.end(slot, now);
+        }
+        let Some(network) = self.network.filter(|_| record.zone.get() == 0) else { return };
+        if record.generation.get() != network.generation {
+            self.replan(network, slot);
+        }
+        let outside = record.tuple(Direction::ToClient).dst_ip();
+        if record.has(FLOW_NAT_CLIENT) && !network.routing.is_local(outside) {
+            return self.end(slot, now);
+        }
+        if now.secs() <= u64::from(record.last_seen.get()) + ROUND.as_secs() {
+            for direction in Direction::BOTH {
+                self.report_hop(network, Flow { record, found: Found { slot, direction } });
+            }
+        }
+    }
+
+    /// The kernel checks only the neighbours that it sends to itself.
+    fn report_hop(&mut self, network: &Network, flow: Flow) {
+        let entry = flow.own().entry();
+        if entry.place == 0
+            || flow.own().hop().port == 0
+            || !self.state.sweep.hops.insert(flow.own().hop.get())
+        {
+            return;
+        }
+        let (src, dst) = flow.routed_addresses();
+        if let Some((_, hop)) = network.direct_hop(entry.place, entry.vlans, src, dst) {
+            self.state
+                .output
+                .requests
+                .push(Request::KeepNeighbour { ifindex: hop.ifindex, address: hop.next });
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Changes a packet on its way through, and mends its checksums. bpf/rewrite.h gives the same bytes.
+
+use super::checksum::{self, add, sum};
+use super::{Headers, be16, icmp, put_be16};
+use crate::model::{Address, protocol};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Source,
+    Destination,
+}
+
+impl End {
+    fn other(self) -> Self {
+        if self == Self::Source { Self::Destination } else { Self::Source }
+    }
+}
+
+/// Replaces one end's address, and returns the sums of the old and the new one.
+#[inline]
+fn set_address(frame: &mut [u8], headers: &Headers, end: End, address: Address) -> (u16, u16) {
+    fn swap<const LEN: usize>(field: &mut [u8], address: Address) -> (u16, u16) {
+        let old = sum(&field[..LEN]);
+        field[..LEN].copy_from_slice(&address.0[..LEN]);
+        (old, sum(&address.0[..LEN]))
+    }
+    let (ip, source) = (&mut frame[headers.network..], end == End::Source);
+    if headers.tuple.ipv6 {
+        return swap::<16>(&mut ip[if source { 8 } else { 24 }..], address);
+    }
+    let (old, new) = swap::<4>(&mut ip[if source { 12 } else { 16 }..], address);
+    checksum::update(ip, 10, old, new);
+    (old, new)
+}
+
+/// Where this end's port, or the ICMP identifier that stands for it, lies.
+#[inline]
+pub fn port_field(frame: &[u8], headers: &Headers, end: End) -> Option<usize> {
+    let source = end == End::Source;
+    match headers.tuple.protocol {
+        protocol::TCP | protocol::UDP => Some(headers.transport + if source { 0 } else { 2 }),
+        _ if headers.tuple.is_icmp() => {
+            let (_, request) = icmp::query(frame[headers.transport], headers.tuple.ipv6)?;
+            (request == source).then_some(headers.transport + 4)
+        }
+        _ => None,
+    }
+}
+
+/// Replaces the address and port of one end. `headers` may be a quoted packet's, and keeps the old tuple.
+#[inline]
+pub fn translate(frame: &mut [u8], headers: &Headers, end: End, (address, port): (Address, u16)) {
+    let (mut old, mut new) = set_address(frame, headers, end, address);
+    if headers.tuple.protocol == protocol::ICMP {
+        (old, new) = (0, 0);
+    }
+    if let Some(field) = port_field(frame, headers, end) {
+        (old, new) = (add(old, be16(frame, field)), add(new, port));
+        put_be16(frame, field, port);
+    }
+    let Some(field) = checksum::transport_field(headers).filter(|field| field + 2 <= headers.end) else {
+        return;
+    };
+    let udp = headers.tuple.protocol == protocol::UDP;
+    if (old, new) == (0, 0) || (udp && be16(frame, field) == 0) {
+        return;
+    }
+    checksum::update(frame, field, old, new);
+    if udp && be16(frame, field) == 0 {
+        put_be16(frame, field, 0xffff);
+    }
+}
+
+/// Translates one end of an ICMP error, and the opposite end of the packet that it quotes.
+pub fn translate_error(frame: &mut [u8], headers: &Headers, quoted: &Headers, end: End, to: (Address, u16)) {
+    let before = sum(headers.payload(frame));
+    translate(frame, quoted, end.other(), to);
+    let after = sum(headers.payload(frame));
+    checksum::update(frame, headers.transport + 2, before, after);
+    translate(frame, headers, end, to);
+}
+
+/// Takes one off the TTL and addresses the frame to its next hop.
+#[inline]
+pub fn route(frame: &mut [u8], headers: &Headers, from: [u8; 6], to: [u8; 6]) {
+    frame[..6].copy_from_slice(&to);
+    frame[6..12].copy_from_slice(&from);
+    let ip = &mut frame[headers.network..];
+    if headers.tuple.ipv6 {
+        ip[7] -= 1;
+    } else {
+        ip[8] -= 1;
+        checksum::update(ip, 10, 0x0100, 0);
+    }
+}
