@@ -17,6 +17,8 @@
 #define STAMP_JUDGED_IPSEC 1
 #define STAMP_HANDED_OVER 2
 #define STAMP_DONE 3
+#define STAMP_CAUGHT 4
+#define STAMP_DETOUR 5
 
 /* The ticket travels as the packet's hash, spread by an odd factor so that it still serves as one. */
 #define TICKET_FACTOR 0x9e3779b1u
@@ -153,6 +155,7 @@ static __always_inline int send_to_worker(struct __sk_buff *skb, const struct se
 	note->judged = judged;
 	note->local = !skb->ingress_ifindex;
 	*in_frame = serial;
+	skb->tc_index = stamp(shared, STAMP_CAUGHT);
 	return bpf_redirect(shared->helper_ifindex, 0);
 }
 
@@ -227,19 +230,41 @@ int helper_ingress(struct __sk_buff *skb)
 	const struct settings *shared = array_item(&settings, 0);
 	__u32 len = skb->len - sizeof(struct handback), ifindex;
 	struct handback handback;
+	const struct port *port;
 
 	if (!shared || bpf_skb_load_bytes(skb, len, &handback, sizeof(handback)) || handback.stamp != shared->stamp)
 		return TCX_DROP;
 	if (bpf_skb_change_tail(skb, len, 0))
 		return TCX_DROP;
-	ifindex = port_at(shared, handback.port + 1)->ifindex;
+	port = port_at(shared, handback.port + 1);
+	ifindex = port->ifindex;
 	skb->mark = handback.mark;
 	skb->priority = handback.priority;
 	if (handback.target == HANDBACK_STACK) {
-		skb->tc_index = stamp(shared, STAMP_HANDED_OVER);
 		bpf_set_hash(skb, handback.ticket * TICKET_FACTOR);
+		if (port->flags & PORT_GENERIC_XDP) {
+			skb->tc_index = stamp(shared, STAMP_DETOUR);
+			skb->cb[0] = ifindex;
+			return bpf_redirect(skb->ifindex, 0);
+		}
+		skb->tc_index = stamp(shared, STAMP_HANDED_OVER);
 		return bpf_redirect(ifindex, BPF_F_INGRESS);
 	}
 	skb->tc_index = stamp(shared, STAMP_DONE);
 	return handback.target == HANDBACK_RESOLVE ? bpf_redirect_neigh(ifindex, 0, 0, 0) : bpf_redirect(ifindex, 0);
+}
+
+/* Keeps the host's own chatter from the workers. */
+SEC("tcx/egress")
+int helper_egress(struct __sk_buff *skb)
+{
+	const struct settings *shared = array_item(&settings, 0);
+
+	if (shared && skb->tc_index == stamp(shared, STAMP_CAUGHT))
+		return TCX_NEXT;
+	if (!shared || skb->tc_index != stamp(shared, STAMP_DETOUR))
+		return TCX_DROP;
+	/* Generic XDP would see a handed-over frame again, had it not been redirected from an ingress to an egress. */
+	skb->tc_index = stamp(shared, STAMP_HANDED_OVER);
+	return bpf_redirect(skb->cb[0], BPF_F_INGRESS);
 }

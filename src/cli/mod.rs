@@ -2,31 +2,68 @@
 
 mod arguments;
 mod check;
+mod flows;
 mod replay;
+mod status;
+mod table;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
+use anyhow::{anyhow, ensure};
 use clap::Parser;
 
-use crate::model::printable;
-use arguments::Arguments;
+use crate::config::Config;
+use crate::daemon::{self, control};
+use crate::model::{printable, printable_lines};
+use arguments::{Arguments, Command};
 
 pub fn main() -> ExitCode {
     dispatch(&Arguments::parse()).unwrap_or_else(|error| {
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        let message = format!("{error:#}");
-        eprintln!("xskfw: {}", message.lines().map(printable).collect::<Vec<_>>().join("\n"));
+        eprintln!("xskfw: {}", printable_lines(&format!("{error:#}")));
         ExitCode::FAILURE
     })
 }
 
 fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let config = arguments.config()?;
-    match &arguments.replay {
-        Some(file) => replay::run(&config, file, arguments.simulate_ips),
-        None => check::run(&config),
+    match (&arguments.command, &arguments.replay) {
+        (Some(Command::Status(listing)), _) => status::run(&config, listing.json),
+        (Some(Command::Flows(listing)), _) => flows::run(&config, listing.json),
+        (Some(Command::Detach), _) => detach(&config),
+        (None, Some(file)) => replay::run(&config, file, arguments.simulate_ips),
+        (None, None) if arguments.test => check::run(&config),
+        (None, None) => {
+            ensure!(
+                !config.interfaces.is_empty(),
+                "no port is named; give --iface, or `interfaces` in a configuration"
+            );
+            daemon::run(config).map(|()| ExitCode::SUCCESS)
+        }
     }
+}
+
+fn detach(config: &Config) -> anyhow::Result<ExitCode> {
+    match daemon::detach(&config.paths.pins)?.join(", ") {
+        ports if ports.is_empty() => println!("Nothing was attached."),
+        ports => println!("Detached from {}. The host forwards unfiltered again.", printable(&ports)),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Asks the running firewall, and passes on each line of its answer.
+fn ask(
+    config: &Config,
+    request: &control::Request,
+    each: impl FnMut(&str) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    control::ask(&config.paths.run, request, each).map_err(|error| {
+        if error.is::<control::NotRunning>() && daemon::holds_ports(config) {
+            return anyhow!("{error}, but it still holds its ports; start it again, or run `xskfw detach`");
+        }
+        error
+    })
 }

@@ -1,1 +1,90 @@
 //! Start-up, threads, the control socket and shutdown.
+
+mod clerk;
+pub mod control;
+mod crew;
+mod follow;
+mod forwarding;
+mod logger;
+mod ports;
+mod preflight;
+pub mod report;
+mod start;
+mod worker;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use arc_swap::ArcSwap;
+
+use crate::config::Config;
+use crate::detect::RuleSet;
+use crate::host::link;
+use crate::offload::{Maps, Pins};
+
+/// How long the main thread follows the host before it looks for a signal.
+const TURN: Duration = Duration::from_millis(100);
+
+/// What the threads of a running firewall share.
+struct Firewall {
+    config: Config,
+    maps: Arc<Maps>,
+    rules: Arc<RuleSet>,
+    crew: crew::Crew,
+    view: ArcSwap<follow::View>,
+}
+
+/// Writes a line for the operator. Unlike `eprintln!`, it carries on when nobody reads any more.
+fn say(text: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "xskfw: {}", crate::model::printable_lines(&text.to_string()));
+}
+
+/// Filters the configured ports until SIGINT or SIGTERM.
+pub fn run(config: Config) -> Result<()> {
+    let stop = Arc::new(AtomicBool::new(false));
+    let stop_on_signal = stop.clone();
+    ctrlc::set_handler(move || stop_on_signal.store(true, Ordering::Relaxed))?;
+
+    let afterwards = while_stopped(config.fail_open);
+    let mut running = start::start(config)?;
+    let outcome = (|| {
+        while !stop.load(Ordering::Relaxed) {
+            running.take_turn(TURN)?;
+        }
+        Ok(())
+    })();
+    drop(running);
+    say(format_args!("stopped. {afterwards}"));
+    outcome
+}
+
+fn while_stopped(fail_open: bool) -> &'static str {
+    if fail_open {
+        "Traffic is being forwarded uninspected, but for sources that need a new translation. Start xskfw again, \
+         or run `xskfw detach` to give the ports back."
+    } else {
+        "Offloaded flows carry on and the host is reachable, but other transit traffic is blocked. Start xskfw \
+         again, or run `xskfw detach` to forward unfiltered."
+    }
+}
+
+/// Whether a stopped xskfw still holds ports.
+pub fn holds_ports(config: &Config) -> bool {
+    Pins::hold_ports(&config.paths.pins)
+}
+
+/// Undoes all that a stopped xskfw left, and returns the names of the ports that it held.
+pub fn detach(folder: &Path) -> Result<Vec<String>> {
+    preflight::check_privilege()?;
+    if !folder.exists() {
+        return Ok(Vec::new());
+    }
+    let pins = Pins::claim(folder)?;
+    link::delete(&pins.helper_names()[0]).context("cannot delete the helper veth pair")?;
+    let freed = pins.remove().with_context(|| format!("cannot remove the pins in {}", folder.display()))?;
+    Ok(link::all()?.into_iter().filter(|link| freed.contains(&link.ifindex)).map(|link| link.name).collect())
+}

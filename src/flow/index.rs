@@ -235,6 +235,18 @@ impl FlowIndex {
         })
     }
 
+    /// Fills an empty index with the flows of another.
+    pub fn copy_from(&self, other: &Self) -> Result<(), Refusal> {
+        other.mend();
+        for ((_, theirs), slot) in other.flows().zip((0..).map(Slot)) {
+            self.records.get(slot.index()).ok_or(Refusal::Full)?.copy_from(theirs);
+            self.place(self.hasher.hash(&theirs.tuple(Direction::ToServer), theirs.zone.get()), slot)?;
+            self.record(slot).sides[1].set_tuple(&theirs.tuple(Direction::ToClient));
+            self.second_hash(self.record(slot)).map_or(Ok(()), |hash| self.place(hash, slot))?;
+        }
+        Ok(())
+    }
+
     /// Drops what a process that died half-way through a change left behind: a record that cannot be found.
     pub(super) fn mend(&self) {
         for (slot, record) in self.flows() {

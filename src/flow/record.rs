@@ -122,6 +122,27 @@ impl FlowRecord {
         self.flags.publish(FLOW_IN_USE | if to_server.ipv6 { FLOW_IPV6 } else { 0 });
     }
 
+    /// Makes this a copy of another table's record, without its entries.
+    pub(super) fn copy_from(&self, other: &Self) {
+        self.open(
+            &other.tuple(Direction::ToServer),
+            other.zone.get(),
+            other.owner.get(),
+            Timestamp(other.started.get()),
+        );
+        for (side, theirs) in self.sides.iter().zip(&other.sides) {
+            side.xdp_packets.set(theirs.xdp_packets.get());
+            side.xdp_bytes.set(theirs.xdp_bytes.get());
+            side.worker_packets.set(theirs.worker_packets.get());
+            side.worker_bytes.set(theirs.worker_bytes.get());
+        }
+        self.set_tracker(&other.tracker());
+        self.last_seen.set(other.last_seen.get());
+        self.sid.set(other.sid.get());
+        self.set_path(other.path());
+        self.flags.publish(other.flags.get());
+    }
+
     #[inline]
     pub fn side(&self, direction: Direction) -> &FlowSide {
         &self.sides[direction.index()]
@@ -227,7 +248,7 @@ impl FlowRecord {
         self.side(Direction::ToClient).packets() > 0
     }
 
-    fn timeout(&self, timeouts: &Timeouts) -> u32 {
+    pub fn timeout(&self, timeouts: &Timeouts) -> u32 {
         match (self.protocol.get(), self.tcp_state()) {
             (protocol::TCP, State::Established) if self.is_answered() || self.path() == Path::Drop => {
                 timeouts.tcp_established

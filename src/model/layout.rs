@@ -35,4 +35,10 @@ macro_rules! plain {
 shareable!(FlowRecord, FlowBucket, Settings, EgressNote);
 plain!(FlowEntry, FlowHop, ActionCount, LocalAddress, Handback);
 
+impl Port {
+    pub fn set_mac(&self, [a, b, c, d, e, f]: [u8; 6]) {
+        self.mac.set(u64::from_ne_bytes([a, b, c, d, e, f, 0, 0]));
+    }
+}
+
 const _: () = assert!(FLOW_PATH_DROP == super::Path::Drop as u8);

@@ -12,6 +12,6 @@ mod tuple;
 pub use alert::*;
 pub use path::Path;
 pub use reason::DropReason;
-pub use text::printable;
+pub use text::{printable, printable_lines};
 pub use time::Timestamp;
 pub use tuple::{Address, Direction, Tuple, protocol};

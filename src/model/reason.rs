@@ -28,6 +28,8 @@ pub enum DropReason {
     NatNoPort,
     /// The packet has no port or identifier to translate, or belongs to no mapping.
     NatUntranslatable,
+    /// The workers fell behind, and the kernel found no room in a socket.
+    ReceiveFull,
     HandOverFull,
     TransmitFull,
     /// The packet waited so long for a worker that its egress note was reused.

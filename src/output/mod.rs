@@ -109,7 +109,7 @@ const PROTOCOL_NAMES: &str = "HOPOPT ICMP IGMP GGP IP-in-IP ST TCP CBT EGP IGP B
     WESP ROHC";
 
 /// An unnamed protocol is its number, after `prefix`.
-fn protocol_name(number: u8, prefix: &str) -> Cow<'static, str> {
+pub fn protocol_name(number: u8, prefix: &str) -> Cow<'static, str> {
     let name = PROTOCOL_NAMES.split(' ').nth(number.into()).filter(|&name| name != "-");
     name.map_or_else(|| format!("{prefix}{number:03}").into(), Cow::Borrowed)
 }

@@ -1,1 +1,112 @@
-//! UMEM, AF_XDP sockets and the hand-over between workers.
+//! AF_XDP sockets, the memory that their frames lie in, and the hand-over between workers.
+
+mod bind;
+mod exchange;
+mod pool;
+mod socket;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use smallvec::SmallVec;
+
+pub use bind::{BindError, Bound, Device, bind};
+pub use exchange::{Bell, Exchange};
+pub use pool::Packet;
+use pool::Pool;
+use socket::Socket;
+
+/// How soon a worker looks again at a socket that lacks frames, or has some that the device would not take.
+const RETRY: Duration = Duration::from_millis(2);
+
+/// One worker's sockets.
+pub struct Rings {
+    pools: Vec<Pool>,
+    sockets: Vec<Socket>,
+    /// For each device, the socket that transmits on it, if this worker has one there.
+    outlets: Vec<Option<usize>>,
+}
+
+/// The transmit ring is full, or there is no frame to copy into.
+#[derive(Debug)]
+pub struct Full;
+
+impl Rings {
+    pub fn socket_count(&self) -> usize {
+        self.sockets.len()
+    }
+
+    /// Each socket, with its device and queue.
+    pub fn sockets(&self) -> impl Iterator<Item = (usize, u32, BorrowedFd<'_>)> {
+        self.sockets.iter().map(|socket| (socket.device, socket.queue, socket.as_fd()))
+    }
+
+    /// Passes on at most `N` packets, each with the device that it came from.
+    #[inline]
+    pub fn receive<const N: usize>(&mut self, socket: usize, mut each: impl FnMut(usize, Packet)) {
+        let socket = &mut self.sockets[socket];
+        let device = socket.device;
+        socket.receive::<N>(&mut self.pools[socket.pool], |packet| each(device, packet));
+    }
+
+    #[inline]
+    pub fn bytes<'a>(&'a self, packet: &'a mut Packet) -> &'a mut [u8] {
+        packet.bytes(&self.pools)
+    }
+
+    #[inline]
+    pub fn release(&mut self, packet: Packet) {
+        packet.release(&mut self.pools);
+    }
+
+    #[inline]
+    pub fn reaches(&self, device: usize) -> bool {
+        self.outlets[device].is_some()
+    }
+
+    /// Queues the packet, with `trailer` after it, until the next [`Self::flush`].
+    #[inline]
+    pub fn transmit(&mut self, device: usize, mut packet: Packet, trailer: &[u8]) -> Result<(), Full> {
+        let socket = &mut self.sockets[self.outlets[device].expect("the caller asked `reaches`")];
+        if socket.has_room(1) {
+            match packet.extend_in_place(&self.pools[socket.pool], trailer) {
+                Ok(frame) => {
+                    socket.queue(frame);
+                    return Ok(());
+                }
+                Err(unchanged) => packet = unchanged,
+            }
+        }
+        let copied = packet.copy(&mut self.pools, socket.pool, trailer, |frames| socket.has_room(frames));
+        packet.release(&mut self.pools);
+        copied.ok_or(Full).map(|frames| frames.into_iter().for_each(|frame| socket.queue(frame)))
+    }
+
+    /// Sends what was queued, and gives the devices new frames to receive into.
+    pub fn flush(&mut self) {
+        for socket in &mut self.sockets {
+            socket.send(&mut self.pools[socket.pool]);
+        }
+        for socket in &mut self.sockets {
+            socket.refill(&mut self.pools[socket.pool]);
+        }
+        self.pools.iter_mut().for_each(Pool::share_surplus);
+    }
+
+    /// Sleeps until a packet arrives or `other` can be read, and returns whether it can.
+    pub fn wait(&self, other: BorrowedFd, longest: Duration) -> bool {
+        let timeout = if self.sockets.iter().any(Socket::is_behind) { longest.min(RETRY) } else { longest };
+        let sockets = self.sockets.iter().map(Socket::as_fd);
+        let mut watched: SmallVec<[PollFd; 16]> =
+            std::iter::once(other).chain(sockets).map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        // An interrupted wait is only a short one.
+        let _ = ppoll(&mut watched, Some(timeout.into()), None);
+        watched[0].any().unwrap_or(true)
+    }
+
+    /// Packets that XDP steered to these sockets, and the kernel dropped for want of room.
+    pub fn overruns(&self) -> u64 {
+        self.sockets.iter().map(Socket::overruns).sum()
+    }
+}

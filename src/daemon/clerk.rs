@@ -1,0 +1,52 @@
+//! The thread that makes the system calls that the pipeline asks for.
+
+use std::io;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::{Sender, bounded};
+
+use super::say;
+use crate::config::Timeouts;
+use crate::flow::FlowIndex;
+use crate::host::conntrack::Conntrack;
+use crate::host::neighbour;
+use crate::model::Direction;
+use crate::model::layout::{FLOW_INTRODUCED, FlowRecord};
+use crate::pipeline::Request;
+
+const QUEUE: usize = 4096;
+
+/// The thread ends with the last sender.
+pub fn start(index: Arc<FlowIndex>, timeouts: Timeouts) -> io::Result<Sender<Request>> {
+    let (sender, requests) = bounded(QUEUE);
+    thread::Builder::new().name("clerk".into()).spawn(move || {
+        for request in requests {
+            match request {
+                Request::Introduce(slot) if index.record(slot).has(FLOW_INTRODUCED) => {}
+                Request::Introduce(slot) => introduce([index.record(slot)].into_iter(), &timeouts),
+                // It fails only for a port that is down or gone, whose flows are being planned again.
+                Request::KeepNeighbour { ifindex, address } => drop(neighbour::refresh(ifindex, address)),
+            }
+        }
+    })?;
+    Ok(sender)
+}
+
+/// Gives conntrack an entry for each flow, so that the host's rules do not call its packets invalid.
+pub fn introduce<'a>(flows: impl Iterator<Item = &'a FlowRecord>, timeouts: &Timeouts) {
+    let flows: Vec<_> = flows.collect();
+    if flows.is_empty() {
+        return;
+    }
+    let entry = |flow: &&FlowRecord| {
+        (flow.inside_tuple(Direction::ToServer), Duration::from_secs(flow.timeout(timeouts).into()))
+    };
+    if let Err(error) =
+        Conntrack::open().and_then(|mut conntrack| conntrack.introduce(flows.iter().map(entry)))
+    {
+        say(format_args!("warning: conntrack refuses open flows, so the host's rules may cut them: {error}"));
+    }
+    flows.iter().for_each(|flow| flow.raise(FLOW_INTRODUCED));
+}

@@ -1,0 +1,224 @@
+//! Follows the host, and keeps the workers' and the programs' picture of it true.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use strum::IntoEnumIterator;
+
+use super::forwarding::{self, Choice};
+use super::ports::Port;
+use super::report::{PortStatus, Rate};
+use super::{Firewall, clerk, say};
+use crate::config::{Config, Forwarding};
+use crate::host::Monitor;
+use crate::host::link::{self, XdpFeatures};
+use crate::model::Path;
+use crate::model::layout::*;
+use crate::offload::{Action, Hook, Maps};
+use crate::pipeline::{self, Network};
+
+/// How often rates are taken, and the ports asked about what they do not announce.
+const SAMPLE: Duration = Duration::from_millis(500);
+/// The longest that a new rule of the host's waits for conntrack to learn of the open flows.
+const INTRODUCTION_LIMIT: Duration = Duration::from_millis(400);
+const INTRODUCTION_LOT: usize = 4096;
+/// A local network is entered into the programs' table address by address, up to this many.
+const LOCAL_ADDRESSES_PER_ROUTE: usize = 256;
+
+/// What `status` reports of the host.
+#[derive(Clone, Default)]
+pub struct View {
+    pub forwarding: Choice,
+    pub ports: Vec<PortStatus>,
+    pub warnings: Vec<String>,
+    /// In the order of [`Action`].
+    pub rates: Vec<Rate>,
+}
+
+pub struct Follower {
+    monitor: Monitor,
+    ports: Vec<Port>,
+    pins_last: bool,
+    generation: u32,
+    direct: Vec<bool>,
+    host_filters: bool,
+    sampled: Option<(Instant, Vec<ActionCount>)>,
+    failing: bool,
+}
+
+impl Follower {
+    pub fn new(mut monitor: Monitor, ports: Vec<Port>, pins_last: bool) -> Result<Self> {
+        if ports.iter().any(|port| port.masquerades) {
+            monitor.watch_ports().context("cannot list the host's sockets")?;
+        }
+        // Records that an earlier process left hold its generations.
+        let generation = fastrand::u32(..);
+        let direct = vec![true; ports.len()];
+        Ok(Self {
+            monitor,
+            ports,
+            pins_last,
+            generation,
+            direct,
+            host_filters: false,
+            sampled: None,
+            failing: false,
+        })
+    }
+
+    /// Waits for a change, at most for `patience`, and acts on it.
+    pub fn follow(&mut self, firewall: &Firewall, patience: Duration) {
+        let outcome = self.try_follow(firewall, patience);
+        if let Err(error) = &outcome {
+            if !self.failing {
+                say(format_args!("warning: cannot follow the host's network state: {error:#}"));
+            }
+            std::thread::sleep(patience);
+        }
+        self.failing = outcome.is_err();
+    }
+
+    fn try_follow(&mut self, firewall: &Firewall, patience: Duration) -> Result<()> {
+        let Firewall { config, maps, crew, .. } = firewall;
+        let changes = self.monitor.wait(patience)?;
+        let old = firewall.view.load_full();
+        if changes.any || self.failing {
+            self.generation = self.generation.wrapping_add((changes.stale || self.failing).into());
+            let (view, network) = self.survey(config, maps)?;
+            if view.forwarding != old.forwarding {
+                say(format_args!("now {}", view.forwarding));
+            }
+            let fresh = view.warnings.iter().filter(|warning| !old.warnings.contains(warning));
+            fresh.for_each(|warning| say(format_args!("warning: {warning}")));
+            self.hand_out(config, maps, &network, |network| {
+                crew.ask_all(move |pipeline| pipeline.set_network(network.clone()));
+            });
+            firewall.view.store(Arc::new(View { rates: old.rates.clone(), ..view }));
+        }
+        if self.sampled.as_ref().is_none_or(|(time, _)| time.elapsed() >= SAMPLE) {
+            let (ports, rates) = (self.tell_ports(maps), self.take_rates(maps));
+            firewall.view.store(Arc::new(View { ports, rates, ..View::clone(&firewall.view.load()) }));
+        }
+        Ok(())
+    }
+
+    /// Tells the programs about the host as it is now, and returns what to tell the operator and the workers.
+    pub fn survey(&mut self, config: &Config, maps: &Maps) -> Result<(View, Arc<Network>)> {
+        let host = self.monitor.state();
+        let local =
+            host.routing.local_addresses().flat_map(|net| net.hosts().take(LOCAL_ADDRESSES_PER_ROUTE));
+        maps.set_local_addresses(local).context("cannot list the host's addresses for the programs")?;
+        maps.settings().translates.set((host.translates || !config.masquerade.is_empty()).into());
+
+        let (direct, choice) = forwarding::choose(config.forwarding, &self.ports, host);
+        let mut warnings = forwarding::warnings(config.forwarding, &self.ports, host);
+        if !self.pins_last {
+            warnings.push(format!(
+                "{} goes with this process, so the ports will forward unfiltered once it ends. Mount the BPF file \
+                 system in a mount namespace that outlives xskfw, and enter that with nsenter.",
+                config.paths.pins.display()
+            ));
+        }
+        let port = |(port, direct): (&Port, bool)| pipeline::Port {
+            ifindex: port.link.ifindex,
+            mac: host.routing.link(port.link.ifindex).and_then(|link| link.mac).unwrap_or_default(),
+            direct,
+            masquerades: port.masquerades,
+            unfinished_checksums: port.is_virtual(),
+        };
+        let busy_ports = host.busy_ports.clone();
+        let network = Network {
+            generation: self.generation,
+            ports: self.ports.iter().zip(direct).map(port).collect(),
+            routing: host.routing.clone(),
+            forced_direct: config.forwarding == Forwarding::Direct,
+            host_filters: !host.duties.is_empty(),
+            is_busy: Arc::new(move |protocol, port| busy_ports.contains(protocol, port)),
+        };
+        Ok((
+            View { forwarding: choice, ports: self.tell_ports(maps), warnings, rates: Vec::new() },
+            Arc::new(network),
+        ))
+    }
+
+    /// Calls `publish`. Flows that the new network sends into the host's stack get conntrack entries first.
+    pub fn hand_out(
+        &mut self,
+        config: &Config,
+        maps: &Maps,
+        network: &Arc<Network>,
+        publish: impl FnOnce(Arc<Network>),
+    ) {
+        let direct: Vec<_> = network.ports.iter().map(|port| port.direct).collect();
+        let narrows = self.direct.iter().zip(&direct).any(|(was, is)| *was && !is);
+        let needs_entries =
+            network.host_filters && (narrows || !self.host_filters) && direct.contains(&false);
+        (self.direct, self.host_filters) = (direct, network.host_filters);
+        if !needs_entries {
+            return publish(network.clone());
+        }
+        let unseen = || {
+            let records = maps.index.flows().map(|(_, record)| record);
+            records.filter(|record| record.has(FLOW_SKIPPED_STACK) && record.path() != Path::Drop)
+        };
+        let (deadline, mut flows) = (Instant::now() + INTRODUCTION_LIMIT, unseen().peekable());
+        while flows.peek().is_some() && Instant::now() < deadline {
+            clerk::introduce(flows.by_ref().take(INTRODUCTION_LOT), &config.flows.timeouts);
+        }
+        publish(network.clone());
+        clerk::introduce(flows, &config.flows.timeouts);
+        clerk::introduce(unseen().filter(|record| !record.has(FLOW_INTRODUCED)), &config.flows.timeouts);
+    }
+
+    /// Writes what the programs need to know of each port, and returns the same for `status`.
+    fn tell_ports(&self, maps: &Maps) -> Vec<PortStatus> {
+        let describe = |(port, shared): (&Port, &crate::model::layout::Port)| {
+            let ifindex = port.link.ifindex;
+            let link = self.monitor.state().routing.link(ifindex);
+            let features = link::xdp_features(ifindex).unwrap_or_default();
+            let takes_redirect = port.xdp == Hook::Xdp && features.contains(XdpFeatures::TAKES_REDIRECT);
+            let flags = [
+                (PORT_MASQUERADES, port.masquerades),
+                (PORT_TAKES_REDIRECT, takes_redirect),
+                (PORT_TAKES_MULTI_BUFFER, features.contains(XdpFeatures::TAKES_MULTI_BUFFER_REDIRECT)),
+                (PORT_UNFINISHED_CHECKSUMS, port.is_virtual()),
+                (PORT_GENERIC_XDP, port.xdp == Hook::GenericXdp),
+            ];
+            shared.flags.set(flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).sum());
+            shared.set_mac(link.and_then(|link| link.mac).unwrap_or_default());
+            let problem = match (link, link::queues(ifindex)) {
+                (None, _) => Some("it is gone".into()),
+                (Some(link), _) if !link.up => Some("its link is down".into()),
+                (_, Ok(queues)) if queues.current > port.queues => {
+                    Some(format!("it now has {} queues; restart xskfw to serve them", queues.current))
+                }
+                _ => None,
+            };
+            PortStatus {
+                name: port.link.name.clone(),
+                driver: port.driver.clone(),
+                queues: port.queues,
+                native_xdp: port.xdp == Hook::Xdp,
+                zero_copy: port.zero_copy,
+                offload: if takes_redirect { "xdp" } else { "tc" }.into(),
+                problem,
+            }
+        };
+        self.ports.iter().zip(&maps.settings().ports).map(describe).collect()
+    }
+
+    fn take_rates(&mut self, maps: &Maps) -> Vec<Rate> {
+        let counts: Vec<_> = Action::iter().map(|action| maps.count(action)).collect();
+        let Some((then, earlier)) = self.sampled.replace((Instant::now(), counts.clone())) else {
+            return Vec::new();
+        };
+        let per_second =
+            |now: u64, before: u64| (now.saturating_sub(before) as f64 / then.elapsed().as_secs_f64()) as u64;
+        let rate = |(now, before): (&ActionCount, &ActionCount)| Rate {
+            pps: per_second(now.packets, before.packets),
+            bps: 8 * per_second(now.bytes, before.bytes),
+        };
+        counts.iter().zip(&earlier).map(rate).collect()
+    }
+}

@@ -1,0 +1,207 @@
+//! What `status` and `flows` say. The names of the fields are those of their JSON.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use strum::IntoEnumIterator;
+
+use super::Firewall;
+pub use super::forwarding::Choice;
+use crate::model::layout::{FLOW_NAT_CLIENT, FlowRecord, FlowSide};
+use crate::model::{Direction, DropReason, Path, Timestamp, protocol};
+use crate::offload::Action;
+use crate::output::protocol_name;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// Every queue of every port is forwarding.
+    pub healthy: bool,
+    pub forwarding: Choice,
+    pub ports: Vec<PortStatus>,
+    pub workers: Vec<WorkerStatus>,
+    /// By the name of the action.
+    pub xdp: BTreeMap<String, Traffic>,
+    /// What the workers dropped, by reason.
+    pub drops: BTreeMap<String, u64>,
+    pub rules: RuleCounts,
+    pub alerts: AlertCounts,
+    pub flows: FlowCounts,
+    /// How often each limit of the inspection was reached.
+    pub limits: BTreeMap<String, u64>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PortStatus {
+    pub name: String,
+    pub driver: String,
+    pub queues: u32,
+    pub native_xdp: bool,
+    pub zero_copy: bool,
+    /// Which program sends offloaded packets out of it: `xdp` or `tc`.
+    pub offload: String,
+    /// Why it does not forward.
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub cpu: usize,
+    pub alive: bool,
+    pub packets: u64,
+    pub bytes: u64,
+    pub transmitted: u64,
+    pub to_kernel: u64,
+    pub handed_over: u64,
+    pub flows: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Rate {
+    pub pps: u64,
+    pub bps: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Traffic {
+    pub packets: u64,
+    pub bytes: u64,
+    #[serde(flatten)]
+    pub rate: Rate,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RuleCounts {
+    pub loaded: usize,
+    pub skipped: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AlertCounts {
+    pub raised: u64,
+    pub lost: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FlowCounts {
+    pub active: u64,
+    pub max: u32,
+}
+
+impl Status {
+    pub(super) fn of(firewall: &Firewall) -> Self {
+        let Firewall { maps, rules, crew, .. } = firewall;
+        let (view, now) = (firewall.view.load(), maps.now());
+        let worker = |(&cpu, tally): (&usize, &super::crew::Tally)| WorkerStatus {
+            cpu,
+            alive: now.0 < tally.heartbeat.get(),
+            packets: tally.packets.get(),
+            bytes: tally.bytes.get(),
+            transmitted: tally.transmitted.get(),
+            to_kernel: tally.to_kernel.get(),
+            handed_over: tally.handed_over.get(),
+            flows: tally.flows.get(),
+        };
+        let traffic = |action: Action| {
+            let (count, rate) =
+                (maps.count(action), view.rates.get(action as usize).copied().unwrap_or_default());
+            (<&str>::from(action).into(), Traffic { packets: count.packets, bytes: count.bytes, rate })
+        };
+        let dropped =
+            |reason: DropReason| (<&str>::from(reason).into(), crew.total(|tally| &tally.drops[reason]));
+        Self {
+            healthy: maps.is_alive() && view.ports.iter().all(|port| port.problem.is_none()),
+            forwarding: view.forwarding.clone(),
+            ports: view.ports.clone(),
+            workers: crew.cpus.iter().zip(&*crew.tallies).map(worker).collect(),
+            xdp: Action::iter().map(traffic).collect(),
+            drops: DropReason::iter().map(dropped).collect(),
+            rules: RuleCounts { loaded: rules.len(), skipped: rules.skipped() },
+            alerts: AlertCounts {
+                raised: crew.total(|tally| &tally.alerts),
+                lost: crew.total(|tally| &tally.alerts_lost),
+            },
+            flows: FlowCounts { active: crew.total(|tally| &tally.flows), max: maps.index.capacity() },
+            limits: rules.counters().into_iter().map(|(limit, times)| (limit.into(), times)).collect(),
+            warnings: view.warnings.clone(),
+        }
+    }
+}
+
+/// The addresses are those of the real ends.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FlowReport {
+    pub proto: String,
+    pub src_ip: IpAddr,
+    pub src_port: u16,
+    pub dest_ip: IpAddr,
+    pub dest_port: u16,
+    pub path: Path,
+    pub state: String,
+    /// Seconds since the first packet, and since the last.
+    pub age: u64,
+    pub idle: u64,
+    /// The client as the server sees it.
+    pub nat: Option<Translation>,
+    /// The rule that dropped or bypassed it.
+    pub sid: Option<u32>,
+    /// Why it is still inspected.
+    pub why: Option<String>,
+    pub to_server: Counts,
+    pub to_client: Counts,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Translation {
+    pub src_ip: IpAddr,
+    pub src_port: u16,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Counts {
+    pub worker_packets: u64,
+    pub worker_bytes: u64,
+    pub xdp_packets: u64,
+    pub xdp_bytes: u64,
+}
+
+impl From<&FlowSide> for Counts {
+    fn from(side: &FlowSide) -> Self {
+        Self {
+            worker_packets: side.worker_packets.get(),
+            worker_bytes: side.worker_bytes.get(),
+            xdp_packets: side.xdp_packets.get(),
+            xdp_bytes: side.xdp_bytes.get(),
+        }
+    }
+}
+
+impl FlowReport {
+    pub(super) fn of(record: &FlowRecord, why: Option<String>, now: Timestamp) -> Self {
+        let (inside, answer) = (record.inside_tuple(Direction::ToServer), record.tuple(Direction::ToClient));
+        let state = match inside.protocol {
+            protocol::TCP => record.tcp_state().into(),
+            _ if record.is_answered() => "established",
+            _ => "new",
+        };
+        Self {
+            proto: protocol_name(inside.protocol, "").into(),
+            src_ip: inside.src_ip(),
+            src_port: inside.src_port,
+            dest_ip: inside.dst_ip(),
+            dest_port: inside.dst_port,
+            path: record.path(),
+            state: state.into(),
+            age: now.since(Timestamp(record.started.get())).as_secs(),
+            idle: now.secs().saturating_sub(record.last_seen.get().into()),
+            nat: record
+                .has(FLOW_NAT_CLIENT)
+                .then(|| Translation { src_ip: answer.dst_ip(), src_port: answer.dst_port }),
+            sid: Some(record.sid.get()).filter(|&sid| sid != 0),
+            why,
+            to_server: record.side(Direction::ToServer).into(),
+            to_client: record.side(Direction::ToClient).into(),
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Brings the firewall up. Until the programs are pinned, each step is undone by dropping what it made.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use arc_swap::ArcSwap;
+use ipnet::IpNet;
+
+use super::crew::{Crew, Outlets, Threads};
+use super::follow::Follower;
+use super::ports::{self, HELPER_MTU, Port};
+use super::{Firewall, clerk, control, logger, preflight, say};
+use crate::config::Config;
+use crate::detect::{self, LoadOptions, Mode, RuleSet};
+use crate::flow::FlowTable;
+use crate::host::{Monitor, link};
+use crate::model::Path as FlowPath;
+use crate::model::layout::{FlowSide, MAX_PORTS};
+use crate::offload::{Maps, Pins, Programs};
+use crate::output::Logs;
+use crate::pipeline::{Options, Pipeline};
+use crate::ring::{self, Device, Rings};
+use crate::route::{Link, Routing};
+
+const LOG_FOLDER: &str = "/var/log/xskfw";
+
+/// The fields are in the order in which they must go.
+pub struct Running {
+    _control: control::Server,
+    threads: Threads,
+    follower: Follower,
+    firewall: Arc<Firewall>,
+    _logger: logger::Logger,
+    _helper: Helper,
+    _pins: Pins,
+}
+
+impl Running {
+    pub fn take_turn(&mut self, length: Duration) -> Result<()> {
+        ensure!(self.threads.all_run(), "a worker has failed");
+        self.follower.follow(&self.firewall, length);
+        Ok(())
+    }
+}
+
+/// The veth pair through which frames pass between the workers and the host's stack.
+struct Helper {
+    kernel_end: Link,
+    worker_end: Link,
+    _links: Option<Box<dyn std::any::Any>>,
+}
+
+impl Helper {
+    fn create(pins: &Pins, programs: &Programs, queues: u32) -> Result<Self> {
+        let [first, second] = &pins.helper_names();
+        link::delete(first)?;
+        let [kernel_end, worker_end] = link::create_veth([first, second], queues, HELPER_MTU)?;
+        let mut helper = Self { kernel_end, worker_end, _links: None };
+        let links = programs.attach_helper(helper.kernel_end.ifindex, helper.worker_end.ifindex)?;
+        helper._links = Some(Box::new(links));
+        Ok(helper)
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        if let Err(error) = link::delete(&self.kernel_end.name) {
+            say(format_args!("cannot delete {}: {error}", self.kernel_end.name));
+        }
+    }
+}
+
+pub fn start(config: Config) -> Result<Running> {
+    preflight::check_kernel()?;
+    let mut ports = ports::find(&config)?;
+    preflight::check_privilege()?;
+    let cpus = preflight::choose_cpus(&config, ports.iter().map(|port| port.queues).max().unwrap_or(1))?;
+    let monitor = Monitor::open().context("cannot read the host's network state")?;
+    let mode = Mode { blocking: !config.alert_only, live: true };
+    let rules = load_rules(&config, mode, &ports, &monitor.state().routing)?;
+
+    let pins = Pins::claim(&config.paths.pins)?;
+    let listener = control::Listener::bind(&config.paths.run)?;
+    let logs = Logs::open(config.paths.logs.as_deref().unwrap_or(Path::new(LOG_FOLDER)))?;
+    let (programs, maps) = Programs::load(config.flows.max, Some(&pins))?;
+    let maps = Arc::new(maps);
+    let helper = Helper::create(&pins, &programs, cpus.len() as u32)
+        .context("cannot make the helper veth pair; the kernel needs the veth module")?;
+    let rings = bind(&mut ports, &helper, cpus.len(), &maps)?;
+
+    let (earlier_ports, shared) = (maps.ports(), maps.settings());
+    maps.set_ports(&ports.iter().map(|port| port.link.ifindex).collect::<Vec<_>>());
+    shared.helper_ifindex.set(helper.kernel_end.ifindex);
+    let names = ports.iter().map(|port| port.link.name.clone()).collect();
+    let (logger, alerts) = logger::Logger::start(logs, names, maps.clone())?;
+    let requests = clerk::start(maps.index.clone(), config.flows.timeouts)?;
+    let mut follower = Follower::new(monitor, ports.clone(), pins.outlive_this_process())?;
+    let (view, network) = follower.survey(&config, &maps)?;
+    let mut pipelines = make_pipelines(&config, mode, &rules, &maps, cpus.len() as u16);
+    follower.hand_out(&config, &maps, &network, |network| {
+        pipelines.iter_mut().for_each(|pipeline| pipeline.set_network(network.clone()));
+    });
+    let outlets = Outlets { maps: maps.clone(), alerts, requests, helper: ports.len() };
+    let (crew, threads) = Crew::start(&cpus, rings.into_iter().zip(pipelines), outlets)?;
+
+    let hooks: Vec<_> = ports.iter().map(|port| (port.link.ifindex, port.xdp)).collect();
+    if let Err(refusal) = programs.attach(&hooks, &pins)? {
+        drop(threads);
+        maps.set_ports(&earlier_ports);
+        let port =
+            ports.iter().find(|port| port.link.ifindex == refusal.ifindex).expect("it was one of them");
+        return Err(port.explain(refusal));
+    }
+    shared.fail_open.set(config.fail_open.into());
+
+    view.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    let firewall = Arc::new(Firewall { config, maps, rules, crew, view: ArcSwap::from_pointee(view) });
+    follower.follow(&firewall, Duration::ZERO);
+    let control = listener.serve(firewall.clone())?;
+    say(readiness(&firewall, &ports, cpus.len()));
+    Ok(Running {
+        _control: control,
+        threads,
+        follower,
+        firewall,
+        _logger: logger,
+        _helper: helper,
+        _pins: pins,
+    })
+}
+
+fn readiness(firewall: &Firewall, ports: &[Port], workers: usize) -> String {
+    let describe = |port: &Port| {
+        let mode = if port.zero_copy { "zero-copy" } else { "copy mode" };
+        format!("{} ({} queue(s), {mode})", port.link.name, port.queues)
+    };
+    let ports: Vec<_> = ports.iter().map(describe).collect();
+    let (rules, forwarding) = (&firewall.rules, &firewall.view.load().forwarding);
+    format!(
+        "ready on {} with {workers} worker(s) and {} rules ({} skipped); {forwarding}",
+        ports.join(", "),
+        rules.len(),
+        rules.skipped(),
+    )
+}
+
+fn load_rules(config: &Config, mode: Mode, ports: &[Port], routing: &Routing) -> Result<Arc<RuleSet>> {
+    let is_private = |net: IpNet| match net {
+        IpNet::V4(net) => net.addr().is_private(),
+        IpNet::V6(net) => net.addr().is_unique_local(),
+    };
+    let inside = ports.iter().filter(|port| routing.prefixes(port.link.ifindex).any(is_private));
+    let extra_home_net = inside
+        .flat_map(|port| routing.prefixes(port.link.ifindex))
+        .filter(|net| matches!(net, IpNet::V6(net) if !net.addr().is_unicast_link_local()))
+        .collect();
+    let loaded = detect::load(config, &LoadOptions { mode, extra_home_net })?;
+    let (blocking, others): (Vec<_>, Vec<_>) = loaded.problems.iter().partition(|problem| problem.blocking);
+    others.iter().for_each(|problem| say(format_args!("skipped: {problem}")));
+    if !blocking.is_empty() {
+        let listed: Vec<_> = blocking.iter().map(ToString::to_string).collect();
+        bail!(
+            "{}\nSkipping a drop or reject rule would let its traffic through; mend it or remove it.",
+            listed.join("\n")
+        );
+    }
+    Ok(loaded.rules)
+}
+
+/// Opens every socket, and notes in `ports` where the kernel granted zero-copy.
+fn bind(ports: &mut [Port], helper: &Helper, workers: usize, maps: &Maps) -> Result<Vec<Rings>> {
+    let name = helper.worker_end.name.clone();
+    let helper = Device { name, queues: workers as u32, mtu: HELPER_MTU, offers_zero_copy: false };
+    let devices: Vec<_> = ports.iter().map(Port::device).chain([helper]).collect();
+    let bound = ring::bind(&devices, workers)?;
+    ports.iter_mut().zip(bound.zero_copy).for_each(|(port, zero_copy)| port.zero_copy = zero_copy);
+    for (device, queue, socket) in bound.rings.iter().flat_map(Rings::sockets) {
+        maps.add_socket(if device < ports.len() { device } else { MAX_PORTS }, queue, socket)?;
+    }
+    Ok(bound.rings)
+}
+
+fn make_pipelines(
+    config: &Config,
+    mode: Mode,
+    rules: &Arc<RuleSet>,
+    maps: &Maps,
+    workers: u16,
+) -> Vec<Pipeline> {
+    let fingerprint = rules.fingerprint() ^ u64::from(mode.blocking);
+    if maps.inherited && maps.settings().rules_fingerprint.get() != fingerprint {
+        for (_, record) in maps.index.flows() {
+            if !(record.path() == FlowPath::Drop && mode.blocking && rules.drops(record.sid.get())) {
+                record.sides.iter().for_each(FlowSide::clear_entry);
+                record.set_path(FlowPath::Inspect);
+            }
+        }
+    }
+    maps.settings().rules_fingerprint.set(fingerprint);
+    let share_out = if maps.inherited { FlowTable::adopt } else { FlowTable::create };
+    let pipeline = |(flows, worker)| {
+        Pipeline::new(Options { worker, workers, ..Options::new(config, mode) }, flows, rules.clone())
+    };
+    share_out(&maps.index, workers).into_iter().zip(0..).map(pipeline).collect()
+}

@@ -1,0 +1,248 @@
+//! A worker's loop: take a batch, run the pipeline, carry out each frame's fate.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::Receiver;
+use smallvec::SmallVec;
+
+use super::crew::{self, Job, Outlets, Tally};
+use crate::model::layout::*;
+use crate::model::{DropReason, Timestamp};
+use crate::offload::Maps;
+use crate::pipeline::{BATCH, Egress, Fate, Frame, Made, Origin, Pipeline};
+use crate::ring::{Exchange, Packet, Rings};
+
+/// How often a worker beats and sweeps, and so the longest that it sleeps.
+const TICK: Duration = Duration::from_millis(250);
+/// While packets flow, sweeping more often keeps each pause short.
+const BUSY_TICK: Duration = Duration::from_millis(20);
+
+pub struct Item {
+    packet: Packet,
+    origin: Origin,
+}
+
+pub struct Worker {
+    pipeline: Pipeline,
+    jobs: Receiver<Job>,
+    batch: Vec<Item>,
+    io: Io,
+    last_tick: Timestamp,
+    sweeping: bool,
+}
+
+/// All that carrying out a fate touches.
+struct Io {
+    number: usize,
+    rings: Rings,
+    exchange: Exchange<Item>,
+    tallies: Arc<[Tally]>,
+    outlets: Outlets,
+}
+
+impl Worker {
+    pub fn new(
+        number: usize,
+        (rings, pipeline): (Rings, Pipeline),
+        exchange: Exchange<Item>,
+        jobs: Receiver<Job>,
+        tallies: Arc<[Tally]>,
+        outlets: Outlets,
+    ) -> Self {
+        let io = Io { number, rings, exchange, tallies, outlets };
+        Self {
+            pipeline,
+            jobs,
+            batch: Vec::with_capacity(BATCH),
+            io,
+            last_tick: Timestamp(0),
+            sweeping: false,
+        }
+    }
+
+    pub fn run(mut self) {
+        loop {
+            let now = self.io.outlets.maps.now();
+            let busy = self.serve(now);
+            while let Ok(job) = self.jobs.try_recv() {
+                match job {
+                    Job::Run(job) => job(&mut self.pipeline),
+                    Job::Stop => return self.io.rings.flush(),
+                }
+                self.sweeping = true;
+            }
+            if self.sweeping || now.since(self.last_tick) >= BUSY_TICK {
+                self.tick(now);
+            }
+            self.io.exchange.announce();
+            self.io.rings.flush();
+            if !busy && !self.sweeping {
+                self.io.exchange.sleep(|| self.jobs.is_empty(), |bell| self.io.rings.wait(bell, TICK));
+            }
+        }
+    }
+
+    /// Takes one batch from each source, and returns whether any had packets.
+    fn serve(&mut self, now: Timestamp) -> bool {
+        let mut busy = false;
+        // These are older than what the sockets hold.
+        for sender in 0..self.io.exchange.senders() {
+            self.io.exchange.receive(sender, BATCH, &mut self.batch);
+            busy |= self.process(now);
+        }
+        for socket in 0..self.io.rings.socket_count() {
+            self.io.receive(socket, &mut self.batch);
+            busy |= self.process(now);
+        }
+        busy
+    }
+
+    #[inline]
+    fn process(&mut self, now: Timestamp) -> bool {
+        if self.batch.is_empty() {
+            return false;
+        }
+        let mut fates = [Fate::Consumed; BATCH];
+        {
+            let mut frames = SmallVec::<[Frame; BATCH]>::new();
+            let rings = &self.io.rings;
+            frames.extend(
+                self.batch.iter_mut().map(|item| Frame::new(rings.bytes(&mut item.packet), item.origin, now)),
+            );
+            self.pipeline.process(&mut frames);
+            fates.iter_mut().zip(&frames).for_each(|(fate, frame)| *fate = frame.fate);
+        }
+        self.batch.drain(..).zip(fates).for_each(|(item, fate)| self.io.carry_out(item, fate));
+        self.pass_on_output();
+        true
+    }
+
+    fn tick(&mut self, now: Timestamp) {
+        self.sweeping = self.pipeline.maintain(now);
+        self.pass_on_output();
+        let Io { number, tallies, outlets, rings, .. } = &self.io;
+        crew::beat(tallies, *number, now, &outlets.maps);
+        self.io.tally().flows.set(self.pipeline.flow_count() as u64);
+        if now.secs() != self.last_tick.secs() {
+            self.io.tally().drops[DropReason::ReceiveFull].set(rings.overruns());
+        }
+        self.last_tick = now;
+    }
+
+    #[inline]
+    fn pass_on_output(&mut self) {
+        let (output, io) = (self.pipeline.output(), &mut self.io);
+        for Made { bytes, origin, fate } in output.frames.drain(..) {
+            io.carry_out(Item { packet: Packet::Owned(bytes), origin }, fate);
+        }
+        for alert in output.alerts.drain(..) {
+            io.tally().alerts.add(1);
+            io.tally().alerts_lost.add(io.outlets.alerts.try_send(alert).is_err().into());
+        }
+        for request in output.requests.drain(..) {
+            // Each is made again for as long as it is needed.
+            let _ = io.outlets.requests.try_send(request);
+        }
+        io.tally().drops[DropReason::BadFragment].add(std::mem::take(&mut output.fragments_given_up));
+    }
+}
+
+impl Io {
+    #[inline]
+    fn tally(&self) -> &Tally {
+        &self.tallies[self.number]
+    }
+
+    #[inline]
+    fn receive(&mut self, socket: usize, batch: &mut Vec<Item>) {
+        self.rings.receive::<BATCH>(socket, |device, packet| {
+            batch.push(Item { packet, origin: Origin { port: device as u8, ..Origin::default() } });
+        });
+        let Some(first) = batch.first() else { return };
+        let caught = usize::from(first.origin.port) == self.outlets.helper;
+        self.tally().packets.add(batch.len() as u64);
+        self.tally().bytes.add(batch.iter().map(|item| item.packet.size() as u64).sum());
+        if caught {
+            let (rings, maps) = (&self.rings, &self.outlets.maps);
+            let is_stale = |item: &mut Item| {
+                read_note(maps, rings.bytes(&mut item.packet)).map(|origin| item.origin = origin).is_none()
+            };
+            let stale: Vec<_> = batch.extract_if(.., is_stale).collect();
+            stale.into_iter().for_each(|item| self.discard(item.packet, DropReason::StaleEgress));
+        }
+    }
+
+    #[inline]
+    fn carry_out(&mut self, Item { packet, origin }: Item, fate: Fate) {
+        match fate {
+            Fate::Transmit(port) if self.rings.reaches(port.into()) => {
+                self.transmit(port.into(), packet, &[], |tally| &tally.transmitted);
+            }
+            Fate::Transmit(port) => self.hand_back(packet, port, HANDBACK_PORT, Egress::default()),
+            Fate::Resolve(port) => self.hand_back(packet, port, HANDBACK_RESOLVE, Egress::default()),
+            Fate::Stack { ticket } => {
+                self.hand_back(packet, origin.port, HANDBACK_STACK, Egress { ticket, ..Egress::default() });
+            }
+            Fate::Resume => {
+                self.hand_back(packet, origin.port, HANDBACK_PORT, origin.egress.unwrap_or_default())
+            }
+            Fate::HandOver(owner) => match self.exchange.send(owner.into(), Item { packet, origin }) {
+                Ok(()) => self.tally().handed_over.add(1),
+                Err(item) => self.discard(item.packet, DropReason::HandOverFull),
+            },
+            Fate::Drop(reason) => self.discard(packet, reason),
+            Fate::Consumed => self.rings.release(packet),
+        }
+    }
+
+    fn discard(&mut self, packet: Packet, reason: DropReason) {
+        self.rings.release(packet);
+        self.tally().drops[reason].add(1);
+    }
+
+    fn hand_back(
+        &mut self,
+        packet: Packet,
+        port: u8,
+        target: u8,
+        Egress { mark, priority, ticket, .. }: Egress,
+    ) {
+        let stamp = self.outlets.maps.settings().stamp.get();
+        let trailer = Handback { mark, priority, ticket, port, target, stamp };
+        self.transmit(self.outlets.helper, packet, bytemuck::bytes_of(&trailer), |tally| &tally.to_kernel);
+    }
+
+    #[inline]
+    fn transmit(
+        &mut self,
+        device: usize,
+        packet: Packet,
+        trailer: &[u8],
+        counter: impl Fn(&Tally) -> &crate::model::shared::SharedU64,
+    ) {
+        match self.rings.transmit(device, packet, trailer) {
+            Ok(()) => counter(self.tally()).add(1),
+            Err(_) => self.tally().drops[DropReason::TransmitFull].add(1),
+        }
+    }
+}
+
+/// Finds out where a caught frame was going, and gives it back the bytes that the note's serial replaced.
+fn read_note(maps: &Maps, frame: &mut [u8]) -> Option<Origin> {
+    let field = frame.get_mut(EGRESS_SERIAL_AT..)?.first_chunk_mut()?;
+    let serial = u32::from_ne_bytes(*field);
+    let note = maps.egress_note(serial);
+    *field = note.replaced.get().to_ne_bytes();
+    let egress = Egress {
+        mark: note.mark.get(),
+        priority: note.priority.get(),
+        ticket: note.ticket.get(),
+        judged: note.judged.get() != 0,
+        local: note.local.get() != 0,
+    };
+    let origin = Origin { port: note.port.acquire(), egress: Some(egress), ..Origin::default() };
+    // Whoever reuses a note writes the serial first.
+    (note.serial.get() == serial && maps.settings().ports.get(usize::from(origin.port))?.ifindex.get() != 0)
+        .then_some(origin)
+}

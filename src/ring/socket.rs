@@ -1,0 +1,212 @@
+//! One AF_XDP socket and its four rings.
+//!
+//! Invariant: the socket is bound to the UMEM of the pool that it names, and is only ever given that pool.
+#![allow(unsafe_code)]
+
+use std::error::Error;
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::socket::{MsgFlags, recv, send, setsockopt, sockopt};
+use xsk_rs::config::{BindFlags, Interface, LibxdpFlags, QueueSize, SocketConfig};
+use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
+
+use super::pool::{FRAME_SIZE, Frame, Packet, Pool};
+
+pub(super) const TRANSMIT_SLOTS: u32 = 1024;
+/// From Linux 6.17: how many frames one system call may send in copy mode, instead of 32.
+const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
+
+pub(super) struct Socket {
+    pub device: usize,
+    pub queue: u32,
+    pub pool: usize,
+    pub zero_copy: bool,
+    receiver: RxQueue,
+    transmitter: TxQueue,
+    fill: FillQueue,
+    completions: CompQueue,
+    queued: Vec<FrameDesc>,
+    /// Frames that were queued, and have not come back.
+    outstanding: usize,
+    /// The device refused the last frames for the moment.
+    stalled: bool,
+    /// How many frames the fill ring lacks.
+    unfilled: usize,
+    /// The start of a packet whose other frames are still to be read.
+    partial: Vec<u8>,
+    scratch: Box<[FrameDesc; 256]>,
+}
+
+pub(super) fn ring_size(slots: u32) -> QueueSize {
+    QueueSize::new(slots).expect("ring sizes are powers of two")
+}
+
+/// The system's error behind one of xsk-rs's.
+pub(super) fn cause(error: impl Error) -> io::Error {
+    let code = error.source().and_then(|source| source.downcast_ref::<io::Error>()?.raw_os_error());
+    code.map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
+}
+
+impl Socket {
+    pub(super) fn open(
+        (device, name, queue): (usize, &str, u32),
+        (pool, umem): (usize, &Umem),
+        flags: BindFlags,
+        receive_slots: u32,
+    ) -> io::Result<Self> {
+        let config = SocketConfig::builder()
+            .rx_queue_size(ring_size(receive_slots))
+            .tx_queue_size(ring_size(TRANSMIT_SLOTS))
+            .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
+            .bind_flags(flags | BindFlags::XDP_USE_NEED_WAKEUP)
+            .build();
+        // SAFETY: libxdp loads no program, which is what could go wrong with a shared UMEM.
+        let made = unsafe { xsk_rs::Socket::new(config, umem, &Interface::new(CString::new(name)?), queue) };
+        let (transmitter, receiver, rings) = made.map_err(cause)?;
+        let (fill, completions) = rings.ok_or(Errno::EBUSY)?;
+        let mut socket = Self {
+            device,
+            queue,
+            pool,
+            zero_copy: false,
+            receiver,
+            transmitter,
+            fill,
+            completions,
+            queued: Vec::with_capacity(TRANSMIT_SLOTS as usize),
+            outstanding: 0,
+            stalled: false,
+            unfilled: receive_slots as usize,
+            partial: Vec::new(),
+            scratch: Box::new([FrameDesc::default(); 256]),
+        };
+        socket.zero_copy = socket.options()? & libc::XDP_OPTIONS_ZEROCOPY != 0;
+        fcntl(&socket, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+        socket.widen_transmit();
+        Ok(socket)
+    }
+
+    fn options(&self) -> io::Result<u32> {
+        let (mut flags, mut len) = (0u32, size_of::<u32>() as libc::socklen_t);
+        let (fd, value) = (self.as_fd().as_raw_fd(), (&raw mut flags).cast());
+        // SAFETY: the kernel writes at most `len` bytes, and `flags` has so many.
+        Errno::result(unsafe { libc::getsockopt(fd, libc::SOL_XDP, libc::XDP_OPTIONS, value, &mut len) })?;
+        Ok(flags)
+    }
+
+    /// Both only save system calls, so a kernel may refuse them.
+    fn widen_transmit(&self) {
+        let _ = setsockopt(self, sockopt::SndBufForce, &((TRANSMIT_SLOTS * FRAME_SIZE) as usize));
+        let (fd, budget) = (self.as_fd().as_raw_fd(), TRANSMIT_SLOTS);
+        // SAFETY: the kernel reads the four bytes of `budget`.
+        unsafe { libc::setsockopt(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, (&raw const budget).cast(), 4) };
+    }
+
+    #[inline]
+    pub(super) fn receive<const N: usize>(&mut self, pool: &mut Pool, mut each: impl FnMut(Packet)) {
+        // SAFETY: the ring hands over frames of the socket's UMEM, and overwrites the descriptors with them.
+        let count = unsafe { self.receiver.consume(&mut self.scratch[..N]) };
+        self.unfilled += count;
+        for &descriptor in &self.scratch[..count] {
+            // SAFETY: the kernel has just given this frame up.
+            let mut frame = unsafe { Frame::new(self.pool, descriptor) };
+            if !descriptor.has_more_frames() && self.partial.is_empty() {
+                each(Packet::Mapped(frame));
+                continue;
+            }
+            if self.partial.is_empty() {
+                self.partial.reserve(9 << 10);
+            }
+            self.partial.extend_from_slice(pool.bytes(&mut frame));
+            pool.release(frame);
+            if !descriptor.has_more_frames() {
+                each(Packet::Owned(std::mem::take(&mut self.partial)));
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self, frames: usize) -> bool {
+        self.outstanding + frames <= TRANSMIT_SLOTS as usize
+    }
+
+    /// The frame must be of this socket's pool, and there must be room.
+    #[inline]
+    pub(super) fn queue(&mut self, frame: Frame) {
+        self.queued.push(frame.into_descriptor());
+        self.outstanding += 1;
+    }
+
+    pub(super) fn send(&mut self, pool: &mut Pool) {
+        if self.outstanding == 0 {
+            return;
+        }
+        // SAFETY: `queue` took these frames from their holders, and they are forgotten here once taken.
+        if unsafe { self.transmitter.produce(&self.queued) } > 0 {
+            self.queued.clear();
+        }
+        self.stalled = !self.kick();
+        loop {
+            // SAFETY: the ring gives back frames of the socket's UMEM, which the kernel has finished with.
+            let count = unsafe {
+                let count = self.completions.consume(&mut self.scratch[..]);
+                pool.take_back(&self.scratch[..count]);
+                count
+            };
+            self.outstanding -= count;
+            if count < self.scratch.len() {
+                return;
+            }
+        }
+    }
+
+    /// Has the kernel work through the transmit ring. Returns false if it stopped short.
+    fn kick(&mut self) -> bool {
+        let mut free = self.transmitter.nb_free_exact();
+        while free < TRANSMIT_SLOTS {
+            // What became of each frame shows in the rings.
+            if self.transmitter.needs_wakeup() {
+                let _ = send(self.as_fd().as_raw_fd(), &[], MsgFlags::MSG_DONTWAIT);
+            }
+            let before = std::mem::replace(&mut free, self.transmitter.nb_free_exact());
+            if free == before {
+                return false;
+            }
+            if self.zero_copy {
+                return free == TRANSMIT_SLOTS;
+            }
+        }
+        true
+    }
+
+    pub(super) fn refill(&mut self, pool: &mut Pool) {
+        if self.unfilled == 0 {
+            return;
+        }
+        // SAFETY: the frames are of the socket's UMEM, and the pool forgets those that the ring takes.
+        self.unfilled -= pool.lend(self.unfilled, |frames| unsafe { self.fill.produce(frames) });
+        if self.zero_copy && self.fill.needs_wakeup() {
+            // This call only wakes the driver, as the next sleep will too.
+            let _ = recv(self.as_fd().as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
+        }
+    }
+
+    pub(super) fn is_behind(&self) -> bool {
+        self.unfilled > 0 || (self.stalled && self.outstanding > 0)
+    }
+
+    pub(super) fn overruns(&self) -> u64 {
+        self.receiver.fd().xdp_statistics().map_or(0, |counts| counts.rx_dropped() + counts.rx_ring_full())
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the rings keep the descriptor open for as long as `self` lives.
+        unsafe { BorrowedFd::borrow_raw(self.receiver.fd().as_raw_fd()) }
+    }
+}
