@@ -1,6 +1,34 @@
 //! Finds every occurrence of many literals in one pass.
+//!
+//! An automaton takes a dependent, often uncached, load for each byte. Here each literal is instead
+//! known by a short, rare *window* of its bytes and put in one of eight *buckets*. A filter that fits
+//! the first-level cache says, for each position, which buckets may have a window that ends there, and
+//! [`confirm`] looks those few up. Small sets use the [`bytewise`] filter, and large
+//! ones the [`grams`] filter.
+//!
+//! A position costs at most one short chain of comparisons for each bucket, whatever the haystack.
+//! Literals that would break that bound go to an [`automaton`].
 
-use aho_corasick::AhoCorasick;
+mod automaton;
+mod bytewise;
+mod confirm;
+mod grams;
+mod pattern;
+#[cfg(test)]
+mod tests;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use automaton::Automaton;
+use confirm::{Confirm, Search};
+use pattern::Pattern;
+
+const BUCKETS: usize = 8;
+
+/// Up to here the bytewise filter's false candidates cost less than the gram filter's slower scan.
+const SMALL_SET: usize = 80;
+/// A literal under four bytes counts as this many, since it lets more through.
+const SHORT_WEIGHT: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Literal<'a> {
@@ -12,31 +40,97 @@ pub struct Literal<'a> {
     pub id: u32,
 }
 
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+enum Instructions {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    X86(x86::Vectors),
+}
+
+impl Instructions {
+    /// The fastest comes last.
+    fn available() -> impl Iterator<Item = Self> {
+        let sets = std::iter::once(Self::Portable);
+        #[cfg(target_arch = "x86_64")]
+        let sets = sets.chain(x86::Vectors::available().map(Self::X86));
+        sets
+    }
+}
+
+/// A filter and the table that confirms its candidates, if they have any literals.
+type Stage<Filter> = Option<Box<(Filter, Confirm)>>;
+
+fn stage<'a, 'b, Filter>(
+    patterns: &'a mut [Pattern<'b>],
+    filter: fn(&mut [Pattern]) -> Filter,
+    refused: &mut Vec<&'a Pattern<'b>>,
+) -> Stage<Filter> {
+    (!patterns.is_empty()).then(|| Box::new((filter(patterns), Confirm::new(patterns, refused))))
+}
+
 #[derive(Debug)]
 pub struct Matcher {
-    automaton: AhoCorasick,
-    literals: Vec<(Option<Box<[u8]>>, u32)>,
+    instructions: Instructions,
+    bytewise: Stage<bytewise::Filter>,
+    pairs: Stage<grams::Pairs>,
+    triples: Stage<grams::Triples>,
+    automaton: Option<Box<Automaton>>,
 }
 
 impl Matcher {
     pub fn new<'a>(literals: impl IntoIterator<Item = Literal<'a>>) -> Self {
-        let literals: Vec<_> = literals.into_iter().collect();
-        let automaton = AhoCorasick::builder()
-            .ascii_case_insensitive(true)
-            .build(literals.iter().map(|literal| literal.bytes))
-            .expect("rule sets are far smaller than the automaton's limits");
-        let exact = |literal: &Literal| (!literal.nocase).then(|| literal.bytes.into());
-        Self { automaton, literals: literals.iter().map(|literal| (exact(literal), literal.id)).collect() }
+        let mut literals: Vec<_> = literals.into_iter().collect();
+        let mut rest = Pattern::merge(&mut literals);
+        let weight = |pattern: &Pattern| if pattern.bytes.len() < 4 { SHORT_WEIGHT } else { 1 };
+        let [mut long, mut short] = [4, 2].map(|shortest| {
+            let is_many = rest.iter().map(weight).sum::<usize>() > SMALL_SET;
+            rest.extract_if(.., |pattern| is_many && pattern.bytes.len() >= shortest).collect::<Vec<_>>()
+        });
+
+        let mut refused = Vec::new();
+        Self {
+            instructions: Instructions::available().last().unwrap_or(Instructions::Portable),
+            bytewise: stage(&mut rest, bytewise::Filter::new, &mut refused),
+            pairs: stage(&mut short, grams::Pairs::new, &mut refused),
+            triples: stage(&mut long, grams::Triples::new, &mut refused),
+            automaton: (!refused.is_empty()).then(|| Box::new(Automaton::new(&refused))),
+        }
     }
 
     /// Calls `found(id, end)` for each occurrence whose last byte is at `from` or later, in no fixed
     /// order. `end` is the index after that byte. An occurrence may start before `from`.
     pub fn scan(&self, haystack: &[u8], from: usize, mut found: impl FnMut(u32, usize)) {
-        let start = from.saturating_sub(self.automaton.max_pattern_len());
-        for hit in self.automaton.find_overlapping_iter(aho_corasick::Input::new(haystack).range(start..)) {
-            let (exact, id) = &self.literals[hit.pattern()];
-            if hit.end() > from && exact.as_deref().is_none_or(|exact| *exact == haystack[hit.range()]) {
-                found(*id, hit.end());
+        if from < haystack.len() {
+            self.search(&mut Search { haystack, from, found: &mut found });
+        }
+    }
+
+    fn search(&self, search: &mut Search) {
+        if let Some((filter, confirm)) = self.bytewise.as_deref()
+            && let Some((bytes, candidate)) = confirm.prepare(search)
+        {
+            match self.instructions {
+                Instructions::Portable => filter.scan(bytes, 0..bytes.len(), candidate),
+                #[cfg(target_arch = "x86_64")]
+                Instructions::X86(vectors) => vectors.scan_bytewise(filter, bytes, candidate),
+            }
+        }
+        self.search_grams(&self.pairs, search);
+        self.search_grams(&self.triples, search);
+        if let Some(automaton) = &self.automaton {
+            automaton.search(search);
+        }
+    }
+
+    fn search_grams<const GRAM: usize>(&self, stage: &Stage<grams::Filter<GRAM>>, search: &mut Search) {
+        if let Some((filter, confirm)) = stage.as_deref()
+            && let Some((bytes, candidate)) = confirm.prepare(search)
+        {
+            match self.instructions {
+                Instructions::Portable => filter.scan(bytes, candidate),
+                #[cfg(target_arch = "x86_64")]
+                Instructions::X86(vectors) => vectors.scan_grams(filter, bytes, candidate),
             }
         }
     }
