@@ -2,12 +2,28 @@
 
 use std::mem;
 
-use super::{Guess, Ledger, Needs, Opening, Parser, ProtocolId, Transaction};
+use super::{Guess, Handover, Ledger, Needs, Opening, Parser, ProtocolId, Transaction};
 use crate::flow::stream::{Charge, Limits};
 use crate::model::{Direction, Tuple, protocol};
 
 /// The most bytes of one direction that wait for the other to reveal the protocol.
 const MAX_UNDETECTED: usize = 16 << 10;
+
+/// The `app-layer-event`s that belong to no protocol, in the order of their bits.
+pub const DETECTION_EVENTS: [&str; 6] = [
+    "applayer_mismatch_protocol_both_directions",
+    "applayer_wrong_direction_first_data",
+    "applayer_detect_protocol_only_one_direction",
+    "applayer_proto_detection_skipped",
+    "applayer_no_tls_after_starttls",
+    "applayer_unexpected_protocol",
+];
+const MISMATCH: u8 = 1;
+const WRONG_DIRECTION: u8 = 1 << 1;
+const ONE_DIRECTION: u8 = 1 << 2;
+const SKIPPED: u8 = 1 << 3;
+const NO_TLS: u8 = 1 << 4;
+const UNEXPECTED: u8 = 1 << 5;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Detection {
@@ -42,6 +58,8 @@ pub struct App {
     detection: Detection,
     by_direction: [Detection; 2],
     original: Option<ProtocolId>,
+    expects_tls: bool,
+    events: u8,
     undetected: [Vec<u8>; 2],
     parser: Option<Box<dyn Parser>>,
     ledger: Ledger,
@@ -93,6 +111,9 @@ impl App {
         }
         if self.by_direction[direction.index()] == Detection::Pending {
             self.by_direction[direction.index()] = self.detection;
+            if needs.detection_events && self.tcp {
+                self.compare_directions(direction, bytes);
+            }
         }
         if self.ledger.phase != Phase::Open {
             return true;
@@ -143,6 +164,25 @@ impl App {
         mem::take(&mut self.ledger.limits_hit)
     }
 
+    /// The [`DETECTION_EVENTS`] since the last call. See [`Needs::detection_events`].
+    pub fn take_events(&mut self) -> u8 {
+        mem::take(&mut self.events)
+    }
+
+    /// Checks a direction's first bytes against the protocol that the other has shown.
+    fn compare_directions(&mut self, direction: Direction, bytes: &[u8]) {
+        let Some(known) = self.protocol() else { return };
+        let opening = self.opening(direction, bytes);
+        match (known.get().probe)(&opening) {
+            Guess::Yes | Guess::NeedMore => {}
+            Guess::Reversed => self.events |= WRONG_DIRECTION,
+            Guess::No if candidates(true).any(|id| (id.get().probe)(&opening) == Guess::Yes) => {
+                self.events |= MISMATCH;
+            }
+            Guess::No => self.events |= ONE_DIRECTION,
+        }
+    }
+
     fn route(&mut self, direction: Direction, mut bytes: &[u8], needs: &Needs) {
         while !bytes.is_empty() && self.ledger.phase == Phase::Open {
             if self.detection == Detection::Pending && !self.detect(direction, bytes, needs) {
@@ -162,10 +202,14 @@ impl App {
         let side = self.orient(direction);
         let Some(parser) = &mut self.parser else { return 0 };
         let used = parser.feed(side, bytes, &mut self.ledger);
-        if mem::take(&mut self.ledger.handed_over) {
+        if let Some(handover) = self.ledger.handover.take() {
             self.ledger.complete_all();
             self.original = self.original.or(self.protocol());
             (self.parser, self.detection, self.by_direction) = Default::default();
+            match handover {
+                Handover::Tls => self.expects_tls = true,
+                Handover::Tunnel(port) => self.ports[1] = port.unwrap_or(self.ports[1]),
+            }
             return used;
         }
         if self.ledger.phase != Phase::Open {
@@ -199,10 +243,18 @@ impl App {
         }
         if let Detection::Known(protocol) = self.by_direction[index] {
             self.undetected[index] = waiting;
+            if self.tcp && self.by_direction.contains(&Detection::Failed) {
+                self.events |= ONE_DIRECTION;
+            }
+            if mem::take(&mut self.expects_tls) && protocol.get().name() != "tls" {
+                self.events |= NO_TLS | UNEXPECTED;
+            }
             self.adopt(protocol, needs);
             return true;
         }
         if self.by_direction == [Detection::Failed; 2] || earlier + bytes.len() > MAX_UNDETECTED {
+            self.events |= if self.by_direction.contains(&Detection::Pending) { SKIPPED } else { 0 };
+            self.events |= if self.expects_tls { NO_TLS } else { 0 };
             self.stop();
         } else if self.tcp {
             waiting.extend_from_slice(bytes);
@@ -211,12 +263,15 @@ impl App {
         false
     }
 
-    fn probe(&mut self, direction: Direction, bytes: &[u8]) -> Detection {
+    fn opening<'a>(&self, direction: Direction, bytes: &'a [u8]) -> Opening<'a> {
         let [client_port, server_port] = self.ports;
-        let opening =
-            Opening { bytes, direction: self.orient(direction), tcp: self.tcp, server_port, client_port };
+        Opening { bytes, direction: self.orient(direction), tcp: self.tcp, server_port, client_port }
+    }
+
+    fn probe(&mut self, direction: Direction, bytes: &[u8]) -> Detection {
+        let opening = self.opening(direction, bytes);
         let mut outcome = Detection::Failed;
-        for id in ProtocolId::all().filter(|id| if opening.tcp { id.get().tcp } else { id.get().udp }) {
+        for id in candidates(self.tcp) {
             match (id.get().probe)(&opening) {
                 Guess::Yes => return Detection::Known(id),
                 Guess::Reversed if self.may_reverse() => {
@@ -242,13 +297,18 @@ impl App {
 
     fn adopt(&mut self, protocol: ProtocolId, needs: &Needs) {
         self.detection = Detection::Known(protocol);
-        let wanted = needs.0[protocol.index()];
+        let wanted = needs.fields[protocol.index()];
         match protocol.get().parsing.as_ref().filter(|parsing| parsing.steers || wanted.is_some()) {
             Some(parsing) => {
                 (self.ledger.protocol, self.ledger.wanted) = (protocol, wanted.unwrap_or_default());
+                self.ledger.server_port = self.ports[1];
                 self.parser = Some((parsing.start)(self.tcp));
             }
             None => self.stop(),
         }
     }
+}
+
+fn candidates(tcp: bool) -> impl Iterator<Item = ProtocolId> {
+    ProtocolId::all().filter(move |id| if tcp { id.get().tcp } else { id.get().udp })
 }

@@ -4,20 +4,51 @@
 //! [`App::transactions`] whose [`Side`] has changed, and calls [`App::settle`]. What it can read there
 //! is listed in each protocol's [`Protocol`] table, and only what [`Needs`] asks for is built.
 
+mod argument;
+mod dns;
 mod driver;
+mod file;
+mod framing;
+mod head;
+mod http;
+mod ledger;
+mod mime;
+mod reader;
+mod recognised;
+mod record;
+mod ssh;
 mod table;
+#[cfg(test)]
+mod testing;
+mod tls;
 mod transaction;
 
-pub use driver::{App, Detection, Phase};
+pub use driver::{App, DETECTION_EVENTS, Detection, Phase};
+use framing::{Extent, Framed, Messages};
+use ledger::{Handover, Ledger};
+use reader::Reader;
+use record::Record;
 pub use table::{COMPLETE, Field, FieldId, FieldSet, Kind, Predicate, Progress, Protocol, Test};
-use table::{Guess, Opening, Parser, Parsing, fields};
-use transaction::Ledger;
+use table::{EVENT, Guess, Opening, Parser, buffer, event_code, fields, frame, hidden, multi, named, number};
 pub use transaction::{Side, Transaction, Value};
 
 use crate::model::Direction;
+use crate::model::Direction::{ToClient, ToServer};
 
 /// Every protocol, in the order in which detection tries them.
-pub static PROTOCOLS: &[&Protocol] = &[];
+pub static PROTOCOLS: &[&Protocol] = &[
+    &tls::TLS,
+    &http::HTTP,
+    &ssh::SSH,
+    &recognised::SMTP,
+    &recognised::FTP,
+    &recognised::FTP_DATA,
+    &recognised::IMAP,
+    &recognised::SMB,
+    &recognised::DCERPC,
+    &dns::MDNS,
+    &dns::DNS,
+];
 
 /// An index into [`PROTOCOLS`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,7 +60,13 @@ impl ProtocolId {
     }
 
     pub fn named(name: &str) -> Option<Self> {
-        Self::all().find(|id| id.get().names.iter().any(|known| known.eq_ignore_ascii_case(name)))
+        let own = Self::all().find(|id| id.get().name().eq_ignore_ascii_case(name));
+        own.or_else(|| Self::all_named(name).next())
+    }
+
+    /// What a rule means by the name: `http` covers HTTP/2, and `dcerpc` covers SMB, which carries it.
+    pub fn all_named(name: &str) -> impl Iterator<Item = Self> {
+        Self::all().filter(move |id| id.get().names.iter().any(|known| known.eq_ignore_ascii_case(name)))
     }
 
     #[inline]
@@ -45,21 +82,25 @@ impl ProtocolId {
 
 /// What the loaded rules read.
 #[derive(Clone, Debug)]
-pub struct Needs(Vec<Option<[FieldSet; 2]>>);
+pub struct Needs {
+    fields: Vec<Option<[FieldSet; 2]>>,
+    /// A rule reads [`App::take_events`].
+    pub detection_events: bool,
+}
 
 impl Default for Needs {
     fn default() -> Self {
-        Self(vec![None; PROTOCOLS.len()])
+        Self { fields: vec![None; PROTOCOLS.len()], detection_events: false }
     }
 }
 
 impl Needs {
     /// Asks for a protocol's transactions, which is enough for their EVE fields.
     pub fn parse(&mut self, protocol: ProtocolId) {
-        self.0[protocol.index()].get_or_insert_default();
+        self.fields[protocol.index()].get_or_insert_default();
     }
 
     pub fn read(&mut self, protocol: ProtocolId, field: FieldId, direction: Direction) {
-        self.0[protocol.index()].get_or_insert_default()[direction.index()] |= 1 << field;
+        self.fields[protocol.index()].get_or_insert_default()[direction.index()] |= 1 << field;
     }
 }

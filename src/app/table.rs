@@ -1,8 +1,6 @@
 //! How a protocol describes itself to the rule engine.
 
-use serde_json::{Map, Value as Json};
-
-use super::{Ledger, Transaction, Value};
+use super::{Ledger, Record, Transaction, Value};
 use crate::model::{Direction, Timestamp};
 
 /// An index into [`Protocol::fields`].
@@ -46,20 +44,27 @@ pub struct Field {
 }
 
 impl Field {
+    /// In both directions, and final when they are complete.
     pub(super) const fn new(kind: Kind, names: &'static [&'static str]) -> Self {
-        Self { names, modifier: None, kind, settled: [None; 2], per_file: false }
+        Self { names, modifier: None, kind, settled: [Some(COMPLETE); 2], per_file: false }
     }
 
-    pub(super) const fn request(self, settled: Progress) -> Self {
-        Self { settled: [Some(settled), self.settled[1]], ..self }
+    pub(super) const fn request(self) -> Self {
+        Self { settled: [self.settled[0], None], ..self }
     }
 
-    pub(super) const fn response(self, settled: Progress) -> Self {
-        Self { settled: [self.settled[0], Some(settled)], ..self }
+    pub(super) const fn response(self) -> Self {
+        Self { settled: [None, self.settled[1]], ..self }
     }
 
-    pub(super) const fn both(self, settled: Progress) -> Self {
-        self.request(settled).response(settled)
+    pub(super) const fn at(self, progress: Progress) -> Self {
+        let request = if self.settled[0].is_some() { Some(progress) } else { None };
+        let response = if self.settled[1].is_some() { Some(progress) } else { None };
+        Self { settled: [request, response], ..self }
+    }
+
+    pub(super) const fn or_after_content(self, modifier: &'static str) -> Self {
+        Self { modifier: Some(modifier), ..self }
     }
 
     pub fn name(&self) -> &'static str {
@@ -101,6 +106,46 @@ pub(super) enum Guess {
     Reversed,
 }
 
+impl Opening<'_> {
+    pub fn is_from_client(&self) -> bool {
+        self.direction == Direction::ToServer
+    }
+
+    pub fn uses_port(&self, ports: &[u16]) -> bool {
+        ports.contains(&self.server_port) || ports.contains(&self.client_port)
+    }
+
+    /// The guess for bytes that are recognised, and that only `sender` sends.
+    pub fn sent(&self, sender: Direction) -> Guess {
+        if self.direction == sender { Guess::Yes } else { Guess::Reversed }
+    }
+
+    /// Looks for any of the texts at the start, in any letter case.
+    pub fn starts(&self, sender: Direction, texts: &[&str]) -> Guess {
+        let mut guess = Guess::No;
+        for text in texts.iter().map(|text| text.as_bytes()) {
+            let shared = text.len().min(self.bytes.len());
+            if text[..shared].eq_ignore_ascii_case(&self.bytes[..shared]) {
+                if shared == text.len() {
+                    return self.sent(sender);
+                }
+                guess = Guess::NeedMore;
+            }
+        }
+        guess
+    }
+}
+
+impl Guess {
+    pub fn when(recognised: bool) -> Self {
+        if recognised { Self::Yes } else { Self::No }
+    }
+
+    pub fn or(self, other: Self) -> Self {
+        if self == Self::No || self == Self::NeedMore && other != Self::No { other } else { self }
+    }
+}
+
 pub(super) trait Parser: Send {
     /// Takes stream bytes, or one datagram. Returns how many it used, which is fewer than all only
     /// when it has handed the flow over.
@@ -120,8 +165,8 @@ pub(super) struct Parsing {
     pub start: fn(bool) -> Box<dyn Parser>,
     /// It runs even if no rule reads it, since it finds where encryption or another protocol begins.
     pub steers: bool,
-    /// Adds a transaction's EVE fields.
-    pub describe: fn(&Transaction, Direction, &mut Map<String, Json>),
+    /// Fills in the protocol's object in an EVE record.
+    pub describe: fn(&Transaction, &mut Record),
 }
 
 pub struct Protocol {
@@ -136,6 +181,39 @@ pub struct Protocol {
 }
 
 impl Protocol {
+    pub(super) const fn over_tcp(names: &'static [&'static str], probe: fn(&Opening) -> Guess) -> Self {
+        Self { names, tcp: true, udp: false, fields: &[], predicates: &[], probe, parsing: None }
+    }
+
+    pub(super) const fn over_udp(names: &'static [&'static str], probe: fn(&Opening) -> Guess) -> Self {
+        Self { tcp: false, udp: true, ..Self::over_tcp(names, probe) }
+    }
+
+    pub(super) const fn and_udp(self) -> Self {
+        Self { udp: true, ..self }
+    }
+
+    pub(super) const fn parsed(
+        self,
+        fields: &'static [Field],
+        start: fn(bool) -> Box<dyn Parser>,
+        describe: fn(&Transaction, &mut Record),
+    ) -> Self {
+        Self { fields, parsing: Some(Parsing { start, steers: false, describe }), ..self }
+    }
+
+    /// See [`Parsing::steers`].
+    pub(super) const fn steering(mut self) -> Self {
+        if let Some(parsing) = &mut self.parsing {
+            parsing.steers = true;
+        }
+        self
+    }
+
+    pub(super) const fn with(self, predicates: &'static [Predicate]) -> Self {
+        Self { predicates, ..self }
+    }
+
     pub fn name(&self) -> &'static str {
         self.names[0]
     }
@@ -151,13 +229,74 @@ impl Protocol {
     }
 }
 
+/// Every parsed protocol's first field: its `app-layer-event`s.
+pub(super) const EVENT: FieldId = 0;
+
+/// The number that stands for an event's name.
+pub(super) const fn event_code(name: &str) -> u64 {
+    let (mut code, mut rest) = (0xcbf2_9ce4_u32, name.as_bytes());
+    while let [byte, later @ ..] = rest {
+        (code, rest) = ((code ^ *byte as u32).wrapping_mul(0x0100_0193), later);
+    }
+    code as u64
+}
+
 /// Declares a protocol's `FIELDS`, and a [`FieldId`] constant for each.
+///
+/// Events come first, any other spellings after a `|`. `files` takes the directions that carry them.
 macro_rules! fields {
-    ($($id:ident = $field:expr;)*) => {
-        pub(super) static FIELDS: &[$crate::app::Field] = &[$($field),*];
+    (events [$($event:literal $(| $alias:literal)*)*]; files $sides:expr; $($rest:tt)*) => {
+        fields!(@ [$($event $(| $alias)*)*] [
+            $crate::app::file::field($crate::app::file::DATA, $sides),
+            $crate::app::file::field($crate::app::file::NAME, $sides),
+            $crate::app::file::field($crate::app::file::SIZE, $sides),
+            $crate::app::file::field($crate::app::file::MD5, $sides),
+            $crate::app::file::field($crate::app::file::SHA1, $sides),
+            $crate::app::file::field($crate::app::file::SHA256, $sides),
+        ] $crate::app::file::SHA256; $($rest)*);
+    };
+    (events [$($event:literal $(| $alias:literal)*)*]; $($rest:tt)*) => {
+        fields!(@ [$($event $(| $alias)*)*] [] $crate::app::EVENT; $($rest)*);
+    };
+    (@ [$($event:literal $(| $alias:literal)*)*] [$($shared:expr,)*] $last:expr; $($id:ident = $field:expr;)+) => {
+        pub(super) static FIELDS: &[$crate::app::Field] = &[
+            $crate::app::Field::new(
+                $crate::app::Kind::Number(&[$(
+                    ($event, $crate::app::event_code($event)),
+                    $(($alias, $crate::app::event_code($event)),)*
+                )*]),
+                &["app-layer-event"],
+            ),
+            $($shared,)*
+            $($field),*
+        ];
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
         enum Order { $($id),* }
-        $(pub(super) const $id: $crate::app::FieldId = Order::$id as $crate::app::FieldId;)*
+        $(pub(super) const $id: $crate::app::FieldId = $last + 1 + Order::$id as $crate::app::FieldId;)*
     };
 }
 pub(super) use fields;
+
+pub(super) const fn buffer(names: &'static [&'static str]) -> Field {
+    Field::new(Kind::Buffer, names)
+}
+
+pub(super) const fn multi(names: &'static [&'static str]) -> Field {
+    Field::new(Kind::Multi, names)
+}
+
+pub(super) const fn number(names: &'static [&'static str]) -> Field {
+    Field::new(Kind::Number(&[]), names)
+}
+
+pub(super) const fn named(names: &'static [&'static str], values: &'static [(&'static str, u64)]) -> Field {
+    Field::new(Kind::Number(values), names)
+}
+
+pub(super) const fn frame(names: &'static [&'static str]) -> Field {
+    Field::new(Kind::Frame, names)
+}
+
+pub(super) const fn hidden(names: &'static [&'static str]) -> Field {
+    Field::new(Kind::Hidden, names)
+}

@@ -1,12 +1,20 @@
 //! What parsers write and rules read.
 
-use std::collections::VecDeque;
+use std::cell::RefCell;
+use std::mem;
 
-use super::{COMPLETE, Field, FieldId, FieldSet, Phase, Progress, ProtocolId};
+use super::{
+    COMPLETE, EVENT, Field, FieldId, FieldSet, Kind, Progress, ProtocolId, Record, event_code, file,
+};
 use crate::model::Direction;
 
-/// The most transactions of a flow that wait for their other half; the oldest is then closed.
-const MAX_OPEN: usize = 512;
+/// How many emptied stores a thread keeps for its next transactions, and how large they may be.
+const MAX_SPARE: usize = 256;
+const MAX_SPARE_BYTES: usize = 4096;
+
+thread_local! {
+    static SPARE: RefCell<Vec<(Vec<Entry>, Vec<u8>)>> = const { RefCell::new(Vec::new()) };
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Value<'a> {
@@ -55,6 +63,27 @@ pub struct Side {
     bodies: Vec<Body>,
     /// The file that new values belong to.
     pub(super) file: u16,
+    pub(super) files: u16,
+    /// Bytes of content on the wire, for the log.
+    pub(super) length: u64,
+    pub(super) limits_hit: u32,
+}
+
+impl Drop for Side {
+    fn drop(&mut self) {
+        if self.entries.capacity() > 0 && self.held() <= MAX_SPARE_BYTES {
+            self.entries.clear();
+            self.arena.clear();
+            let store = (mem::take(&mut self.entries), mem::take(&mut self.arena));
+            // A thread that is ending has no use for it.
+            let _ = SPARE.try_with(|spare| {
+                let mut spare = spare.borrow_mut();
+                if spare.len() < MAX_SPARE {
+                    spare.push(store);
+                }
+            });
+        }
+    }
 }
 
 impl Side {
@@ -89,6 +118,11 @@ impl Side {
         self.values(field).next().map(|value| value.bytes)
     }
 
+    /// The field's first value as a number.
+    pub fn number(&self, field: FieldId) -> Option<u64> {
+        self.values(field).next().map(|value| value.number)
+    }
+
     #[inline]
     fn value(&self, index: usize, entry: &Entry) -> Value<'_> {
         let value = Value { fresh: (index >= self.seen).then_some(0), file: entry.file, ..Value::default() };
@@ -112,7 +146,16 @@ impl Side {
     }
 
     #[inline]
+    fn prepare(&mut self) {
+        if self.entries.capacity() == 0 {
+            let fresh = || (Vec::with_capacity(16), Vec::with_capacity(256));
+            (self.entries, self.arena) = SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(fresh);
+        }
+    }
+
+    #[inline]
     fn add(&mut self, field: FieldId, place: Place) {
+        self.prepare();
         self.entries.push(Entry { field, file: self.file, place });
         self.present |= 1 << field;
         self.fresh |= 1 << field;
@@ -129,28 +172,73 @@ impl Side {
     #[inline]
     pub(super) fn build(&mut self, field: FieldId, write: impl FnOnce(&mut Vec<u8>)) {
         if self.wants(field) {
-            self.keep(field, write);
+            self.keep_built(field, write);
         }
     }
 
-    /// Like `build`, for what the log needs whether or not a rule reads it.
+    /// Like `build`, for a value that starts with the first value of `base`.
+    pub(super) fn build_on(&mut self, field: FieldId, base: FieldId, write: impl FnOnce(&mut Vec<u8>)) {
+        if let Some(&Entry { place: Place::Arena(start, end), .. }) =
+            self.entries.iter().find(|entry| entry.field == base)
+        {
+            self.build(field, |out| {
+                out.extend_from_within(start as usize..end as usize);
+                write(out);
+            });
+        }
+    }
+
+    /// Like `put`, for what the log needs whether or not a rule reads it.
     #[inline]
-    pub(super) fn keep(&mut self, field: FieldId, write: impl FnOnce(&mut Vec<u8>)) {
+    pub(super) fn keep(&mut self, field: FieldId, bytes: &[u8]) {
+        self.keep_built(field, |out| out.extend_from_slice(bytes));
+    }
+
+    #[inline]
+    pub(super) fn keep_built(&mut self, field: FieldId, write: impl FnOnce(&mut Vec<u8>)) {
+        self.prepare();
         let start = self.arena.len() as u32;
         write(&mut self.arena);
         self.add(field, Place::Arena(start, self.arena.len() as u32));
     }
 
     #[inline]
-    pub(super) fn put_number(&mut self, field: FieldId, number: u64) {
+    pub(super) fn put_number(&mut self, field: FieldId, number: impl Into<u64>) {
         if self.wants(field) {
-            self.add(field, Place::Number(number));
+            self.keep_number(field, number);
         }
     }
 
-    /// Starts a growing value that these fields share.
-    pub(super) fn open_body(&mut self, fields: &[FieldId]) -> u16 {
-        let body = self.bodies.len() as u16;
+    #[inline]
+    pub(super) fn keep_number(&mut self, field: FieldId, number: impl Into<u64>) {
+        self.add(field, Place::Number(number.into()));
+    }
+
+    /// Adds one of the protocol's events, unless it is there already.
+    #[cold]
+    pub(super) fn raise(&mut self, event: &str) {
+        let code = event_code(event);
+        if self.wants(EVENT) && self.values(EVENT).all(|value| value.number != code) {
+            self.keep_number(EVENT, code);
+        }
+    }
+
+    #[inline]
+    pub(super) fn raise_if(&mut self, condition: bool, event: &str) {
+        if condition {
+            self.raise(event);
+        }
+    }
+
+    /// Counts a limit as met, and raises its event.
+    pub(super) fn exceed(&mut self, event: &str) {
+        self.limits_hit += 1;
+        self.raise(event);
+    }
+
+    /// Starts a growing value that these fields share, if a rule reads any of them.
+    pub(super) fn open_body(&mut self, fields: &[FieldId]) -> Option<u16> {
+        let body = u16::try_from(self.bodies.len()).ok().filter(|_| self.wants_any(fields))?;
         let mut shared = 0;
         for &field in fields {
             if self.wants(field) {
@@ -159,19 +247,39 @@ impl Side {
             }
         }
         self.bodies.push(Body { fields: shared, ..Body::default() });
-        body
+        Some(body)
     }
 
-    pub(super) fn body(&self, body: u16) -> &[u8] {
-        &self.bodies[usize::from(body)].bytes
+    /// Appends to a growing value. One that would pass the limit is cut, counted and set to `None`.
+    pub(super) fn grow(&mut self, handle: &mut Option<u16>, more: &[u8], limit: usize) {
+        let Some(body) = handle.and_then(|body| self.bodies.get_mut(usize::from(body))) else { return };
+        let (len, room) = (body.bytes.len(), limit.saturating_sub(body.bytes.len()));
+        let taken = &more[..more.len().min(room)];
+        if len + taken.len() > body.bytes.capacity() {
+            body.bytes.reserve_exact(taken.len().max(len * 3).min(room));
+        }
+        body.bytes.extend_from_slice(taken);
+        if !taken.is_empty() {
+            self.fresh |= body.fields;
+            self.changed = true;
+        }
+        if taken.len() < more.len() {
+            self.limits_hit += 1;
+            *handle = None;
+        }
     }
 
-    /// The bytes of a growing value, to append to.
-    pub(super) fn grow(&mut self, body: u16) -> &mut Vec<u8> {
-        let body = &mut self.bodies[usize::from(body)];
-        self.fresh |= body.fields;
-        self.changed = true;
-        &mut body.bytes
+    pub(super) fn wanting(wanted: FieldSet) -> Self {
+        let mut side = Self::default();
+        side.wanted = wanted;
+        side
+    }
+
+    /// The side that a single message does not have.
+    pub(super) fn absent() -> Self {
+        let mut side = Self::default();
+        side.progress = COMPLETE;
+        side
     }
 
     pub(super) fn reach(&mut self, progress: Progress) {
@@ -179,14 +287,14 @@ impl Side {
         self.progress = self.progress.max(progress);
     }
 
-    fn settle(&mut self) {
+    pub(super) fn settle(&mut self) {
         if self.changed {
             (self.changed, self.fresh, self.seen) = (false, 0, self.entries.len());
             self.bodies.iter_mut().for_each(|body| body.seen = body.bytes.len());
         }
     }
 
-    fn held(&self) -> usize {
+    pub(super) fn held(&self) -> usize {
         let bodies: usize = self.bodies.iter().map(|body| body.bytes.capacity()).sum();
         self.arena.capacity() + self.entries.capacity() * size_of::<Entry>() + bodies
     }
@@ -195,12 +303,16 @@ impl Side {
 /// A request and its response, or whatever else the protocol's rules match as one.
 #[derive(Debug, Default)]
 pub struct Transaction {
-    /// Counts from zero in each flow, and goes on counting if the flow changes protocol.
+    /// Rises in each flow, and goes on rising if the flow changes protocol.
     pub id: u64,
+    /// Like `id`, but frames do not count.
+    pub(super) logged_id: u64,
     pub protocol: ProtocolId,
     /// Set where the transaction is a single message, whose other side is empty and complete.
     pub only: Option<Direction>,
-    sides: [Side; 2],
+    /// It holds one frame and nothing else, and only rules on frames read it.
+    pub is_frame: bool,
+    pub(super) sides: [Side; 2],
 }
 
 impl Transaction {
@@ -216,7 +328,8 @@ impl Transaction {
 
     /// Whether the field's values, or its absence, are final.
     pub fn is_settled(&self, field: &Field, direction: Direction) -> bool {
-        field.settled[direction.index()].is_none_or(|settled| self.side(direction).progress >= settled)
+        let reached = |settled| self.side(direction).progress >= settled;
+        self.is_frame == (field.kind == Kind::Frame) && field.settled[direction.index()].is_none_or(reached)
     }
 
     pub fn is_complete(&self) -> bool {
@@ -225,79 +338,25 @@ impl Transaction {
 
     /// Its EVE fields, such as `tx_id` and `http`, for an alert on a packet in this direction.
     pub fn describe(&self, direction: Direction, details: &mut serde_json::Map<String, serde_json::Value>) {
-        details.insert("tx_id".into(), self.id.into());
-        if let Some(parsing) = &self.protocol.get().parsing {
-            (parsing.describe)(self, direction, details);
+        let protocol = self.protocol.get();
+        let Some(parsing) = protocol.parsing.as_ref().filter(|_| !self.is_frame) else { return };
+        details.insert("tx_id".into(), self.logged_id.into());
+        let mut record = Record::default();
+        (parsing.describe)(self, &mut record);
+        if !record.is_empty() {
+            details.insert(protocol.name().into(), record.into());
+        }
+        if protocol.fields.iter().any(|field| field.per_file) {
+            details.extend(file::describe(self.side(direction)).map(|files| ("files".into(), files)));
         }
     }
 
-    fn complete(&mut self) {
+    /// The side of a single message, or else the request.
+    pub(super) fn message(&self) -> &Side {
+        self.side(self.only.unwrap_or(Direction::ToServer))
+    }
+
+    pub(super) fn complete(&mut self) {
         self.sides.iter_mut().for_each(|side| side.reach(COMPLETE));
-    }
-}
-
-/// A flow's live transactions, and what else its parser has to say.
-#[derive(Debug, Default)]
-pub(super) struct Ledger {
-    pub transactions: VecDeque<Transaction>,
-    pub protocol: ProtocolId,
-    pub wanted: [FieldSet; 2],
-    pub phase: Phase,
-    /// The rest of the flow is another protocol, to be detected afresh.
-    pub handed_over: bool,
-    pub limits_hit: u32,
-    next_id: u64,
-}
-
-impl Ledger {
-    pub fn open(&mut self) -> &mut Transaction {
-        if let Some(oldest) = self.transactions.len().checked_sub(MAX_OPEN)
-            && !self.transactions[oldest].is_complete()
-        {
-            self.transactions[oldest].complete();
-            self.limits_hit += 1;
-        }
-        let sides = self.wanted.map(|wanted| Side { wanted, ..Side::default() });
-        if self.transactions.capacity() == 0 {
-            self.transactions.reserve_exact(1);
-        }
-        self.transactions.push_back(Transaction {
-            id: self.next_id,
-            protocol: self.protocol,
-            only: None,
-            sides,
-        });
-        self.next_id += 1;
-        self.transactions.back_mut().expect("one was just added")
-    }
-
-    /// Opens a transaction that is one whole message.
-    pub fn message(&mut self, direction: Direction) -> &mut Side {
-        let transaction = self.open();
-        transaction.only = Some(direction);
-        transaction.side_mut(direction.reverse()).progress = COMPLETE;
-        transaction.side_mut(direction).reach(COMPLETE);
-        transaction.side_mut(direction)
-    }
-
-    pub fn get(&mut self, id: u64) -> Option<&mut Transaction> {
-        let index = self.transactions.binary_search_by_key(&id, |transaction| transaction.id).ok()?;
-        self.transactions.get_mut(index)
-    }
-
-    pub fn complete_all(&mut self) {
-        self.transactions.iter_mut().for_each(Transaction::complete);
-    }
-
-    pub fn settle(&mut self, direction: Direction) {
-        self.transactions.retain_mut(|transaction| {
-            transaction.side_mut(direction).settle();
-            !transaction.is_complete() || transaction.side(direction.reverse()).changed
-        });
-    }
-
-    pub fn held(&self) -> usize {
-        let sides = self.transactions.iter().flat_map(|transaction| &transaction.sides);
-        sides.map(Side::held).sum::<usize>() + self.transactions.capacity() * size_of::<Transaction>()
     }
 }

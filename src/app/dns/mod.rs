@@ -1,0 +1,267 @@
+//! DNS over UDP and TCP, and multicast DNS. Each message is a transaction.
+
+mod message;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+
+use message::{Entry, HEADER, Message, Section};
+
+use super::record::name_of;
+use super::*;
+
+pub(super) static DNS: Protocol =
+    Protocol::over_tcp(&["dns"], probe).and_udp().parsed(FIELDS, Framed::<Dns>::start, describe);
+
+pub(super) static MDNS: Protocol = Protocol::over_udp(&["mdns"], |opening| {
+    Guess::when(
+        opening.server_port == MDNS_PORT && is_plausible(opening.bytes, opening.bytes.len()).is_some(),
+    )
+})
+.parsed(multicast::FIELDS, Framed::<Multicast>::start, describe);
+
+const MDNS_PORT: u16 = 5353;
+/// NetBIOS names, multicast DNS and LLMNR borrow the format.
+const LOOKALIKE_PORTS: [u16; 3] = [137, MDNS_PORT, 5355];
+/// The most names of one message that rules see.
+const MAX_NAMES: usize = 1024;
+
+#[rustfmt::skip]
+const TYPES: &[(&str, u64)] = &[
+    ("A", 1), ("NS", 2), ("MD", 3), ("MF", 4), ("CNAME", 5), ("SOA", 6), ("MB", 7), ("MG", 8), ("MR", 9),
+    ("NULL", 10), ("WKS", 11), ("PTR", 12), ("HINFO", 13), ("MINFO", 14), ("MX", 15), ("TXT", 16), ("RP", 17),
+    ("AFSDB", 18), ("X25", 19), ("ISDN", 20), ("RT", 21), ("NSAP", 22), ("NSAPPTR", 23), ("SIG", 24),
+    ("KEY", 25), ("PX", 26), ("GPOS", 27), ("AAAA", 28), ("LOC", 29), ("NXT", 30), ("SRV", 33), ("ATMA", 34),
+    ("NAPTR", 35), ("KX", 36), ("CERT", 37), ("A6", 38), ("DNAME", 39), ("OPT", 41), ("APL", 42), ("DS", 43),
+    ("SSHFP", 44), ("IPSECKEY", 45), ("RRSIG", 46), ("NSEC", 47), ("DNSKEY", 48), ("DHCID", 49), ("NSEC3", 50),
+    ("NSEC3PARAM", 51), ("TLSA", 52), ("HIP", 55), ("CDS", 59), ("CDNSKEY", 60), ("SVCB", 64), ("HTTPS", 65),
+    ("SPF", 99), ("TKEY", 249), ("TSIG", 250), ("IXFR", 251), ("AXFR", 252), ("MAILA", 254), ("ANY", 255),
+    ("URI", 256), ("CAA", 257),
+];
+#[rustfmt::skip]
+const RCODES: &[(&str, u64)] = &[
+    ("NOERROR", 0), ("FORMERR", 1), ("SERVFAIL", 2), ("NXDOMAIN", 3), ("NOTIMP", 4), ("REFUSED", 5),
+    ("YXDOMAIN", 6), ("YXRRSET", 7), ("NXRRSET", 8), ("NOTAUTH", 9), ("NOTZONE", 10),
+];
+
+fields! {
+    events [
+        "malformed_data" "not_request" | "not_a_request" "not_response" | "not_a_response" "z_flag_set"
+        "invalid_opcode" "name_too_long" "infinite_loop" "too_many_labels" "invalid_additionals"
+        "invalid_authorities"
+    ];
+    WIRE = hidden(&["message"]);
+    QUESTIONS = multi(&["dns.queries.rrname", "dns.query.name"]);
+    ANSWERS = multi(&["dns.answers.rrname", "dns.answer.name"]);
+    AUTHORITIES = multi(&["dns.authorities.rrname"]);
+    ADDITIONALS = multi(&["dns.additionals.rrname"]);
+    ANY_NAME = multi(&["dns.response.rrname"]).response();
+    QUERY = multi(&["dns.query", "dns_query"]).request();
+    OPCODE = number(&["dns.opcode"]);
+    RCODE = named(&["dns.rcode"], RCODES);
+    TYPE = named(&["dns.rrtype"], TYPES);
+    PDU = frame(&["pdu"]);
+}
+
+mod multicast {
+    use super::{Field, buffer, multi};
+
+    /// In the order of DNS's own.
+    pub static FIELDS: &[Field] = &[
+        Field { ..super::FIELDS[0] },
+        Field { kind: super::Kind::Hidden, ..buffer(&["message"]) },
+        multi(&["mdns.queries.rrname"]),
+        multi(&["mdns.answers.rrname"]),
+        multi(&["mdns.authorities.rrname"]),
+        multi(&["mdns.additionals.rrname"]),
+        multi(&["mdns.response.rrname"]),
+    ];
+}
+
+/// Takes the start of a message of `len` bytes.
+fn is_plausible(bytes: &[u8], len: usize) -> Option<Message<'_>> {
+    let message = Message::parse(bytes)?;
+    let count = message.entry_count();
+    let parses = bytes.len() < len || message.entries().count() >= message.counts[0].into();
+    (HEADER + 2 * count <= len && (count > 0 || len == HEADER) && parses).then_some(message)
+}
+
+fn probe(opening: &Opening) -> Guess {
+    let mut reader = Reader(opening.bytes);
+    let len = if opening.tcp { reader.u16().map_or(usize::MAX, usize::from) } else { opening.bytes.len() };
+    let (bytes, usual_port) = (reader.take_up_to(len), opening.uses_port(&[53]));
+    // Elsewhere it takes an ordinary question, whole, and nothing left over.
+    let ordinary =
+        |message: &Message| message.opcode() == 0 && message.counts[0] == 1 && message.counts[3] <= 2;
+    let exact = |message: &Message| {
+        let mut entries = message.entries();
+        let question = entries.next().filter(|question| question.class == 1);
+        question.is_some_and(|question| entries.last().unwrap_or(question).end == len)
+    };
+    match is_plausible(bytes, len) {
+        None if bytes.len() < HEADER.min(len) && (usual_port || opening.bytes[0] == 0) => Guess::NeedMore,
+        Some(message) if usual_port || ordinary(&message) && !opening.uses_port(&LOOKALIKE_PORTS) => {
+            if usual_port || exact(&message) {
+                opening.sent(if message.is_response() { ToClient } else { ToServer })
+            } else if bytes.len() < len {
+                Guess::NeedMore
+            } else {
+                Guess::No
+            }
+        }
+        _ => Guess::No,
+    }
+}
+
+#[derive(Default)]
+struct Dns;
+
+impl Messages for Dns {
+    fn extent(&self, _: Direction, bytes: &[u8], _: &Ledger) -> Extent {
+        match Extent::counted(bytes, 2, 2) {
+            Extent::Whole(len) if len > 2 && bytes.len() >= len.min(2 + HEADER) => {
+                let fits = |message: Message| HEADER + 2 * message.entry_count() <= len;
+                if Message::parse(&bytes[2..]).is_some_and(fits) {
+                    Extent::Whole(len)
+                } else {
+                    Extent::Invalid
+                }
+            }
+            extent => extent,
+        }
+    }
+
+    fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
+        if bytes.len() > 2 {
+            self.datagram(direction, &bytes[2..], ledger);
+        }
+    }
+
+    fn datagram(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
+        ledger.frame(direction, PDU, bytes);
+        let side = ledger.message(direction);
+        if let Some(message) = read(bytes, direction == ToClient, side) {
+            side.raise_if(direction == ToServer && message.is_response(), "not_request");
+            side.raise_if(direction == ToClient && !message.is_response(), "not_response");
+        }
+    }
+
+    fn invalid(&mut self, direction: Direction, ledger: &mut Ledger) {
+        ledger.raise(direction, "malformed_data");
+    }
+}
+
+/// Answers go to the group just as questions do.
+#[derive(Default)]
+struct Multicast;
+
+impl Messages for Multicast {
+    fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
+        read(
+            bytes,
+            Message::parse(bytes).is_some_and(|message| message.is_response()),
+            ledger.message(direction),
+        );
+    }
+}
+
+fn read<'a>(bytes: &'a [u8], is_response: bool, side: &mut Side) -> Option<Message<'a>> {
+    side.raise_if(bytes.len() < HEADER, "malformed_data");
+    let message = Message::parse(bytes)?;
+    side.keep(WIRE, bytes);
+    side.put_number(OPCODE, message.opcode());
+    side.put_number(RCODE, message.rcode());
+    side.raise_if(message.flags & 0x40 != 0, "z_flag_set");
+    side.raise_if(message.opcode() >= 7, "invalid_opcode");
+    if !side.wants_any(&[EVENT, QUESTIONS, ANSWERS, AUTHORITIES, ADDITIONALS, ANY_NAME, QUERY, TYPE]) {
+        return Some(message);
+    }
+    let put_name = |side: &mut Side, field, at| {
+        let mut outcome = Ok(());
+        side.build(field, |out| outcome = message.write_name(at, out));
+        outcome.unwrap_or_else(|event| side.exceed(event));
+    };
+    let mut count = 0;
+    for entry in message.entries().take(MAX_NAMES) {
+        count += 1;
+        put_name(side, QUESTIONS + entry.section as FieldId, entry.name);
+        if entry.section == Section::Question && !is_response {
+            put_name(side, QUERY, entry.name);
+        }
+        if entry.section == if is_response { Section::Answer } else { Section::Question } {
+            side.put_number(TYPE, entry.kind);
+        }
+        if is_response && side.wants(ANY_NAME) {
+            [entry.name]
+                .into_iter()
+                .chain(message.names_in(&entry))
+                .for_each(|at| put_name(side, ANY_NAME, at));
+        }
+        if side.wants(EVENT) {
+            message.write_name(entry.name, &mut Vec::new()).unwrap_or_else(|event| side.raise(event));
+        }
+    }
+    let [questions, answers, authorities, _] = message.counts.map(usize::from);
+    match count {
+        _ if count == message.entry_count() => {}
+        MAX_NAMES => side.limits_hit += 1,
+        _ if count < questions + answers => side.raise("malformed_data"),
+        _ if count < questions + answers + authorities => side.raise("invalid_authorities"),
+        _ => side.raise("invalid_additionals"),
+    }
+    Some(message)
+}
+
+fn describe(transaction: &Transaction, record: &mut Record) {
+    let Some(message) = transaction.message().bytes(WIRE).and_then(Message::parse) else { return };
+    let section = |section| message.entries().filter(move |entry| entry.section == section).take(MAX_NAMES);
+    if !message.is_response() {
+        let queries = section(Section::Question).map(|entry| {
+            Record::of(|query| {
+                query.set("type", "query");
+                query.set("id", message.id);
+                describe_entry(&message, &entry, query);
+                query.set("tx_id", transaction.logged_id);
+                query.set("opcode", message.opcode());
+            })
+        });
+        return record.set("query", queries.collect::<Vec<_>>());
+    }
+    let answer = Record::of(|answer| {
+        answer.set("version", 2);
+        answer.set("type", "answer");
+        answer.set("id", message.id);
+        answer.set("flags", format!("{:x}", message.flags));
+        for (key, bit) in [("qr", 15), ("aa", 10), ("tc", 9), ("rd", 8), ("ra", 7), ("z", 6)] {
+            answer.set(key, (message.flags >> bit & 1 != 0).then_some(true));
+        }
+        answer.set("opcode", message.opcode());
+        section(Section::Question).take(1).for_each(|entry| describe_entry(&message, &entry, answer));
+        answer.set("rcode", name_of(RCODES, message.rcode()));
+        let answers =
+            section(Section::Answer).map(|entry| Record::of(|one| describe_entry(&message, &entry, one)));
+        answer.set("answers", answers.collect::<Vec<_>>());
+    });
+    record.set("answer", answer);
+}
+
+fn describe_entry(message: &Message, entry: &Entry, record: &mut Record) {
+    let name = |at| {
+        let mut name = Vec::new();
+        // A broken name is logged as far as it goes.
+        let _ = message.write_name(at, &mut name);
+        String::from_utf8_lossy(&name).into_owned()
+    };
+    record.set("rrname", name(entry.name));
+    record.set("rrtype", name_of(TYPES, entry.kind).map_or_else(|| entry.kind.to_string(), String::from));
+    record.set("ttl", (entry.section != Section::Question).then_some(entry.ttl));
+    let mut data = Reader(entry.data);
+    let text = match entry.kind {
+        1 => data.array::<4>().map(|address| IpAddr::from(address).to_string()),
+        28 => data.array::<16>().map(|address| IpAddr::from(address).to_string()),
+        16 => data.counted(1).map(|text| String::from_utf8_lossy(text).into_owned()),
+        _ => message.names_in(entry).next().map(name),
+    };
+    record.set("rdata", text);
+}

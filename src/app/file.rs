@@ -1,0 +1,118 @@
+//! The files that protocols carry, and the fields that they all share for them.
+
+use md5::Md5;
+use serde_json::Value as Json;
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+
+use super::{COMPLETE, Field, FieldId, Kind, Record, Side};
+
+pub(super) const DATA: FieldId = 1;
+pub(super) const NAME: FieldId = 2;
+pub(super) const SIZE: FieldId = 3;
+pub(super) const MD5: FieldId = 4;
+pub(super) const SHA1: FieldId = 5;
+pub(super) const SHA256: FieldId = 6;
+pub(super) const ALL: [FieldId; 6] = [DATA, NAME, SIZE, MD5, SHA1, SHA256];
+
+/// The bytes of a body or a file that content rules see, which is Suricata's default.
+pub(super) const MAX_CONTENT: usize = 100 << 10;
+/// The most files in one direction of a transaction.
+const MAX_FILES: u16 = 1024;
+
+pub(super) const fn field(id: FieldId, directions: [bool; 2]) -> Field {
+    let (kind, names): (_, &[_]) = match id {
+        DATA => (Kind::Body, &["file.data", "file_data"]),
+        NAME => (Kind::Multi, &["file.name"]),
+        SIZE => (Kind::Number(&[]), &["filesize"]),
+        MD5 => (Kind::Hidden, &["file.md5", "filemd5"]),
+        SHA1 => (Kind::Hidden, &["file.sha1", "filesha1"]),
+        _ => (Kind::Hidden, &["file.sha256", "filesha256"]),
+    };
+    let request = if directions[0] { Some(COMPLETE) } else { None };
+    let response = if directions[1] { Some(COMPLETE) } else { None };
+    Field { per_file: true, settled: [request, response], ..Field::new(kind, names) }
+}
+
+#[derive(Default)]
+struct Digests(Option<Md5>, Option<Sha1>, Option<Sha256>);
+
+/// A file on its way. Every call takes the side that it was opened on.
+pub(super) struct File {
+    index: u16,
+    body: Option<u16>,
+    size: u64,
+    digests: Option<Box<Digests>>,
+}
+
+impl File {
+    /// `twin` is a further field that shows the same bytes.
+    pub fn open(side: &mut Side, name: &[u8], twin: Option<FieldId>) -> Option<Self> {
+        if side.files == MAX_FILES {
+            side.limits_hit += 1;
+            return None;
+        }
+        side.file = side.files;
+        side.files += 1;
+        side.keep(NAME, name);
+        let body = match twin {
+            Some(twin) => side.open_body(&[DATA, twin]),
+            None => side.open_body(&[DATA]),
+        };
+        let digests = side.wants_any(&[MD5, SHA1, SHA256]).then(|| {
+            let (md5, sha1) = (side.wants(MD5).then(Md5::new), side.wants(SHA1).then(Sha1::new));
+            Box::new(Digests(md5, sha1, side.wants(SHA256).then(Sha256::new)))
+        });
+        Some(Self { index: side.file, body, size: 0, digests })
+    }
+
+    /// Whether further bytes would only add to its size.
+    pub fn is_sated(&self) -> bool {
+        self.body.is_none() && self.digests.is_none()
+    }
+
+    pub fn write(&mut self, side: &mut Side, bytes: &[u8]) {
+        self.size += bytes.len() as u64;
+        side.grow(&mut self.body, bytes, MAX_CONTENT);
+        if let Some(Digests(md5, sha1, sha256)) = self.digests.as_deref_mut() {
+            md5.iter_mut().for_each(|digest| digest.update(bytes));
+            sha1.iter_mut().for_each(|digest| digest.update(bytes));
+            sha256.iter_mut().for_each(|digest| digest.update(bytes));
+        }
+    }
+
+    /// Some of it is missing, so it has no digests.
+    pub fn skip(&mut self, len: u64) {
+        self.size += len;
+        self.digests = None;
+    }
+
+    /// Ends it. A small file that was cut short has no size, since that could be anything.
+    pub fn close(self, side: &mut Side, whole: bool) {
+        side.file = self.index;
+        if whole || self.size >= MAX_CONTENT as u64 {
+            side.keep_number(SIZE, self.size);
+        }
+        if let Some(Digests(md5, sha1, sha256)) = self.digests.filter(|_| whole).map(|digests| *digests) {
+            md5.into_iter().for_each(|digest| side.put(MD5, &digest.finalize()));
+            sha1.into_iter().for_each(|digest| side.put(SHA1, &digest.finalize()));
+            sha256.into_iter().for_each(|digest| side.put(SHA256, &digest.finalize()));
+        }
+    }
+}
+
+/// EVE's `files`.
+pub(super) fn describe(side: &Side) -> Option<Json> {
+    let files = side.values(NAME).map(|name| {
+        let of_file = |field| side.values(field).find(|value| value.file == name.file);
+        Record::of(|record| {
+            record.text("filename", name.bytes);
+            for (key, field) in [("md5", MD5), ("sha1", SHA1), ("sha256", SHA256)] {
+                record.set(key, of_file(field).map(|digest| hex::encode(digest.bytes)));
+            }
+            let seen = of_file(DATA).map(|data| data.bytes.len() as u64);
+            record.set("size", of_file(SIZE).map(|size| size.number).or(seen));
+        })
+    });
+    (side.files > 0).then(|| files.collect())
+}

@@ -1,0 +1,176 @@
+//! Undoes a body's `Content-Encoding`.
+
+use brotli_decompressor::{BrotliDecompressStream, BrotliResult, BrotliState, StandardAlloc};
+use flate2::{Decompress, FlushDecompress, Status};
+
+use crate::app::Side;
+use crate::app::head::{is, trim};
+
+const MAX_LAYERS: usize = 2;
+/// The most bytes that one layer of one body is expanded to.
+const MAX_EXPANDED: usize = 16 << 20;
+/// What a decoder holds besides a brotli window.
+const DECODER_COST: usize = 48 << 10;
+
+type Brotli = BrotliState<StandardAlloc, StandardAlloc, StandardAlloc>;
+
+enum Method {
+    /// Servers mislabel these, so the first byte decides. `raw` is the guess if it says nothing.
+    Undecided {
+        raw: bool,
+    },
+    Inflate(Decompress),
+    Brotli(Box<Brotli>),
+    Plain,
+    Ended,
+}
+
+struct Layer {
+    method: Method,
+    expanded: usize,
+}
+
+/// Why decoding has stopped early.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Corrupt,
+    Bomb,
+}
+
+/// Outermost layer first.
+#[derive(Default)]
+pub struct Decoder(Vec<Layer>);
+
+impl Decoder {
+    pub fn new(header: &[u8], side: &mut Side) -> Self {
+        let mut layers = Vec::new();
+        for name in header.rsplit(|&byte| byte == b',').map(trim) {
+            let method = if is(name, "gzip") || is(name, "x-gzip") {
+                Method::Undecided { raw: false }
+            } else if is(name, "deflate") || is(name, "x-deflate") {
+                Method::Undecided { raw: true }
+            } else if is(name, "br") {
+                let alloc = StandardAlloc::default;
+                Method::Brotli(Box::new(Brotli::new_strict(alloc(), alloc(), alloc())))
+            } else {
+                side.raise_if(
+                    !["", "identity", "none", "inflate"].iter().any(|plain| is(name, plain)),
+                    "abnormal_ce_header",
+                );
+                continue;
+            };
+            if layers.len() == MAX_LAYERS {
+                side.exceed("too_many_encoding_layers");
+                break;
+            }
+            layers.push(Layer { method, expanded: 0 });
+        }
+        Self(layers)
+    }
+
+    pub fn is_plain(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Gives the decoded bytes to `sink` for as long as that returns true.
+    pub fn decode(&mut self, bytes: &[u8], sink: &mut dyn FnMut(&[u8]) -> bool) -> Option<Fault> {
+        let mut fault = None;
+        decode(&mut self.0, bytes, sink, &mut fault);
+        fault
+    }
+
+    pub fn held(&self) -> usize {
+        let cost = |layer: &Layer| match &layer.method {
+            Method::Inflate(_) => DECODER_COST,
+            Method::Brotli(state) => DECODER_COST + state.ringbuffer_size.unsigned_abs() as usize,
+            _ => 0,
+        };
+        self.0.iter().map(cost).sum()
+    }
+}
+
+fn decode(
+    layers: &mut [Layer],
+    bytes: &[u8],
+    sink: &mut dyn FnMut(&[u8]) -> bool,
+    fault: &mut Option<Fault>,
+) -> bool {
+    let Some((layer, inner)) = layers.split_first_mut() else { return sink(bytes) };
+    let (mut input, mut out) = (bytes, [0; 8192]);
+    loop {
+        let Some((used, made, outcome)) = layer.method.step(input, &mut out) else {
+            return matches!(layer.method, Method::Plain) && decode(inner, input, sink, fault);
+        };
+        input = &input[used..];
+        layer.expanded += made;
+        if outcome == Outcome::Failed {
+            *fault = Some(Fault::Corrupt);
+            // What never was compressed is read as it is.
+            if layer.expanded == 0 {
+                layer.method = Method::Plain;
+                return decode(inner, bytes, sink, fault);
+            }
+        }
+        let wanted = made == 0 || decode(inner, &out[..made], sink, fault);
+        if layer.expanded > MAX_EXPANDED {
+            *fault = Some(Fault::Bomb);
+        }
+        if !wanted || outcome != Outcome::More || layer.expanded > MAX_EXPANDED {
+            layer.method = Method::Ended;
+            return false;
+        }
+        if made < out.len() && (input.is_empty() || used == 0) {
+            return true;
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    More,
+    Done,
+    Failed,
+}
+
+impl Method {
+    /// Bytes used and bytes made. `None` if there is nothing to decode with.
+    fn step(&mut self, input: &[u8], out: &mut [u8]) -> Option<(usize, usize, Outcome)> {
+        match self {
+            Self::Plain | Self::Ended => None,
+            Self::Undecided { raw } => {
+                *self = Self::Inflate(match input.first()? {
+                    0x1f => Decompress::new_gzip(15),
+                    first if *first == 0x78 || *raw && first & 0x8f == 8 => Decompress::new(true),
+                    _ if *raw => Decompress::new(false),
+                    _ => return Some((0, 0, Outcome::Failed)),
+                });
+                self.step(input, out)
+            }
+            Self::Inflate(state) => {
+                let before = (state.total_in(), state.total_out());
+                let outcome = match state.decompress(input, out, FlushDecompress::None) {
+                    Ok(Status::StreamEnd) => Outcome::Done,
+                    Ok(_) => Outcome::More,
+                    Err(_) => Outcome::Failed,
+                };
+                Some((
+                    (state.total_in() - before.0) as usize,
+                    (state.total_out() - before.1) as usize,
+                    outcome,
+                ))
+            }
+            Self::Brotli(state) => {
+                let (mut left, mut used, mut room, mut made) = (input.len(), 0, out.len(), 0);
+                let result = BrotliDecompressStream(
+                    &mut left, &mut used, input, &mut room, &mut made, out, &mut 0, state,
+                );
+                let outcome = match result {
+                    BrotliResult::ResultSuccess => Outcome::Done,
+                    BrotliResult::ResultFailure => Outcome::Failed,
+                    BrotliResult::NeedsMoreInput | BrotliResult::NeedsMoreOutput => Outcome::More,
+                };
+                Some((used, made, outcome))
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! A flow's live transactions, and what else its parser has to say.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use super::{COMPLETE, Direction, FieldId, FieldSet, Phase, ProtocolId, Side, Transaction};
+
+/// The most transactions of a flow that wait for their other half; the oldest is then closed.
+pub(super) const MAX_OPEN: usize = 512;
+/// The most bytes of a frame that rules see.
+const MAX_FRAME: usize = 1 << 20;
+
+/// What follows a protocol that has ended in mid-flow.
+#[derive(Clone, Copy)]
+pub(super) enum Handover {
+    Tls,
+    /// Anything, on its way to this port.
+    Tunnel(Option<u16>),
+}
+
+/// A frame whose end has not arrived.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct OpenFrame {
+    id: u64,
+    direction: Direction,
+    body: Option<u16>,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub transactions: VecDeque<Transaction>,
+    pub protocol: ProtocolId,
+    pub wanted: [FieldSet; 2],
+    pub server_port: u16,
+    pub phase: Phase,
+    pub handover: Option<Handover>,
+    pub limits_hit: u32,
+    next_id: u64,
+    frames: u64,
+    /// Takes what is written to a transaction that is gone.
+    nowhere: Option<Box<Side>>,
+}
+
+impl Ledger {
+    /// Whether the parser should go on.
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        self.phase == Phase::Open && self.handover.is_none()
+    }
+
+    #[inline]
+    pub fn wants(&self, direction: Direction, fields: &[FieldId]) -> bool {
+        fields.iter().any(|field| self.wanted[direction.index()] >> field & 1 != 0)
+    }
+
+    pub fn open(&mut self) -> &mut Transaction {
+        if self.transactions.len() >= MAX_OPEN {
+            self.close_oldest();
+        }
+        if self.transactions.capacity() == 0 {
+            self.transactions.reserve_exact(1);
+        }
+        self.transactions.push_back(Transaction {
+            id: self.next_id,
+            logged_id: self.next_id - self.frames,
+            protocol: self.protocol,
+            only: None,
+            is_frame: false,
+            sides: self.wanted.map(Side::wanting),
+        });
+        self.next_id += 1;
+        self.transactions.back_mut().expect("one was just added")
+    }
+
+    /// A burst of finished messages is freed when it has been read, and closes nothing.
+    #[cold]
+    fn close_oldest(&mut self) {
+        let oldest = self.transactions.len() - MAX_OPEN;
+        if !self.transactions[oldest].is_complete() && !self.transactions[oldest + MAX_OPEN / 2].is_complete()
+        {
+            self.transactions[oldest].complete();
+            self.limits_hit += 1;
+        }
+    }
+
+    /// Opens a transaction that has one direction only.
+    pub fn open_one_way(&mut self, direction: Direction) -> &mut Transaction {
+        let transaction = self.open();
+        transaction.only = Some(direction);
+        *transaction.side_mut(direction.reverse()) = Side::absent();
+        transaction
+    }
+
+    /// Opens a transaction that is one whole message.
+    pub fn message(&mut self, direction: Direction) -> &mut Side {
+        let side = self.open_one_way(direction).side_mut(direction);
+        side.reach(COMPLETE);
+        side
+    }
+
+    /// Reports an event that belongs to no transaction.
+    pub fn raise(&mut self, direction: Direction, event: &str) {
+        if self.wants(direction, &[super::EVENT]) {
+            self.message(direction).raise(event);
+        }
+    }
+
+    #[inline]
+    fn position(&self, id: u64) -> Option<usize> {
+        match self.transactions.back() {
+            Some(last) if last.id == id => Some(self.transactions.len() - 1),
+            _ => self.transactions.binary_search_by_key(&id, |transaction| transaction.id).ok(),
+        }
+    }
+
+    pub fn get(&mut self, id: u64) -> Option<&mut Transaction> {
+        self.position(id).map(|index| &mut self.transactions[index])
+    }
+
+    /// One side of a transaction. If that is gone, a side that nothing reads.
+    #[inline]
+    pub fn side(&mut self, id: u64, direction: Direction) -> &mut Side {
+        match self.position(id) {
+            Some(index) => self.transactions[index].side_mut(direction),
+            None => {
+                let nowhere = self.nowhere.get_or_insert_default();
+                **nowhere = Side::absent();
+                nowhere
+            }
+        }
+    }
+
+    /// Adds a whole frame, if a rule reads its kind.
+    #[inline]
+    pub fn frame(&mut self, direction: Direction, field: FieldId, bytes: &[u8]) {
+        if !bytes.is_empty() && self.wants(direction, &[field]) {
+            let mut frame = self.open_frame(direction, field);
+            self.extend_frame(&mut frame, bytes);
+            self.close_frame(&mut frame);
+        }
+    }
+
+    #[inline]
+    pub fn open_frame(&mut self, direction: Direction, field: FieldId) -> Option<OpenFrame> {
+        self.wants(direction, &[field]).then(|| {
+            let transaction = self.open_one_way(direction);
+            transaction.is_frame = true;
+            let body = transaction.side_mut(direction).open_body(&[field]);
+            let frame = OpenFrame { id: transaction.id, direction, body };
+            self.frames += 1;
+            frame
+        })
+    }
+
+    #[inline]
+    pub fn extend_frame(&mut self, frame: &mut Option<OpenFrame>, bytes: &[u8]) {
+        if let Some(OpenFrame { id, direction, body }) = frame {
+            self.side(*id, *direction).grow(body, bytes, MAX_FRAME);
+        }
+    }
+
+    #[inline]
+    pub fn close_frame(&mut self, frame: &mut Option<OpenFrame>) {
+        if let Some(OpenFrame { id, direction, .. }) = frame.take() {
+            self.side(id, direction).reach(COMPLETE);
+        }
+    }
+
+    pub fn complete_all(&mut self) {
+        self.transactions.iter_mut().for_each(Transaction::complete);
+    }
+
+    pub fn settle(&mut self, direction: Direction) {
+        self.transactions.retain_mut(|transaction| {
+            let side = transaction.side_mut(direction);
+            side.settle();
+            self.limits_hit += mem::take(&mut side.limits_hit);
+            !transaction.is_complete() || transaction.side(direction.reverse()).is_changed()
+        });
+    }
+
+    pub fn held(&self) -> usize {
+        let sides = self.transactions.iter().flat_map(|transaction| &transaction.sides);
+        sides.map(Side::held).sum::<usize>() + self.transactions.capacity() * size_of::<Transaction>()
+    }
+}

@@ -1,0 +1,275 @@
+//! Streaming MIME: nested multiparts, transfer encodings, and the files in them.
+
+use std::mem;
+
+use super::file::File;
+use super::head::{self, Gather, Headers, MAX_HEAD};
+use super::{Reader, Side};
+
+/// The deepest nesting of multiparts; one below that is read as a single part.
+const MAX_DEPTH: usize = 32;
+/// How much may follow a boundary on its line.
+const MAX_PADDING: usize = 256;
+
+/// What a protocol may want to know besides the files.
+pub(super) enum Piece<'a, 'b> {
+    /// A part's headers, and the name of its file.
+    Head(&'a Headers<'b>),
+    /// Decoded content that is no file.
+    Text,
+    End,
+    BadEncoding,
+}
+
+#[derive(Default)]
+enum Encoding {
+    #[default]
+    Plain,
+    /// The bits that do not fill a byte yet, and their number.
+    Base64(u32, u8),
+    /// The start of an escape.
+    Quoted(Vec<u8>),
+}
+
+impl Encoding {
+    fn named(name: &[u8]) -> Self {
+        match name {
+            _ if head::is(name, "base64") => Self::Base64(0, 0),
+            _ if head::is(name, "quoted-printable") => Self::Quoted(Vec::new()),
+            _ => Self::Plain,
+        }
+    }
+
+    /// Also tells whether the input was valid.
+    fn decode<'a>(&mut self, input: &'a [u8], out: &'a mut Vec<u8>) -> (&'a [u8], bool) {
+        out.clear();
+        let mut valid = true;
+        match self {
+            Self::Plain => return (input, true),
+            Self::Base64(bits, count) => {
+                out.reserve(input.len());
+                for &byte in input {
+                    match SEXTETS[usize::from(byte)] {
+                        sextet @ 0..64 => {
+                            (*bits, *count) = (*bits << 6 | u32::from(sextet), *count + 6);
+                            if *count >= 8 {
+                                *count -= 8;
+                                out.push((*bits >> *count) as u8);
+                            }
+                        }
+                        _ if byte == b'=' => *count = 0,
+                        _ => valid &= byte.is_ascii_whitespace(),
+                    }
+                }
+            }
+            Self::Quoted(escape) => {
+                for &byte in input {
+                    if escape.is_empty() && byte != b'=' {
+                        out.push(byte);
+                        continue;
+                    }
+                    escape.push(byte);
+                    match (&escape[1..], head::hex_byte(&escape[1..])) {
+                        (_, Some(decoded)) => out.push(decoded),
+                        ([.., b'\n'], _) => {}
+                        ([] | [_], _) => continue,
+                        _ => {
+                            valid = false;
+                            out.extend_from_slice(escape);
+                        }
+                    }
+                    escape.clear();
+                }
+            }
+        }
+        (out, valid)
+    }
+}
+
+/// Each base64 character's value; 64 for any other byte.
+const SEXTETS: [u8; 256] = {
+    let alphabet = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+    let (mut table, mut value) = ([64; 256], 0);
+    while value < 64 {
+        table[alphabet[value] as usize] = value as u8;
+        value += 1;
+    }
+    table
+};
+
+#[derive(Default)]
+pub(super) struct Mime {
+    /// With their leading dashes, outermost first.
+    boundaries: Vec<Vec<u8>>,
+    /// Forms carry their parts as they are, whatever their headers say.
+    is_form: bool,
+    in_body: bool,
+    /// The bytes are before, between or after the parts.
+    outside: bool,
+    head: Gather,
+    /// The latest line's end, which belongs to a boundary if one follows.
+    line_end: &'static [u8],
+    /// The line so far, while it may be a boundary.
+    candidate: Option<Vec<u8>>,
+    encoding: Encoding,
+    decoded: Vec<u8>,
+    file: Option<File>,
+}
+
+impl Mime {
+    /// For the body of an HTTP request. `Mime::default()` reads a mail from its headers on.
+    pub fn form(boundary: &[u8]) -> Self {
+        let mut mime = Self { is_form: true, ..Self::default() };
+        mime.boundaries.push([b"--", boundary].concat());
+        mime.start_body(true);
+        mime
+    }
+
+    pub fn feed(&mut self, bytes: &[u8], side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+        let mut input = Reader(bytes);
+        while !input.is_empty() {
+            if !self.in_body {
+                if let Some(block) = self.head.block(&mut input) {
+                    side.limits_hit += u32::from(block.len() == MAX_HEAD);
+                    self.start_part(&Headers::parse(&block), side, notice);
+                }
+            } else if let Some(candidate) = self.candidate.take() {
+                self.line_start(candidate, &mut input, side, notice);
+            } else {
+                self.lines(&mut input, side, notice);
+            }
+        }
+    }
+
+    fn start_body(&mut self, outside: bool) {
+        (self.in_body, self.outside, self.line_end, self.candidate) = (true, outside, b"", Some(Vec::new()));
+    }
+
+    fn start_part(&mut self, headers: &Headers, side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+        let content_type = headers.get("content-type").unwrap_or_default();
+        let disposition = headers.get("content-disposition").unwrap_or_default();
+        let name = head::parameter(disposition, "filename")
+            .or_else(|| head::parameter(disposition, "filename*"))
+            .or_else(|| head::parameter(disposition, "filename*0"))
+            .or_else(|| head::parameter(content_type, "name").filter(|_| !self.is_form));
+        notice(Piece::Head(headers), side);
+        let boundary = head::parameter(content_type, "boundary");
+        if let Some(boundary) = boundary.filter(|_| head::starts_with(content_type, "multipart/")) {
+            if self.boundaries.len() < MAX_DEPTH {
+                self.boundaries.push([b"--", boundary].concat());
+                return self.start_body(true);
+            }
+            side.limits_hit += 1;
+        }
+        if name.is_none() && !self.is_form && head::starts_with(content_type, "message/rfc822") {
+            return;
+        }
+        let encoding = headers.get("content-transfer-encoding").filter(|_| !self.is_form);
+        self.encoding = Encoding::named(encoding.unwrap_or_default());
+        self.file = name.and_then(|name| File::open(side, name, None));
+        self.start_body(false);
+    }
+
+    /// Passes on everything up to a line that may be a boundary.
+    fn lines(&mut self, input: &mut Reader, side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+        if self.line_end == b"\r" && input.0[0] == b'\n' {
+            input.take(1);
+            (self.line_end, self.candidate) = (b"\r\n", Some(Vec::new()));
+            return;
+        }
+        let bytes = input.0;
+        let end = memchr::memchr_iter(b'\n', bytes).find(|at| matches!(bytes.get(at + 1), None | Some(b'-')));
+        let text = input.take_up_to(end.map_or(bytes.len(), |at| at + 1));
+        let ends = [&b"\r\n"[..], b"\n", b"\r"];
+        let line_end = ends.into_iter().find(|end| text.ends_with(end)).unwrap_or_default();
+        let earlier_end = mem::replace(&mut self.line_end, line_end);
+        self.content(earlier_end, side, notice);
+        self.content(&text[..text.len() - line_end.len()], side, notice);
+        self.candidate = end.map(|_| Vec::new());
+    }
+
+    fn line_start(
+        &mut self,
+        mut line: Vec<u8>,
+        input: &mut Reader,
+        side: &mut Side,
+        notice: &mut impl FnMut(Piece, &mut Side),
+    ) {
+        let longest = self.boundaries.iter().map(Vec::len).max().unwrap_or(0) + MAX_PADDING;
+        let near = &input.0[..input.0.len().min(longest.saturating_sub(line.len()))];
+        let (more, ended) = head::split(near, b'\n').map_or((near, false), |(more, _)| (more, true));
+        let earlier = line.len();
+        line.extend_from_slice(more);
+        let agrees = |boundary: &Vec<u8>| boundary.starts_with(&line) || line.starts_with(boundary);
+        if !ended && line.len() < longest && self.boundaries.iter().any(agrees) {
+            input.take(more.len());
+            self.candidate = Some(line);
+        } else if ended && self.cross_boundary(line.trim_ascii_end(), side, notice) {
+            input.take(more.len() + 1);
+        } else {
+            let held = line[..earlier].strip_suffix(b"\r").unwrap_or(&line[..earlier]);
+            let line_end = mem::replace(&mut self.line_end, if held.len() < earlier { b"\r" } else { b"" });
+            self.content(line_end, side, notice);
+            self.content(held, side, notice);
+        }
+    }
+
+    /// False if the line is no boundary.
+    fn cross_boundary(
+        &mut self,
+        line: &[u8],
+        side: &mut Side,
+        notice: &mut impl FnMut(Piece, &mut Side),
+    ) -> bool {
+        let matches = |boundary: &Vec<u8>| matches!(line.strip_prefix(&boundary[..]), Some(b"" | b"--"));
+        let Some(depth) = self.boundaries.iter().rposition(matches) else { return false };
+        let last = line.len() > self.boundaries[depth].len();
+        self.end_part(true, side, notice);
+        self.boundaries.truncate(depth + usize::from(!last));
+        self.start_body(true);
+        self.in_body = last;
+        true
+    }
+
+    fn content(&mut self, bytes: &[u8], side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+        if self.outside || bytes.is_empty() {
+            return;
+        }
+        let (decoded, valid) = self.encoding.decode(bytes, &mut self.decoded);
+        match &mut self.file {
+            Some(file) => file.write(side, decoded),
+            None => notice(Piece::Text, side),
+        }
+        if !valid {
+            notice(Piece::BadEncoding, side);
+        }
+    }
+
+    fn end_part(&mut self, whole: bool, side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+        if let Some(file) = self.file.take() {
+            file.close(side, whole);
+        }
+        notice(Piece::End, side);
+    }
+
+    /// No more will come. A part that no boundary has ended is `whole` only if the message is.
+    pub fn finish(&mut self, whole: bool, side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+        if !self.in_body && !self.head.0.is_empty() {
+            let block = mem::take(&mut self.head.0);
+            self.start_part(&Headers::parse(&block), side, notice);
+        }
+        let line = self.candidate.take().unwrap_or_default();
+        if !self.cross_boundary(line.trim_ascii_end(), side, notice) {
+            if !line.is_empty() {
+                self.content(self.line_end, side, notice);
+                self.content(&line, side, notice);
+            }
+            self.end_part(whole, side, notice);
+        }
+    }
+
+    pub fn held(&self) -> usize {
+        let boundaries: usize = self.boundaries.iter().map(Vec::len).sum();
+        self.head.0.capacity() + self.decoded.capacity() + boundaries * 2
+    }
+}

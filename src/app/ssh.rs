@@ -1,0 +1,174 @@
+//! SSH, up to the point where it is encrypted.
+
+use super::head::{chomp, split};
+use super::record::push_md5;
+use super::*;
+
+pub(super) static SSH: Protocol =
+    Protocol::over_tcp(&["ssh"], |opening| opening.starts(opening.direction, &["SSH-"]))
+        .parsed(FIELDS, Framed::<Ssh>::start, describe)
+        .steering();
+
+const BANNER: Progress = 1;
+const OFFER: Progress = 2;
+
+const MAX_BANNER: usize = 256;
+const HEADER: usize = 6;
+const KEXINIT: u8 = 20;
+const NEWKEYS: u8 = 21;
+
+fields! {
+    events ["invalid_banner" "long_banner" "invalid_record" "long_kex_record"];
+    VERSION = buffer(&["ssh.proto", "ssh_proto"]).at(BANNER);
+    SOFTWARE = buffer(&["ssh.software", "ssh_software"]).at(BANNER);
+    HASSH = buffer(&["ssh.hassh", "ssh-hassh"]).request().at(OFFER);
+    HASSH_STRING = buffer(&["ssh.hassh.string", "ssh-hassh-string"]).request().at(OFFER);
+    SERVER_HASSH = buffer(&["ssh.hassh.server", "ssh-hassh-server"]).response().at(OFFER);
+    SERVER_HASSH_STRING = buffer(&["ssh.hassh.server.string", "ssh-hassh-server-string"]).response().at(OFFER);
+    RECORD_HEADER = frame(&["record.hdr", "record_hdr"]);
+    RECORD_DATA = frame(&["record.data", "record_data"]);
+    RECORD = frame(&["record.pdu", "record_pdu"]);
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Banner,
+    /// The rest of a line that was too long.
+    Overflow {
+        was_banner: bool,
+    },
+    Records,
+    Encrypted,
+}
+
+#[derive(Default)]
+struct Ssh {
+    transaction: Option<u64>,
+    states: [State; 2],
+}
+
+impl Ssh {
+    fn side<'a>(&mut self, direction: Direction, ledger: &'a mut Ledger) -> &'a mut Side {
+        let id = *self.transaction.get_or_insert_with(|| ledger.open().id);
+        ledger.side(id, direction)
+    }
+}
+
+impl Messages for Ssh {
+    fn extent(&self, direction: Direction, bytes: &[u8], _: &Ledger) -> Extent {
+        match (self.states[direction.index()], Extent::counted(bytes, 4, 4)) {
+            (State::Banner | State::Overflow { .. }, _) => Extent::line(bytes, MAX_BANNER),
+            (State::Encrypted, _) => Extent::Whole(bytes.len()),
+            (State::Records, Extent::Whole(len)) if len < HEADER => Extent::Invalid,
+            (State::Records, extent) => extent,
+        }
+    }
+
+    fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
+        let state = self.states[direction.index()];
+        let side = self.side(direction, ledger);
+        self.states[direction.index()] = match state {
+            State::Banner | State::Overflow { .. } => {
+                let was_banner =
+                    if let State::Overflow { was_banner } = state { was_banner } else { banner(bytes, side) };
+                match (bytes.ends_with(b"\n"), was_banner) {
+                    (false, _) => State::Overflow { was_banner },
+                    (true, true) => State::Records,
+                    (true, false) => State::Banner,
+                }
+            }
+            State::Records => {
+                let (header, data) = bytes.split_at(HEADER);
+                match header[HEADER - 1] {
+                    KEXINIT if side.progress() < OFFER => offer(direction, data, side),
+                    NEWKEYS => side.reach(COMPLETE),
+                    _ => {}
+                }
+                for (field, frame) in [(RECORD_HEADER, header), (RECORD_DATA, data), (RECORD, bytes)] {
+                    ledger.frame(direction, field, frame);
+                }
+                if header[HEADER - 1] == NEWKEYS { State::Encrypted } else { state }
+            }
+            State::Encrypted => state,
+        };
+        if self.states == [State::Encrypted; 2] {
+            ledger.phase = Phase::Encrypted;
+        }
+    }
+
+    fn invalid(&mut self, direction: Direction, ledger: &mut Ledger) {
+        self.side(direction, ledger).raise("invalid_record");
+        ledger.phase = Phase::Finished;
+    }
+
+    /// Nothing marks the start of a packet, so there is no way back in.
+    fn interrupt(&mut self, _: Direction, ledger: &mut Ledger) {
+        ledger.phase = Phase::Finished;
+    }
+}
+
+/// False for the other lines that a server may send first.
+fn banner(line: &[u8], side: &mut Side) -> bool {
+    let parts = chomp(line).strip_prefix(b"SSH-").and_then(|rest| split(rest, b'-'));
+    side.raise_if(line.len() >= MAX_BANNER, "long_banner");
+    side.raise_if(parts.is_none(), "invalid_banner");
+    let Some((version, software)) = parts else { return false };
+    side.keep(VERSION, version);
+    side.keep(SOFTWARE, software);
+    side.reach(BANNER);
+    true
+}
+
+/// HASSH is the key exchanges, and the sender's own ciphers, MACs and compressions.
+fn offer(direction: Direction, data: &[u8], side: &mut Side) {
+    let mut reader = Reader::at(data, 16);
+    let lists: [_; 8] = std::array::from_fn(|_| reader.counted(4).unwrap_or_default());
+    let own = direction.index();
+    let write =
+        |out: &mut Vec<u8>| out.extend([0, 2 + own, 4 + own, 6 + own].map(|list| lists[list]).join(&b';'));
+    side.build([HASSH_STRING, SERVER_HASSH_STRING][own], write);
+    side.build([HASSH, SERVER_HASSH][own], |out| push_md5(out, write));
+    side.reach(OFFER);
+}
+
+fn describe(transaction: &Transaction, record: &mut Record) {
+    for (key, direction, hash, text) in
+        [("client", ToServer, HASSH, HASSH_STRING), ("server", ToClient, SERVER_HASSH, SERVER_HASSH_STRING)]
+    {
+        let side = transaction.side(direction);
+        let end = Record::of(|end| {
+            end.texts(side, &[("proto_version", VERSION), ("software_version", SOFTWARE)]);
+            end.set("hassh", Record::of(|hassh| hassh.texts(side, &[("hash", hash), ("string", text)])));
+        });
+        record.set(key, end);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::app::testing::{counted, tcp};
+
+    #[test]
+    fn reads_banners_and_offers_until_both_sides_have_new_keys() {
+        let lists = ["kex", "key", "enc1", "enc2", "mac1", "mac2", "zip1", "zip2", "", ""];
+        let lists = lists.map(|list| counted(4, list.as_bytes())).concat();
+        let offer = counted(4, &[&[4, KEXINIT][..], &[0; 16], &lists, &[0; 9]].concat());
+        let rest = [offer, counted(4, &[4, NEWKEYS, 0, 0, 0, 0]), b"ciphertext".into()].concat();
+        let seen = tcp(
+            2222,
+            &[
+                (ToClient, b"SSH-1.99-Server 1\n"),
+                (ToServer, b"SSH-2.0-Client-2\r\n"),
+                (ToServer, &rest),
+                (ToClient, &rest),
+            ],
+        );
+        assert_eq!([seen.request("ssh.software"), seen.response("ssh.proto")], [["Client-2"], ["1.99"]]);
+        assert_eq!(seen.request("ssh.hassh.string"), ["kex;enc1;mac1;zip1"]);
+        assert_eq!(seen.response("ssh.hassh.server.string"), ["kex;enc2;mac2;zip2"]);
+        assert_eq!(seen.records[&0]["ssh"]["server"]["software_version"], "Server 1");
+        assert_eq!((seen.phase, seen.events()), (Phase::Encrypted, vec![]));
+    }
+}

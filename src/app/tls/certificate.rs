@@ -1,0 +1,110 @@
+//! The certificate message.
+
+use sha1::{Digest, Sha1};
+use x509_parser::error::X509Error;
+use x509_parser::nom::{self, Parser as _};
+use x509_parser::prelude::{GeneralName, X509Certificate, X509CertificateParser};
+
+use super::*;
+use crate::app::record::push_hex;
+
+/// The most certificates of a chain that rules see.
+const MAX_CHAIN: usize = 64;
+/// The fields that need the sender's own certificate decoded.
+const DECODED: [FieldId; 7] = [EVENT, SUBJECT, ISSUER, SERIAL, ALTERNATIVE_NAME, NOT_BEFORE, VALIDITY];
+
+pub fn read_chain(body: &[u8], side: &mut Side) {
+    let mut list = Reader::at(body, 3);
+    let mut count = 0;
+    while !list.is_empty() {
+        let Some(der) = list.counted(3) else {
+            side.raise("invalid_certificate");
+            break;
+        };
+        if count == MAX_CHAIN {
+            side.limits_hit += 1;
+            break;
+        }
+        if count == 0 {
+            side.keep(LEAF, der);
+            read_leaf(der, side);
+        }
+        side.put(CHAIN, der);
+        count += 1;
+    }
+    if count > 0 {
+        side.put_number(CHAIN_LENGTH, count as u64);
+    }
+}
+
+fn read_leaf(der: &[u8], side: &mut Side) {
+    side.build(FINGERPRINT, |out| push_hex(out, &Sha1::digest(der), ":"));
+    if !side.wants_any(&DECODED) && !side.wants(NOT_AFTER) {
+        return;
+    }
+    let mut parser = X509CertificateParser::new().with_deep_parse_extensions(side.wants(ALTERNATIVE_NAME));
+    let certificate = match parser.parse(der) {
+        Ok((_, certificate)) => certificate,
+        Err(nom::Err::Error(error) | nom::Err::Failure(error)) => return side.raise(event_for(&error)),
+        Err(nom::Err::Incomplete(_)) => return side.raise("certificate_invalid_length"),
+    };
+    side.build(SUBJECT, |out| out.extend(certificate.subject().to_string().bytes()));
+    side.build(ISSUER, |out| out.extend(certificate.issuer().to_string().bytes()));
+    side.build(SERIAL, |out| {
+        let start = out.len();
+        push_hex(out, certificate.raw_serial(), ":");
+        out[start..].make_ascii_uppercase();
+    });
+    let validity = certificate.validity();
+    let [from, until] = [validity.not_before, validity.not_after].map(|time| time.timestamp());
+    side.put_number(NOT_BEFORE, from as u64);
+    side.put_number(NOT_AFTER, until as u64);
+    side.build(VALIDITY, |out| out.extend([from, until].into_iter().flat_map(i64::to_be_bytes)));
+    if side.wants(ALTERNATIVE_NAME) {
+        alternative_names(&certificate, side);
+    }
+}
+
+fn alternative_names(certificate: &X509Certificate, side: &mut Side) {
+    let Ok(Some(extension)) = certificate.subject_alternative_name() else { return };
+    for name in &extension.value.general_names {
+        match *name {
+            GeneralName::DNSName(text) | GeneralName::URI(text) | GeneralName::RFC822Name(text) => {
+                side.put(ALTERNATIVE_NAME, text.as_bytes());
+            }
+            GeneralName::IPAddress(bytes) => {
+                let v6 = Reader(bytes).array::<16>().map(std::net::IpAddr::from);
+                if let Some(address) = v6.or_else(|| Reader(bytes).array::<4>().map(Into::into)) {
+                    side.put(ALTERNATIVE_NAME, address.to_string().as_bytes());
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+fn event_for(error: &X509Error) -> &'static str {
+    match error {
+        X509Error::InvalidVersion => "certificate_invalid_version",
+        X509Error::InvalidSerial => "certificate_invalid_serial",
+        X509Error::InvalidAlgorithmIdentifier => "certificate_invalid_algorithmidentifier",
+        X509Error::InvalidX509Name => "certificate_invalid_x509name",
+        X509Error::InvalidDate => "certificate_invalid_date",
+        X509Error::InvalidExtensions => "certificate_invalid_extensions",
+        X509Error::Der(_) => "certificate_invalid_der",
+        _ => "invalid_certificate",
+    }
+}
+
+pub fn describe(der: &[u8], record: &mut Record) {
+    let mut side = Side::wanting(!0);
+    read_leaf(der, &mut side);
+    record.texts(
+        &side,
+        &[("subject", SUBJECT), ("issuerdn", ISSUER), ("serial", SERIAL), ("fingerprint", FINGERPRINT)],
+    );
+    for (key, field) in [("notbefore", NOT_BEFORE), ("notafter", NOT_AFTER)] {
+        let time = side.number(field).and_then(|seconds| jiff::Timestamp::from_second(seconds as i64).ok());
+        record.set(key, time.map(|time| time.strftime("%Y-%m-%dT%H:%M:%S").to_string()));
+    }
+}
