@@ -1,0 +1,89 @@
+//! xskfw beside Suricata, nftables and bare forwarders. docs/performance.md describes the method.
+//!
+//! An argument selects the rows that have it in their name. `ROUNDS` sets how often each is repeated, and
+//! `BASELINE` names another build of xskfw to compare with.
+
+mod burst;
+mod firewall;
+mod probe;
+mod replay;
+mod report;
+mod sockets;
+mod threads;
+
+use std::process::ExitCode;
+use std::{env, thread};
+
+use anyhow::Result;
+
+use burst::{FORBIDDEN, Flows};
+use firewall::Contender::{self, *};
+use firewall::Job;
+use report::Samples;
+
+const INSPECTORS: &[Contender] = &[SuricataAfPacket, SuricataNfqueue, BareAfXdp];
+const TRANSLATORS: &[Contender] = &[Nftables, BareXdp];
+const FLOWS: Flows = Flows::Udp(10_000);
+
+/// Each can match on every flow, so none leaves inspection.
+fn two_rules() -> String {
+    format!(
+        "drop ip any any -> any any (msg:\"Forbidden\"; content:\"{FORBIDDEN}\"; sid:1;)\n\
+         alert ip any any -> any any (msg:\"Watched\"; content:\"/etc/shadow\"; nocase; sid:2;)\n"
+    )
+}
+
+/// Its name, and what makes its tables, each with a title.
+type Row = (&'static str, fn() -> Result<Vec<(String, Samples)>>);
+
+fn table(title: &str, samples: Result<Samples>) -> Result<Vec<(String, Samples)>> {
+    Ok(vec![(title.into(), samples?)])
+}
+
+const ROWS: &[Row] = &[
+    ("inspect-packets", || {
+        let samples = burst::compare(INSPECTORS, Job::Inspect(&two_rules()), FLOWS);
+        table("64-byte UDP packets of 10,000 flows, two content rules", samples)
+    }),
+    ("inspect-iperf3", || {
+        table("one TCP stream, two content rules", sockets::iperf3(INSPECTORS, Job::Inspect(&two_rules())))
+    }),
+    ("offload-packets", || {
+        let samples = burst::compare(TRANSLATORS, Job::Masquerade, FLOWS);
+        table("64-byte UDP packets of 10,000 flows, masqueraded", samples)
+    }),
+    ("offload-iperf3", || table("one TCP stream, masqueraded", sockets::iperf3(TRANSLATORS, Job::Masquerade))),
+    ("idle", || table("no traffic", sockets::idle(&[SuricataAfPacket], Job::Inspect(&two_rules())))),
+    ("et-open-packets", || {
+        let samples = burst::compare(INSPECTORS, Job::Inspect(&(two_rules() + &replay::et_open()?)), FLOWS);
+        table("64-byte UDP packets of 10,000 flows, ET Open", samples)
+    }),
+    ("et-open-replay", replay::compare),
+];
+
+fn main() -> ExitCode {
+    let wanted: Vec<_> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let mut outcome = ExitCode::SUCCESS;
+    for &(name, row) in ROWS.iter().filter(|(name, _)| wanted.iter().all(|word| name.contains(word))) {
+        if name.starts_with("et-open") && !replay::has_data() {
+            println!("{name}: not run, because it needs ../shared/et-open and ../shared/traffic\n");
+            continue;
+        }
+        // A row may confine its thread to one CPU.
+        match thread::spawn(row).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
+            Ok(tables) => {
+                for (title, samples) in tables {
+                    println!("{name}: {title}\n{samples}");
+                    if samples.has_fallen() {
+                        outcome = ExitCode::FAILURE;
+                    }
+                }
+            }
+            Err(error) => {
+                println!("{name}: FAILED: {error:#}\n");
+                outcome = ExitCode::FAILURE;
+            }
+        }
+    }
+    outcome
+}

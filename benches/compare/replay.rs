@@ -1,0 +1,118 @@
+//! ET Open on recorded traffic, beside Suricata. Both are other people's data, kept beside the checkout.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::firewall::{Contender, SURICATA_SETTINGS};
+use crate::report::{Figure, Samples, rounds};
+use crate::threads::chosen_cpu;
+
+const SHARED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared");
+const PCAP_HEADER: usize = 24;
+const LEAST_AGREEMENT: f64 = 0.95;
+
+pub fn has_data() -> bool {
+    ["et-open", "traffic/mix"].iter().all(|name| Path::new(SHARED).join(name).exists())
+}
+
+pub fn et_open() -> Result<String> {
+    let files = glob::glob(&format!("{}/et-open/*.rules", glob::Pattern::escape(SHARED)))?;
+    files.map(|file| Ok(String::from_utf8_lossy(&fs::read(file?)?).into_owned() + "\n")).collect()
+}
+
+fn succeed(command: &mut Command) -> Result<()> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+struct Run {
+    seconds: f64,
+    peak_megabytes: f64,
+    /// Each rule that fired, with the flow that it fired on.
+    alerts: HashSet<String>,
+}
+
+fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
+    let logs = tempfile::tempdir()?;
+    let peak = logs.path().join("peak");
+    let mut command = Command::new("taskset");
+    command.args(["-c", &chosen_cpu()?.to_string(), "time", "--format=%M", "--output"]).arg(&peak);
+    match contender.binary() {
+        Some(binary) => command.arg(binary),
+        None => command.args(["suricata", "-c", SURICATA_SETTINGS, "--runmode", "single"]),
+    };
+    command.args(["--simulate-ips", "-k", "none", "-r"]).arg(capture).arg("-S").arg(rules).arg("-l").arg(logs.path());
+    let start = Instant::now();
+    succeed(&mut command).context(contender)?;
+    let seconds = start.elapsed().as_secs_f64();
+
+    let rule_and_flow = |line: &str| {
+        let rule = line.split_once("[**] ")?.1.split(' ').next()?;
+        let (from, to) = line.rsplit_once("} ")?.1.split_once(" -> ")?;
+        Some(format!("{rule} {} {}", from.min(to), from.max(to)))
+    };
+    let alerts = String::from_utf8_lossy(&fs::read(logs.path().join("fast.log"))?).lines().filter_map(rule_and_flow).collect();
+    Ok(Run { seconds, peak_megabytes: fs::read_to_string(peak)?.trim().parse::<f64>()? / 1024.0, alerts })
+}
+
+/// Making a mix takes a while, so it is kept with the build.
+fn mix(name: &str) -> Result<PathBuf> {
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}.pcap"));
+    if !path.exists() {
+        let (traffic, unfinished) = (Path::new(SHARED).join("traffic"), path.with_extension("part"));
+        succeed(Command::new(traffic.join("mix")).arg(traffic.join(name)).arg(&unfinished))?;
+        fs::rename(unfinished, &path)?;
+    }
+    Ok(path)
+}
+
+/// Reads the capture, which also brings it into the page cache, and adds up its frames.
+fn bits_in(capture: &Path) -> Result<f64> {
+    let (mut capture, mut bytes) = (xskfw::replay::capture::Capture::open(capture)?, 0);
+    while let Some(record) = capture.next_record()? {
+        bytes += record.bytes.len();
+    }
+    Ok(8.0 * bytes as f64)
+}
+
+pub fn compare() -> Result<Vec<(String, Samples)>> {
+    let (work, contenders) = (tempfile::tempdir()?, Contender::against(&[Contender::SuricataReplay]));
+    let (rules, empty) = (work.path().join("et-open.rules"), work.path().join("empty.pcap"));
+    fs::write(&rules, et_open()?)?;
+    let mut header = [0; PCAP_HEADER];
+    std::io::Read::read_exact(&mut fs::File::open(mix("apps")?)?, &mut header)?;
+    // One frame of zeros, since Suricata refuses a capture with none.
+    fs::write(&empty, [&header[..], &[0; 8], &60u32.to_le_bytes(), &60u32.to_le_bytes(), &[0; 60]].concat())?;
+
+    let run_all = |capture: &Path| -> Result<Vec<Vec<Run>>> {
+        let round = |_| contenders.iter().map(|&contender| run(contender, capture, &rules)).collect();
+        (0..rounds(3)?).map(round).collect()
+    };
+    let samples = |figure, runs: &[Vec<Run>], value: &dyn Fn(usize, &Run) -> f64| {
+        let of = |at: usize| runs.iter().map(|round| value(at, &round[at])).collect();
+        Samples::new(figure, contenders.iter().enumerate().map(|(at, &contender)| (contender, of(at))).collect())
+    };
+    let peak = |runs: &[Vec<Run>]| samples(Figure::cost("MiB at most"), runs, &|_, run| run.peak_megabytes);
+
+    let loads = run_all(&empty)?;
+    let loading = samples(Figure::cost("seconds"), &loads, &|_, run| run.seconds);
+    let load_times = loading.medians();
+    let mut tables = vec![("loading".into(), loading), ("loading".into(), peak(&loads))];
+    for name in ["enterprise", "apps"] {
+        let capture = mix(name)?;
+        let (bits, runs) = (bits_in(&capture)?, run_all(&capture)?);
+        let (ours, theirs) = (&runs[0][0].alerts, &runs[0][contenders.len() - 1].alerts);
+        let (both, either) = (ours.intersection(theirs).count(), ours.union(theirs).count());
+        let agreement = format!("the {name} mix, where {both} of {either} alerts (rule and flow) are the same");
+        ensure!(both as f64 >= LEAST_AGREEMENT * either as f64, "the engines disagree on {agreement}");
+        let rate = samples(Figure::rate("Gbit/s"), &runs, &|at, run| bits / (run.seconds - load_times[at]) / 1e9);
+        tables.extend([(agreement, rate), (format!("the {name} mix"), peak(&runs))]);
+    }
+    Ok(tables)
+}

@@ -1,0 +1,47 @@
+//! Rows whose traffic comes from ordinary programs, free to use every core.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use xskfw::lab::{Lab, SERVER};
+
+use crate::firewall::{Contender, Firewall, Job};
+use crate::report::{Figure, Samples};
+
+/// Starts each contender, and calls `measure` on them in turn.
+fn compare(
+    figure: Figure,
+    peers: &[Contender],
+    (job, rounds): (Job, usize),
+    measure: impl Fn(&Lab, &Firewall) -> Result<f64>,
+) -> Result<Samples> {
+    let contenders = Contender::against(peers);
+    let labs = contenders.iter().map(|contender| contender.lab()).collect::<Result<Vec<_>>>()?;
+    let mut firewalls = Vec::new();
+    for (&contender, lab) in contenders.iter().zip(&labs) {
+        firewalls.push(Firewall::start(contender, &lab.firewall, job).context(contender)?);
+    }
+    Samples::take(figure, &contenders, rounds, |at| measure(&labs[at], &firewalls[at]))
+}
+
+pub fn iperf3(peers: &[Contender], job: Job) -> Result<Samples> {
+    compare(Figure::rate("Gbit/s"), peers, (job, 5), |lab, firewall| {
+        let mut server = lab.server.start("iperf3 --server --one-off --port 5001 --forceflush")?;
+        server.wait_for("listening")?;
+        let client = format!("iperf3 --client {} --port 5001 --time 2 --json", SERVER.ipv4);
+        let report: Value = serde_json::from_str(&firewall.checking_path(job, || lab.client.run(&client))?)?;
+        let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
+        Ok(rate.with_context(|| format!("iperf3 failed: {}", report["error"]))? / 1e9)
+    })
+}
+
+pub fn idle(peers: &[Contender], job: Job) -> Result<Samples> {
+    compare(Figure::cost("% of a core"), peers, (job, 3), |_, firewall| {
+        let threads = firewall.threads()?;
+        let (start, before) = (Instant::now(), threads.run_time()?);
+        thread::sleep(Duration::from_secs(2));
+        Ok(100.0 * (threads.run_time()? - before).div_duration_f64(start.elapsed()))
+    })
+}
