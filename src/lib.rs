@@ -10,6 +10,7 @@ pub mod detect;
 pub mod flow;
 pub mod host;
 pub mod lab;
+pub mod load;
 pub mod model;
 pub mod nat;
 pub mod offload;

@@ -48,12 +48,15 @@ impl Flows {
         let (Self::Udp(count) | Self::Tcp(count)) = self;
         let ending = if kind == Kind::Forbidden { FORBIDDEN } else { "acceptable" };
         let frame = |flow: u32| {
-            let (host, port) = ([10, 1, 0, 1 + (flow % INSIDE_HOSTS) as u8], 1024 + (flow / INSIDE_HOSTS) as u16);
+            let (host, port) =
+                ([10, 1, 0, 1 + (flow % INSIDE_HOSTS) as u8], 1024 + (flow / INSIDE_HOSTS) as u16);
             let ip = PacketBuilder::ethernet2(Mac::CLIENT.0, next_hop.0).ipv4(host, [203, 0, 113, 2], 64);
             let mut frame = [0; FRAME];
             let out = &mut frame.as_mut_slice();
             match (self, kind) {
-                (Self::Udp(_), _) => ip.udp(port, 5001).write(out, format!("a datagram: {ending}").as_bytes()),
+                (Self::Udp(_), _) => {
+                    ip.udp(port, 5001).write(out, format!("a datagram: {ending}").as_bytes())
+                }
                 (Self::Tcp(_), Kind::Opening) => ip.tcp(port, 5001, 1000, 65535).syn().write(out, &[]),
                 (Self::Tcp(_), _) => ip.tcp(port, 5001, 1001, 65535).ack(1).write(out, ending.as_bytes()),
             }
@@ -80,7 +83,8 @@ struct Rig<'a> {
 fn packet_socket(host: &Host, device: &str) -> Result<OwnedFd> {
     host.enter(|| {
         let mut addresses = getifaddrs()?.filter(|found| found.interface_name == device);
-        let address = addresses.find_map(|found| found.address?.as_link_addr().copied()).context("no device")?;
+        let address =
+            addresses.find_map(|found| found.address?.as_link_addr().copied()).context("no device")?;
         let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
         nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::SndBufForce, &(1 << 20))?;
         bind(socket.as_raw_fd(), &address)?;
@@ -110,12 +114,15 @@ impl<'a> Rig<'a> {
         for (host, device) in [(&lab.client, "raw"), (&lab.client, "eth0"), (&lab.server, "eth0")] {
             Threads::receiving_on(host, device)?.confine(host)?;
         }
-        let (source, frames) = (packet_socket(&lab.client, "source")?, flows.frames(contender.next_hops()[0], Kind::Ordinary));
+        let (source, frames) =
+            (packet_socket(&lab.client, "source")?, flows.frames(contender.next_hops()[0], Kind::Ordinary));
         Ok(Self { contender, firewall, source, client, server, timed, frames })
     }
 
     fn send(&self, frames: &[[u8; FRAME]]) -> Result<()> {
-        frames.iter().try_for_each(|frame| Ok(send(self.source.as_raw_fd(), frame, MsgFlags::empty()).map(drop)?))
+        frames
+            .iter()
+            .try_for_each(|frame| Ok(send(self.source.as_raw_fd(), frame, MsgFlags::empty()).map(drop)?))
     }
 
     /// Sends each burst once all of the one before has reached `sink`.
@@ -138,7 +145,8 @@ impl<'a> Rig<'a> {
         self.deliver(&flows.frames(self.contender.next_hops()[0], Kind::Opening), &self.client)?;
         self.server.set(Cell::Answering, 0)?;
         // A firewall may wait for a few packets before it thinks a flow worth offloading.
-        (0..(LEAST_PACKETS / self.frames.len()).max(3)).try_for_each(|_| self.deliver(&self.frames, &self.server))
+        (0..(LEAST_PACKETS / self.frames.len()).max(3))
+            .try_for_each(|_| self.deliver(&self.frames, &self.server))
     }
 
     /// Nanoseconds for each packet.

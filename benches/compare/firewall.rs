@@ -206,7 +206,8 @@ impl<'a> Firewall<'a> {
             programs.redirect("wan", "lan")?;
             return Ok(Self::Bare { _programs: programs, forwarder: None });
         }
-        let devices = PORTS.map(|name| Device { name: name.into(), queues: 1, mtu: 1500, offers_zero_copy: false });
+        let devices =
+            PORTS.map(|name| Device { name: name.into(), queues: 1, mtu: 1500, offers_zero_copy: false });
         let rings = host.enter(|| ring::bind(&devices, 1))?.rings.pop().context("no rings")?;
         for (device, _, socket) in rings.sockets() {
             programs.lead(PORTS[device], "to_socket", "sockets", socket.as_raw_fd() as u32)?;
@@ -217,7 +218,9 @@ impl<'a> Firewall<'a> {
     /// Those outside the kernel.
     pub fn threads(&self) -> Result<Threads> {
         match self {
-            Self::Xskfw(Daemon { process, .. }) | Self::Suricata(process) => Threads::of_process(process.id()),
+            Self::Xskfw(Daemon { process, .. }) | Self::Suricata(process) => {
+                Threads::of_process(process.id())
+            }
             Self::Bare { forwarder: Some(forwarder), .. } => Ok(forwarder.thread.clone()),
             _ => Ok(Threads::default()),
         }
@@ -239,7 +242,10 @@ impl<'a> Firewall<'a> {
             Job::Inspect(_) => worker > 0 && offloaded + kernel == 0,
             Job::Masquerade | Job::Pool => offloaded > 20 * (worker + kernel),
         };
-        ensure!(as_named, "{worker} packets went to the worker, {offloaded} were offloaded, {kernel} went to the kernel");
+        ensure!(
+            as_named,
+            "{worker} packets went to the worker, {offloaded} were offloaded, {kernel} went to the kernel"
+        );
         Ok(outcome)
     }
 }

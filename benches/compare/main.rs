@@ -52,7 +52,9 @@ const ROWS: &[Row] = &[
         let samples = burst::compare(TRANSLATORS, Job::Masquerade, FLOWS);
         table("64-byte UDP packets of 10,000 flows, masqueraded", samples)
     }),
-    ("offload-iperf3", || table("one TCP stream, masqueraded", sockets::iperf3(TRANSLATORS, Job::Masquerade))),
+    ("offload-iperf3", || {
+        table("one TCP stream, masqueraded", sockets::iperf3(TRANSLATORS, Job::Masquerade))
+    }),
     ("idle", || table("no traffic", sockets::idle(&[SuricataAfPacket], Job::Inspect(&two_rules())))),
     ("et-open-packets", || {
         let samples = burst::compare(INSPECTORS, Job::Inspect(&(two_rules() + &replay::et_open()?)), FLOWS);

@@ -43,7 +43,8 @@ impl<'a> Probe<'a> {
     pub fn attach(&mut self, program: &str, device: &str) -> Result<()> {
         let (index, object) = (self.index_of(device)?, &mut self.object);
         let link = self.host.enter(move || {
-            let program = object.progs_mut().find(|found| found.name() == program).context("no such program")?;
+            let program =
+                object.progs_mut().find(|found| found.name() == program).context("no such program")?;
             anyhow::Ok(program.attach_xdp(index as i32)?)
         })?;
         self.links.push(link);
@@ -66,7 +67,8 @@ impl<'a> Probe<'a> {
     }
 
     pub fn get(&self, cell: Cell) -> Result<u64> {
-        let value = self.cells.lookup(&(cell as u32).to_ne_bytes(), MapFlags::ANY)?.context("no such cell")?;
+        let value =
+            self.cells.lookup(&(cell as u32).to_ne_bytes(), MapFlags::ANY)?.context("no such cell")?;
         Ok(bytemuck::pod_read_unaligned(&value))
     }
 }

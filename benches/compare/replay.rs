@@ -47,7 +47,13 @@ fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
         Some(binary) => command.arg(binary),
         None => command.args(["suricata", "-c", SURICATA_SETTINGS, "--runmode", "single"]),
     };
-    command.args(["--simulate-ips", "-k", "none", "-r"]).arg(capture).arg("-S").arg(rules).arg("-l").arg(logs.path());
+    command
+        .args(["--simulate-ips", "-k", "none", "-r"])
+        .arg(capture)
+        .arg("-S")
+        .arg(rules)
+        .arg("-l")
+        .arg(logs.path());
     let start = Instant::now();
     succeed(&mut command).context(contender)?;
     let seconds = start.elapsed().as_secs_f64();
@@ -57,7 +63,10 @@ fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
         let (from, to) = line.rsplit_once("} ")?.1.split_once(" -> ")?;
         Some(format!("{rule} {} {}", from.min(to), from.max(to)))
     };
-    let alerts = String::from_utf8_lossy(&fs::read(logs.path().join("fast.log"))?).lines().filter_map(rule_and_flow).collect();
+    let alerts = String::from_utf8_lossy(&fs::read(logs.path().join("fast.log"))?)
+        .lines()
+        .filter_map(rule_and_flow)
+        .collect();
     Ok(Run { seconds, peak_megabytes: fs::read_to_string(peak)?.trim().parse::<f64>()? / 1024.0, alerts })
 }
 
@@ -96,7 +105,10 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
     };
     let samples = |figure, runs: &[Vec<Run>], value: &dyn Fn(usize, &Run) -> f64| {
         let of = |at: usize| runs.iter().map(|round| value(at, &round[at])).collect();
-        Samples::new(figure, contenders.iter().enumerate().map(|(at, &contender)| (contender, of(at))).collect())
+        Samples::new(
+            figure,
+            contenders.iter().enumerate().map(|(at, &contender)| (contender, of(at))).collect(),
+        )
     };
     let peak = |runs: &[Vec<Run>]| samples(Figure::cost("MiB at most"), runs, &|_, run| run.peak_megabytes);
 
@@ -109,9 +121,11 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         let (bits, runs) = (bits_in(&capture)?, run_all(&capture)?);
         let (ours, theirs) = (&runs[0][0].alerts, &runs[0][contenders.len() - 1].alerts);
         let (both, either) = (ours.intersection(theirs).count(), ours.union(theirs).count());
-        let agreement = format!("the {name} mix, where {both} of {either} alerts (rule and flow) are the same");
+        let agreement =
+            format!("the {name} mix, where {both} of {either} alerts (rule and flow) are the same");
         ensure!(both as f64 >= LEAST_AGREEMENT * either as f64, "the engines disagree on {agreement}");
-        let rate = samples(Figure::rate("Gbit/s"), &runs, &|at, run| bits / (run.seconds - load_times[at]) / 1e9);
+        let rate =
+            samples(Figure::rate("Gbit/s"), &runs, &|at, run| bits / (run.seconds - load_times[at]) / 1e9);
         tables.extend([(agreement, rate), (format!("the {name} mix"), peak(&runs))]);
     }
     Ok(tables)

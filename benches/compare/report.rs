@@ -93,7 +93,11 @@ impl fmt::Display for Samples {
             if *contender != Contender::Xskfw {
                 write!(f, " {:>13.2}x", self.figure.lead(median(&self.values[0].1), median(values)))?;
             }
-            writeln!(f, "{}", if *contender == Contender::Baseline && self.has_fallen() { "  FALL" } else { "" })?;
+            writeln!(
+                f,
+                "{}",
+                if *contender == Contender::Baseline && self.has_fallen() { "  FALL" } else { "" }
+            )?;
         }
         Ok(())
     }

@@ -37,7 +37,10 @@ impl Threads {
                 && fs::read_to_string(format!("/proc/{id}/comm")).is_ok_and(|name| name.starts_with(&prefix))
         };
         let found: Vec<_> = numbered_in("/proc")?.into_iter().filter(is_its).collect();
-        ensure!(found.len() == 1, "cannot find the kernel's thread for {device}; run this outside a container");
+        ensure!(
+            found.len() == 1,
+            "cannot find the kernel's thread for {device}; run this outside a container"
+        );
         Ok(Self(found))
     }
 

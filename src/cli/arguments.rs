@@ -71,6 +71,10 @@ pub enum Command {
     Flows(Listing),
     /// Remove all that a stopped xskfw left on the ports, so that traffic flows unfiltered
     Detach,
+    /// Show the firewall at work, on namespaces of its own
+    Demo,
+    /// Send test traffic between hosts of your own, for a bounded time
+    Load(super::load::Load),
 }
 
 #[derive(Debug, Args)]

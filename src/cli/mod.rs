@@ -2,7 +2,9 @@
 
 mod arguments;
 mod check;
+mod demo;
 mod flows;
+mod load;
 mod replay;
 mod status;
 mod table;
@@ -34,6 +36,8 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         (Some(Command::Status(listing)), _) => status::run(&config, listing.json),
         (Some(Command::Flows(listing)), _) => flows::run(&config, listing.json),
         (Some(Command::Detach), _) => detach(&config),
+        (Some(Command::Demo), _) => demo::run(),
+        (Some(Command::Load(load)), _) => load.run(),
         (None, Some(file)) => replay::run(&config, file, arguments.simulate_ips),
         (None, None) if arguments.test => check::run(&config),
         (None, None) => {

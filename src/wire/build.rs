@@ -21,6 +21,13 @@ fn packet(like: &[u8], headers: &Headers, answer: bool, tuple: &Tuple, transport
     if answer {
         frame[..ETHERNET_LEN - 2].rotate_left(6);
     }
+    append_ip(&mut frame, tuple, transport);
+    frame
+}
+
+/// Appends an IP packet that carries the parts of `transport`, and fills in its checksums.
+pub fn append_ip(frame: &mut Vec<u8>, tuple: &Tuple, transport: &[&[u8]]) {
+    let network = frame.len();
     let len: usize = transport.iter().map(|part| part.len()).sum();
     if tuple.ipv6 {
         let [high, low] = (len as u16).to_be_bytes();
@@ -33,11 +40,10 @@ fn packet(like: &[u8], headers: &Headers, answer: bool, tuple: &Tuple, transport
     frame.extend(tuple.dst.bytes(tuple.ipv6));
     frame.extend(transport.iter().copied().flatten());
     if !tuple.ipv6 {
-        checksum::fill_ipv4(&mut frame, headers.network);
+        checksum::fill_ipv4(frame, network);
     }
-    let made = Headers::decode_ip(&frame, headers.network, tuple.ipv6).expect("it was just built");
-    checksum::fill_transport(&mut frame, &made);
-    frame
+    let made = Headers::decode_ip(frame, network, tuple.ipv6).expect("it was just built");
+    checksum::fill_transport(frame, &made);
 }
 
 /// A reset for the segment's sender, or else one for its receiver. A reset gets none.
