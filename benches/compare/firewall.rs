@@ -127,6 +127,14 @@ pub enum Job<'a> {
     Pool,
 }
 
+/// How many connections conntrack holds without evicting any. Only the machine's own namespace may raise it.
+pub fn conntrack_room() -> Result<u32> {
+    let host = Host::new()?;
+    // The setting appears once something has used conntrack.
+    host.run("nft 'table ip probe { chain probe { ct state new; }; }'")?;
+    Ok(host.read("/proc/sys/net/netfilter/nf_conntrack_max")?.trim().parse::<u32>()? / 1000 * 1000)
+}
+
 /// A running contender.
 pub enum Firewall<'a> {
     Xskfw(Daemon<'a>),

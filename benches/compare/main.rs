@@ -5,6 +5,7 @@
 
 mod burst;
 mod firewall;
+mod hold;
 mod probe;
 mod replay;
 mod report;
@@ -23,6 +24,7 @@ use report::Samples;
 
 const INSPECTORS: &[Contender] = &[SuricataAfPacket, SuricataNfqueue, BareAfXdp];
 const TRANSLATORS: &[Contender] = &[Nftables, BareXdp];
+const CONNECTIONS: u32 = 944_000;
 const FLOWS: Flows = Flows::Udp(10_000);
 
 /// Each can match on every flow, so none leaves inspection.
@@ -55,6 +57,22 @@ const ROWS: &[Row] = &[
     ("offload-iperf3", || {
         table("one TCP stream, masqueraded", sockets::iperf3(TRANSLATORS, Job::Masquerade))
     }),
+    ("offload-connections", || {
+        let tracked = CONNECTIONS.min(firewall::conntrack_room()?);
+        let title = |count| format!("64-byte TCP packets of {count} connections behind a pool");
+        let beside = burst::compare(TRANSLATORS, Job::Pool, Flows::Tcp(tracked))?;
+        if tracked == CONNECTIONS {
+            return table(&title(tracked), Ok(beside));
+        }
+        let alone = burst::compare(&[], Job::Pool, Flows::Tcp(CONNECTIONS))?;
+        Ok(vec![(title(tracked) + ", near conntrack's limit here", beside), (title(CONNECTIONS), alone)])
+    }),
+    ("offload-ping-pong", || table("512 bytes, masqueraded", sockets::ping_pong(&[Nftables], Job::Masquerade))),
+    ("inspect-ping-pong", || {
+        let samples = sockets::ping_pong(&[SuricataAfPacket, SuricataNfqueue], Job::Inspect(&two_rules()));
+        table("512 bytes, two content rules", samples)
+    }),
+    ("hold", hold::measure),
     ("idle", || table("no traffic", sockets::idle(&[SuricataAfPacket], Job::Inspect(&two_rules())))),
     ("et-open-packets", || {
         let samples = burst::compare(INSPECTORS, Job::Inspect(&(two_rules() + &replay::et_open()?)), FLOWS);

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde_json::Value;
 use xskfw::lab::{Lab, SERVER};
+use xskfw::load::udp;
 
 use crate::firewall::{Contender, Firewall, Job};
 use crate::report::{Figure, Samples};
@@ -34,6 +35,31 @@ pub fn iperf3(peers: &[Contender], job: Job) -> Result<Samples> {
         let report: Value = serde_json::from_str(&firewall.checking_path(job, || lab.client.run(&client))?)?;
         let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
         Ok(rate.with_context(|| format!("iperf3 failed: {}", report["error"]))? / 1e9)
+    })
+}
+
+/// Calls `serve` over and over on a thread of its own, for as long as `traffic` runs.
+pub fn while_serving<T>(mut serve: impl FnMut(Duration) + Send, traffic: impl FnOnce() -> T) -> T {
+    let (running, ended) = crossbeam_channel::bounded::<()>(0);
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            while ended.try_recv().is_err_and(|error| error.is_empty()) {
+                serve(Duration::from_millis(100));
+            }
+        });
+        let _running = running;
+        traffic()
+    })
+}
+
+/// The best second without a loss, as clients double from 1 to 4,096.
+pub fn ping_pong(peers: &[Contender], job: Job) -> Result<Samples> {
+    let plan = udp::Plan { server: (SERVER.ipv4, 5001).into(), size: 512, clients: 4096, ramp: true, seconds: 13 };
+    compare(Figure::rate("kpps, no loss"), peers, (job, 3), |lab, firewall| {
+        let server = lab.server.enter(|| udp::Server::bind(plan.server))?;
+        let ramp = || firewall.checking_path(job, || lab.client.enter(|| udp::run(&plan, |_| Ok(()))));
+        let totals = while_serving(|spell| assert!(server.serve(spell).is_ok()), ramp)?;
+        Ok(totals.loss_free_pps as f64 / 1e3)
     })
 }
 

@@ -131,7 +131,7 @@ fn make_umem(frames: u32, receive_slots: u32) -> Result<(Umem, Vec<xsk_rs::Frame
     let frames = NonZeroU32::new(frames.next_multiple_of(1024)).expect("there is at least one worker");
     Umem::new(config, frames, true).or_else(|_| Umem::new(config, frames, false)).map_err(|error| {
         BindError::Memory {
-            mebibytes: u64::from(frames.get()) * u64::from(FRAME_SIZE) >> 20,
+            mebibytes: (u64::from(frames.get()) * u64::from(FRAME_SIZE)) >> 20,
             cause: cause(error),
         }
     })
