@@ -3,7 +3,7 @@
 export PATH := $(HOME)/.cargo/bin:$(PATH)
 AS_ROOT := --config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/as-root'"
 
-.PHONY: build demo test bench lint
+.PHONY: build demo test bench deb lint
 
 build:
 	@scripts/install build
@@ -23,6 +23,10 @@ test:
 bench:
 	@scripts/install build lab test bench
 	cargo bench --locked --bench '*' $(AS_ROOT) -- $(ONLY)
+
+deb:
+	@scripts/install build deb
+	scripts/deb
 
 lint:
 	@scripts/install build lint

@@ -21,7 +21,8 @@ fn resident_mebibytes(daemon: &Daemon) -> Result<f64> {
 
 /// Once all are open, lists them. Returns the milliseconds that that took, and those of several `status`.
 fn question(host: &Host, daemon: &Daemon) -> Result<[Vec<f64>; 2]> {
-    let all_open = || daemon.status().is_ok_and(|status| status["flows"]["active"].as_u64() >= Some(CONNECTIONS.into()));
+    let all_open =
+        || daemon.status().is_ok_and(|status| status["flows"]["active"].as_u64() >= Some(CONNECTIONS.into()));
     ensure!(wait_until(all_open), "the connections did not all open");
     let timed = |arguments: &str| {
         let start = Instant::now();
@@ -61,7 +62,8 @@ pub fn measure() -> Result<Vec<(String, Samples)>> {
         },
     );
     let (counts, served) = (counts?, server.serve(Duration::ZERO));
-    let is_sound = [counts.established, counts.closed] == [u64::from(CONNECTIONS); 2] && counts.crossed + served.stray == 0;
+    let is_sound = [counts.established, counts.closed] == [u64::from(CONNECTIONS); 2]
+        && counts.crossed + served.stray == 0;
     ensure!(is_sound, "the clients counted {counts:?}, and the server {served:?}");
     let [listing, statuses] = answers.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
 

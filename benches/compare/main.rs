@@ -67,7 +67,9 @@ const ROWS: &[Row] = &[
         let alone = burst::compare(&[], Job::Pool, Flows::Tcp(CONNECTIONS))?;
         Ok(vec![(title(tracked) + ", near conntrack's limit here", beside), (title(CONNECTIONS), alone)])
     }),
-    ("offload-ping-pong", || table("512 bytes, masqueraded", sockets::ping_pong(&[Nftables], Job::Masquerade))),
+    ("offload-ping-pong", || {
+        table("512 bytes, masqueraded", sockets::ping_pong(&[Nftables], Job::Masquerade))
+    }),
     ("inspect-ping-pong", || {
         let samples = sockets::ping_pong(&[SuricataAfPacket, SuricataNfqueue], Job::Inspect(&two_rules()));
         table("512 bytes, two content rules", samples)

@@ -54,7 +54,8 @@ pub fn while_serving<T>(mut serve: impl FnMut(Duration) + Send, traffic: impl Fn
 
 /// The best second without a loss, as clients double from 1 to 4,096.
 pub fn ping_pong(peers: &[Contender], job: Job) -> Result<Samples> {
-    let plan = udp::Plan { server: (SERVER.ipv4, 5001).into(), size: 512, clients: 4096, ramp: true, seconds: 13 };
+    let plan =
+        udp::Plan { server: (SERVER.ipv4, 5001).into(), size: 512, clients: 4096, ramp: true, seconds: 13 };
     compare(Figure::rate("kpps, no loss"), peers, (job, 3), |lab, firewall| {
         let server = lab.server.enter(|| udp::Server::bind(plan.server))?;
         let ramp = || firewall.checking_path(job, || lab.client.enter(|| udp::run(&plan, |_| Ok(()))));

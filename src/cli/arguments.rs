@@ -75,6 +75,10 @@ pub enum Command {
     Demo,
     /// Send test traffic between hosts of your own, for a bounded time
     Load(super::load::Load),
+    /// Print the manual page, in roff
+    Manual,
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Debug, Args)]

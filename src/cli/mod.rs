@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod flows;
 mod load;
+mod manual;
 mod replay;
 mod status;
 mod table;
@@ -36,6 +37,8 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         (Some(Command::Status(listing)), _) => status::run(&config, listing.json),
         (Some(Command::Flows(listing)), _) => flows::run(&config, listing.json),
         (Some(Command::Detach), _) => detach(&config),
+        (Some(Command::Manual), _) => manual::page(),
+        (Some(Command::Completions { shell }), _) => manual::completions(*shell),
         (Some(Command::Demo), _) => demo::run(),
         (Some(Command::Load(load)), _) => load.run(),
         (None, Some(file)) => replay::run(&config, file, arguments.simulate_ips),

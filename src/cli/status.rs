@@ -33,6 +33,9 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
         "Rules: {} loaded, {} skipped. Alerts: {} raised, {} lost. Flows: {} of {}.",
         rules.loaded, rules.skipped, alerts.raised, alerts.lost, flows.active, flows.max
     )?;
+    if status.log_records_lost > 0 {
+        writeln!(out, "Warning: {} log records were lost to a slow or full disk.", status.log_records_lost)?;
+    }
     status.warnings.iter().try_for_each(|warning| writeln!(out, "Warning: {}", printable(warning)))?;
 
     let mut ports = Table::new(["PORT", "DRIVER", ">QUEUES", "XDP", "SOCKETS", "OFFLOAD BY", "STATE"]);

@@ -1,6 +1,7 @@
 //! Typed settings and their errors.
 
 mod check;
+mod eve;
 mod inspection;
 mod load;
 
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
+pub use eve::{Eve, EveType};
 pub use inspection::*;
 pub use load::{ConfigError, load};
 
@@ -24,6 +26,7 @@ pub struct Config {
     pub alert_only: bool,
     pub fail_open: bool,
     pub bypass: Bypass,
+    pub eve: Eve,
     pub flows: Flows,
     pub paths: Paths,
     pub rules: Rules,

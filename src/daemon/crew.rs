@@ -11,7 +11,7 @@ use strum::EnumCount;
 
 use super::worker::Worker;
 use crate::model::shared::SharedU64;
-use crate::model::{Alert, DropReason, Timestamp};
+use crate::model::{DropReason, Timestamp};
 use crate::offload::Maps;
 use crate::pipeline::{Pipeline, Request};
 use crate::ring::{Bell, Exchange, Rings};
@@ -28,7 +28,7 @@ pub enum Job {
 #[derive(Clone)]
 pub struct Outlets {
     pub maps: Arc<Maps>,
-    pub alerts: Sender<Alert>,
+    pub log: super::logger::Inlet,
     pub requests: Sender<Request>,
     /// The helper's number among the devices.
     pub helper: usize,
@@ -46,7 +46,6 @@ pub struct Tally {
     pub handed_over: SharedU64,
     pub flows: SharedU64,
     pub alerts: SharedU64,
-    pub alerts_lost: SharedU64,
     pub drops: Drops,
 }
 

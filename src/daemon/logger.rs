@@ -2,30 +2,80 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Sender, bounded};
+use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::say;
-use crate::model::Alert;
+use crate::model::{Alert, Event, FlowSummary, Happening, Timestamp};
 use crate::offload::Maps;
 use crate::output::Logs;
+use crate::pipeline::Output;
 
-/// More waiting alerts than this are lost, and counted.
+/// Of each kind, more waiting records than this are lost, and counted.
 const QUEUE: usize = 1 << 15;
-/// Lines are written out at the latest after so many.
-const BURST: usize = 4096;
+/// The thread looks this often. Nobody wakes it, since that would cost a worker a system call.
+const NAP: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct Losses {
+    /// These found their queue full.
+    pub alerts: AtomicU64,
+    pub events: AtomicU64,
+    /// Lines that the disk refused.
+    pub unwritten: AtomicU64,
+}
+
+/// The workers' end. Alerts have a queue of their own, so that no flood of other records crowds them out.
+#[derive(Clone)]
+pub struct Inlet {
+    alerts: Sender<Alert>,
+    events: Sender<Event>,
+    pub losses: Arc<Losses>,
+}
+
+impl Inlet {
+    #[inline]
+    pub fn take(&self, output: &mut Output) {
+        fn offer<T>(records: &mut Vec<T>, queue: &Sender<T>, lost: &AtomicU64) {
+            for _ in records.drain(..).filter_map(|record| queue.try_send(record).err()) {
+                lost.fetch_add(1, Relaxed);
+            }
+        }
+        offer(&mut output.alerts, &self.alerts, &self.losses.alerts);
+        offer(&mut output.events, &self.events, &self.losses.events);
+    }
+}
+
+/// Keeps SIGHUP for the logger, which reopens its files on it. Call it before there is a second thread.
+pub fn hold_hangups() -> nix::Result<()> {
+    SigSet::from(Signal::SIGHUP).thread_block()
+}
 
 /// When it is dropped, it waits until the workers have gone and all that they sent is written.
 pub struct Logger(Option<JoinHandle<()>>);
 
 impl Logger {
-    pub fn start(logs: Logs, ports: Vec<String>, maps: Arc<Maps>) -> io::Result<(Self, Sender<Alert>)> {
-        let (sender, alerts) = bounded(QUEUE);
-        let thread = thread::Builder::new()
-            .name("logger".into())
-            .spawn(move || write(logs, &alerts, &ports, &maps))?;
-        Ok((Self(Some(thread)), sender))
+    pub fn start(logs: Logs, maps: Arc<Maps>) -> io::Result<(Self, Inlet)> {
+        let ((alerts, waiting_alerts), (events, waiting_events)) = (bounded(QUEUE), bounded(QUEUE));
+        let inlet = Inlet { alerts, events, losses: Arc::default() };
+        let hangups =
+            SignalFd::with_flags(&Signal::SIGHUP.into(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        let writer = Writer {
+            logs,
+            maps,
+            alerts: waiting_alerts,
+            events: waiting_events,
+            hangups,
+            losses: inlet.losses.clone(),
+        };
+        let thread = thread::Builder::new().name("logger".into()).spawn(move || writer.run())?;
+        Ok((Self(Some(thread)), inlet))
     }
 }
 
@@ -36,19 +86,59 @@ impl Drop for Logger {
     }
 }
 
-fn write(mut logs: Logs, alerts: &Receiver<Alert>, ports: &[String], maps: &Maps) {
-    let mut failing = false;
-    for first in alerts {
+struct Writer {
+    logs: Logs,
+    maps: Arc<Maps>,
+    alerts: Receiver<Alert>,
+    events: Receiver<Event>,
+    hangups: SignalFd,
+    losses: Arc<Losses>,
+}
+
+impl Writer {
+    fn run(mut self) {
+        let mut failing = false;
+        loop {
+            if matches!(self.hangups.read_signal(), Ok(Some(_))) {
+                self.logs.reopen().unwrap_or_else(|error| say(format_args!("warning: {error}")));
+            }
+            let (alert, event) = (self.alerts.try_recv(), self.events.try_recv());
+            match (&alert, &event) {
+                (Err(TryRecvError::Disconnected), Err(TryRecvError::Disconnected)) => return,
+                (Err(_), Err(_)) => {}
+                _ => {
+                    let outcome = self.write(alert.ok(), event.ok());
+                    if let (Err(error), false) = (&outcome, failing) {
+                        say(format_args!("{error}; log records are being lost"));
+                    }
+                    failing = outcome.is_err();
+                    self.losses.unwritten.store(self.logs.lost(), Relaxed);
+                }
+            }
+            if self.alerts.len() + self.events.len() < QUEUE / 16 {
+                thread::sleep(NAP);
+            }
+        }
+    }
+
+    /// Writes these and what waits behind them.
+    fn write(&mut self, alert: Option<Alert>, event: Option<Event>) -> io::Result<()> {
+        let to_wall = |time: &mut Timestamp, flow: &mut Option<FlowSummary>| {
+            *time = self.maps.to_wall(*time);
+            flow.iter_mut().for_each(|flow| flow.start = self.maps.to_wall(flow.start));
+        };
         let mut outcome = Ok(());
-        for mut alert in std::iter::once(first).chain(alerts.try_iter().take(BURST)) {
-            alert.time = maps.to_wall(alert.time);
-            alert.flow.iter_mut().for_each(|flow| flow.start = maps.to_wall(flow.start));
-            outcome = outcome.and(logs.write_alert(&alert, ports));
+        for mut alert in alert.into_iter().chain(self.alerts.try_iter().take(QUEUE)) {
+            to_wall(&mut alert.time, &mut alert.flow);
+            outcome = outcome.and(self.logs.write_alert(&alert));
         }
-        let outcome = outcome.and(logs.flush());
-        if let (Err(error), false) = (&outcome, failing) {
-            say(format_args!("{error}; alerts are being lost"));
+        for mut event in event.into_iter().chain(self.events.try_iter().take(QUEUE)) {
+            to_wall(&mut event.time, &mut event.flow);
+            if let Happening::FlowEnd(ending) = &mut event.what {
+                ending.last_seen = self.maps.to_wall(ending.last_seen);
+            }
+            outcome = outcome.and(self.logs.write_event(&event));
         }
-        failing = outcome.is_err();
+        outcome.and(self.logs.flush())
     }
 }

@@ -10,6 +10,7 @@ mod ports;
 mod preflight;
 pub mod report;
 mod start;
+mod supervisor;
 mod worker;
 
 use std::path::Path;
@@ -34,6 +35,7 @@ struct Firewall {
     maps: Arc<Maps>,
     rules: Arc<RuleSet>,
     crew: crew::Crew,
+    log_losses: Arc<logger::Losses>,
     view: ArcSwap<follow::View>,
 }
 
@@ -45,15 +47,18 @@ fn say(text: impl std::fmt::Display) {
 
 /// Filters the configured ports until SIGINT or SIGTERM.
 pub fn run(config: Config) -> Result<()> {
+    logger::hold_hangups()?;
     let stop = Arc::new(AtomicBool::new(false));
     let stop_on_signal = stop.clone();
     ctrlc::set_handler(move || stop_on_signal.store(true, Ordering::Relaxed))?;
 
     let afterwards = while_stopped(config.fail_open);
     let mut running = start::start(config)?;
+    let mut supervisor = supervisor::Supervisor::told_ready();
     let outcome = (|| {
         while !stop.load(Ordering::Relaxed) {
             running.take_turn(TURN)?;
+            supervisor.reassure(running.workers_are_alive());
         }
         Ok(())
     })();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
@@ -26,6 +27,8 @@ pub struct Status {
     pub drops: BTreeMap<String, u64>,
     pub rules: RuleCounts,
     pub alerts: AlertCounts,
+    /// Records other than alerts that found the queue full, and any line that the disk refused.
+    pub log_records_lost: u64,
     pub flows: FlowCounts,
     /// How often each limit of the inspection was reached.
     pub limits: BTreeMap<String, u64>,
@@ -91,7 +94,7 @@ pub struct FlowCounts {
 
 impl Status {
     pub(super) fn of(firewall: &Firewall) -> Self {
-        let Firewall { maps, rules, crew, .. } = firewall;
+        let Firewall { maps, rules, crew, log_losses, .. } = firewall;
         let (view, now) = (firewall.view.load(), maps.now());
         let worker = |(&cpu, tally): (&usize, &super::crew::Tally)| WorkerStatus {
             cpu,
@@ -120,8 +123,9 @@ impl Status {
             rules: RuleCounts { loaded: rules.len(), skipped: rules.skipped() },
             alerts: AlertCounts {
                 raised: crew.total(|tally| &tally.alerts),
-                lost: crew.total(|tally| &tally.alerts_lost),
+                lost: log_losses.alerts.load(Relaxed),
             },
+            log_records_lost: log_losses.events.load(Relaxed) + log_losses.unwritten.load(Relaxed),
             flows: FlowCounts { active: crew.total(|tally| &tally.flows), max: maps.index.capacity() },
             limits: rules.counters().into_iter().map(|(limit, times)| (limit.into(), times)).collect(),
             warnings: view.warnings.clone(),

@@ -43,6 +43,10 @@ impl Running {
         self.follower.follow(&self.firewall, length);
         Ok(())
     }
+
+    pub fn workers_are_alive(&self) -> bool {
+        self.firewall.maps.is_alive()
+    }
 }
 
 /// The veth pair through which frames pass between the workers and the host's stack.
@@ -83,7 +87,8 @@ pub fn start(config: Config) -> Result<Running> {
 
     let pins = Pins::claim(&config.paths.pins)?;
     let listener = control::Listener::bind(&config.paths.run)?;
-    let logs = Logs::open(config.paths.logs.as_deref().unwrap_or(Path::new(LOG_FOLDER)))?;
+    let names = ports.iter().map(|port| port.link.name.clone()).collect();
+    let logs = Logs::open(config.paths.logs.as_deref().unwrap_or(Path::new(LOG_FOLDER)), &config.eve, names)?;
     let (programs, maps) = Programs::load(config.flows.max, Some(&pins))?;
     let maps = Arc::new(maps);
     let helper = Helper::create(&pins, &programs, cpus.len() as u32)
@@ -93,8 +98,8 @@ pub fn start(config: Config) -> Result<Running> {
     let (earlier_ports, shared) = (maps.ports(), maps.settings());
     maps.set_ports(&ports.iter().map(|port| port.link.ifindex).collect::<Vec<_>>());
     shared.helper_ifindex.set(helper.kernel_end.ifindex);
-    let names = ports.iter().map(|port| port.link.name.clone()).collect();
-    let (logger, alerts) = logger::Logger::start(logs, names, maps.clone())?;
+    let (logger, log) = logger::Logger::start(logs, maps.clone())?;
+    let log_losses = log.losses.clone();
     let requests = clerk::start(maps.index.clone(), config.flows.timeouts)?;
     let mut follower = Follower::new(monitor, ports.clone(), pins.outlive_this_process())?;
     let (view, network) = follower.survey(&config, &maps)?;
@@ -102,7 +107,7 @@ pub fn start(config: Config) -> Result<Running> {
     follower.hand_out(&config, &maps, &network, |network| {
         pipelines.iter_mut().for_each(|pipeline| pipeline.set_network(network.clone()));
     });
-    let outlets = Outlets { maps: maps.clone(), alerts, requests, helper: ports.len() };
+    let outlets = Outlets { maps: maps.clone(), log, requests, helper: ports.len() };
     let (crew, threads) = Crew::start(&cpus, rings.into_iter().zip(pipelines), outlets)?;
 
     let hooks: Vec<_> = ports.iter().map(|port| (port.link.ifindex, port.xdp)).collect();
@@ -116,7 +121,8 @@ pub fn start(config: Config) -> Result<Running> {
     shared.fail_open.set(config.fail_open.into());
 
     view.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-    let firewall = Arc::new(Firewall { config, maps, rules, crew, view: ArcSwap::from_pointee(view) });
+    let firewall =
+        Arc::new(Firewall { config, maps, rules, crew, log_losses, view: ArcSwap::from_pointee(view) });
     follower.follow(&firewall, Duration::ZERO);
     let control = listener.serve(firewall.clone())?;
     say(readiness(&firewall, &ports, cpus.len()));

@@ -136,10 +136,8 @@ impl Worker {
         for Made { bytes, origin, fate } in output.frames.drain(..) {
             io.carry_out(Item { packet: Packet::Owned(bytes), origin }, fate);
         }
-        for alert in output.alerts.drain(..) {
-            io.tally().alerts.add(1);
-            io.tally().alerts_lost.add(io.outlets.alerts.try_send(alert).is_err().into());
-        }
+        io.tally().alerts.add(output.alerts.len() as u64);
+        io.outlets.log.take(output);
         for request in output.requests.drain(..) {
             // Each is made again for as long as it is needed.
             let _ = io.outlets.requests.try_send(request);

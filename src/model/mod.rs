@@ -1,6 +1,7 @@
 //! Words that all modules share.
 
 mod alert;
+mod event;
 pub mod layout;
 mod path;
 mod reason;
@@ -10,6 +11,7 @@ mod time;
 mod tuple;
 
 pub use alert::*;
+pub use event::*;
 pub use path::Path;
 pub use reason::DropReason;
 pub use text::{printable, printable_lines};

@@ -7,14 +7,15 @@ mod tests;
 
 use std::borrow::Cow;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use jiff::ZonedDateTime;
 use jiff::tz::TimeZone;
 
-use crate::model::{Alert, Timestamp, printable};
+use crate::config::{Eve, EveType};
+use crate::model::{Alert, Event, Timestamp, printable};
 
 /// Lines are written out once this many bytes wait.
 const BATCH: usize = 64 << 10;
@@ -24,51 +25,103 @@ const BATCH: usize = 64 << 10;
 pub struct Logs {
     fast: LogFile,
     eve: LogFile,
-    zone: TimeZone,
+    format: eve::Format,
+    alerts_in_eve: bool,
 }
 
 impl Logs {
     /// Creates the folder and both files where they are missing, and appends otherwise.
-    pub fn open(folder: &Path) -> io::Result<Self> {
+    /// `port_names` is indexed by `AlertSource::Port`.
+    pub fn open(folder: &Path, settings: &Eve, port_names: Vec<String>) -> io::Result<Self> {
         fs::create_dir_all(folder).map_err(|error| naming("create the log folder", folder, error))?;
         Ok(Self {
             fast: LogFile::open(folder.join("fast.log"))?,
             eve: LogFile::open(folder.join("eve.json"))?,
-            zone: TimeZone::system(),
+            format: eve::Format { zone: TimeZone::system(), port_names, seed: settings.community_id_seed },
+            alerts_in_eve: settings.has(EveType::Alert),
         })
     }
 
-    /// `port_names` is indexed by `AlertSource::Port`.
-    pub fn write_alert(&mut self, alert: &Alert, port_names: &[String]) -> io::Result<()> {
-        fast::write(&mut self.fast.waiting, alert, &self.zone)?;
-        serde_json::to_writer(&mut self.eve.waiting, &eve::record(alert, port_names, &self.zone))?;
-        self.eve.waiting.push(b'\n');
-        if self.eve.waiting.len() >= BATCH { self.flush() } else { Ok(()) }
+    pub fn write_alert(&mut self, alert: &Alert) -> io::Result<()> {
+        let fast = self.fast.add(|line| fast::write(line, alert, &self.format.zone));
+        if self.alerts_in_eve { fast.and(self.eve.add(|line| self.format.alert(line, alert))) } else { fast }
+    }
+
+    pub fn write_event(&mut self, event: &Event) -> io::Result<()> {
+        self.eve.add(|line| self.format.event(line, event))
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
         self.fast.flush().and(self.eve.flush())
     }
+
+    pub fn reopen(&mut self) -> io::Result<()> {
+        self.fast.reopen().and(self.eve.reopen())
+    }
+
+    /// Lines that could not be written.
+    pub fn lost(&self) -> u64 {
+        self.fast.lost + self.eve.lost
+    }
 }
 
+/// A file of lines that is appended to in batches.
 #[derive(Debug)]
-struct LogFile {
+pub struct LogFile {
     path: PathBuf,
     file: File,
     waiting: Vec<u8>,
+    lost: u64,
+}
+
+fn append_to(path: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).open(path).map_err(|error| naming("open", path, error))
 }
 
 impl LogFile {
-    fn open(path: PathBuf) -> io::Result<Self> {
-        let file = File::options().append(true).create(true).open(&path);
-        Ok(Self { file: file.map_err(|error| naming("open", &path, error))?, path, waiting: Vec::new() })
+    pub fn open(path: PathBuf) -> io::Result<Self> {
+        Ok(Self { file: append_to(&path)?, path, waiting: Vec::new(), lost: 0 })
+    }
+
+    /// `write` appends one line, with its end.
+    pub fn add(&mut self, write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> io::Result<()> {
+        write(&mut self.waiting)?;
+        if self.waiting.len() >= BATCH { self.flush() } else { Ok(()) }
     }
 
     /// Lines that cannot be written are given up, so that a full disk does not fill memory too.
-    fn flush(&mut self) -> io::Result<()> {
-        let written = self.file.write_all(&self.waiting);
+    pub fn flush(&mut self) -> io::Result<()> {
+        let (mut written, mut outcome) = (0, Ok(()));
+        while written < self.waiting.len() && outcome.is_ok() {
+            match self.file.write(&self.waiting[written..]) {
+                Ok(0) => outcome = Err(ErrorKind::WriteZero.into()),
+                Ok(count) => written += count,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => outcome = Err(error),
+            }
+        }
+        if outcome.is_err() {
+            self.give_up_after(written);
+        }
         self.waiting.clear();
-        written.map_err(|error| naming("write", &self.path, error))
+        outcome.map_err(|error| naming("write", &self.path, error))
+    }
+
+    fn give_up_after(&mut self, written: usize) {
+        let (written, unwritten) = self.waiting.split_at(written);
+        self.lost += memchr::memchr_iter(b'\n', unwritten).count() as u64;
+        // Half a line would spoil the next one too. A pipe cannot take it back.
+        let torn = written.iter().rev().take_while(|&&byte| byte != b'\n').count() as u64;
+        if torn > 0 {
+            let _ = self.file.metadata().and_then(|file| self.file.set_len(file.len().saturating_sub(torn)));
+        }
+    }
+
+    /// Lets go of a file that has been rotated away. If no new one can be opened, the old one is kept.
+    pub fn reopen(&mut self) -> io::Result<()> {
+        let flushed = self.flush();
+        self.file = append_to(&self.path)?;
+        flushed
     }
 }
 

@@ -47,9 +47,9 @@ fn alert() -> Alert {
 fn appends_whole_lines_in_both_formats() {
     let folder = tempfile::tempdir().unwrap();
     for _ in 0..2 {
-        let mut logs = Logs::open(folder.path()).unwrap();
-        logs.zone = TimeZone::fixed(jiff::tz::offset(2));
-        logs.write_alert(&alert(), &["eth0".into()]).unwrap();
+        let mut logs = Logs::open(folder.path(), &Eve::default(), vec!["eth0".into()]).unwrap();
+        logs.format.zone = TimeZone::fixed(jiff::tz::offset(2));
+        logs.write_alert(&alert()).unwrap();
     }
     let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
     let line = "11/15/2023-00:13:20.000123  [Drop] [**] [1:7:2] two\\nlines [**] [Classification: (null)] \
@@ -76,6 +76,6 @@ fn protocols_have_their_names() {
 #[test]
 fn an_unusable_folder_is_named() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let error = Logs::open(file.path()).unwrap_err().to_string();
+    let error = Logs::open(file.path(), &Eve::default(), Vec::new()).unwrap_err().to_string();
     assert!(error.contains(file.path().to_str().unwrap()), "{error}");
 }

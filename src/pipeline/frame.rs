@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use crate::flow::Slot;
-use crate::model::{Alert, DropReason, Timestamp};
+use crate::model::{Alert, DropReason, Event, Timestamp};
 
 pub struct Frame<'a> {
     pub bytes: &'a mut [u8],
@@ -92,6 +92,7 @@ pub enum Request {
 pub struct Output {
     pub frames: Vec<Made>,
     pub alerts: Vec<Alert>,
+    pub events: Vec<Event>,
     pub requests: Vec<Request>,
     /// Fragments that were held, and whose packet never came together.
     pub fragments_given_up: u64,

@@ -69,7 +69,7 @@ pub fn replay(
     rules: Arc<RuleSet>,
 ) -> anyhow::Result<Totals> {
     let unwritable = || format!("cannot write the logs in {}", folder.display());
-    let mut logs = Logs::open(folder).with_context(unwritable)?;
+    let mut logs = Logs::open(folder, &config.eve, Vec::new()).with_context(unwritable)?;
     let mut pipeline = Pipeline::standalone(config, mode, rules).context("cannot make the flow table")?;
     let (mut totals, mut batch, mut now) = (Totals::default(), Batch::default(), Timestamp::default());
     let mut more = true;
@@ -93,8 +93,14 @@ pub fn replay(
         }
         for alert in pipeline.output().alerts.drain(..) {
             totals.alerts += 1;
-            logs.write_alert(&alert, &[]).with_context(unwritable)?;
+            logs.write_alert(&alert).with_context(unwritable)?;
         }
+        pipeline
+            .output()
+            .events
+            .drain(..)
+            .try_for_each(|event| logs.write_event(&event))
+            .with_context(unwritable)?;
     }
     logs.flush().with_context(unwritable)?;
     Ok(totals)

@@ -3,3 +3,4 @@
 mod demo;
 mod host;
 mod load;
+mod logs;

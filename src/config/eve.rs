@@ -1,0 +1,37 @@
+//! What goes into eve.json.
+
+use serde::Deserialize;
+use strum::IntoStaticStr;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Eve {
+    pub types: Vec<EveType>,
+    pub community_id_seed: u16,
+}
+
+impl Default for Eve {
+    /// The others cost time, and a protocol's records keep its flows from being offloaded.
+    fn default() -> Self {
+        Self { types: vec![EveType::Alert], community_id_seed: 0 }
+    }
+}
+
+impl Eve {
+    pub fn has(&self, kind: EveType) -> bool {
+        self.types.contains(&kind)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum EveType {
+    Alert,
+    Drop,
+    Flow,
+    Http,
+    Dns,
+    Tls,
+    Ssh,
+}

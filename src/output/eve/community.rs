@@ -1,0 +1,34 @@
+//! Version 1 of the Community ID (github.com/corelight/community-id-spec), by which tools match up a flow.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use sha1::{Digest, Sha1};
+
+use crate::model::Tuple;
+
+/// ICMP types that answer each other.
+const ICMP_PAIRS: &[[u8; 2]] = &[[8, 0], [13, 14], [15, 16], [10, 9], [17, 18]];
+const ICMPV6_PAIRS: &[[u8; 2]] = &[[128, 129], [130, 131], [133, 134], [135, 136], [139, 140], [144, 145]];
+
+/// `icmp` is the type and code.
+pub(super) fn id(tuple: &Tuple, icmp: Option<(u8, u8)>, seed: u16) -> String {
+    let (mut ports, mut is_two_way) = ([tuple.src_port, tuple.dst_port], true);
+    if let Some((kind, code)) = icmp {
+        let pair =
+            if tuple.ipv6 { ICMPV6_PAIRS } else { ICMP_PAIRS }.iter().find(|pair| pair.contains(&kind));
+        ports = [kind, pair.map_or(code, |[one, other]| one ^ other ^ kind)].map(u16::from);
+        is_two_way = pair.is_some();
+    }
+    let mut ends = [(tuple.src, ports[0]), (tuple.dst, ports[1])];
+    if is_two_way {
+        ends.sort();
+    }
+    let mut hash = Sha1::new_with_prefix(seed.to_be_bytes());
+    ends.iter().for_each(|(address, _)| hash.update(address.bytes(tuple.ipv6)));
+    hash.update([tuple.protocol, 0]);
+    if tuple.has_ports() || icmp.is_some() {
+        ends.iter().for_each(|(_, port)| hash.update(port.to_be_bytes()));
+    }
+    let mut id = String::from("1:");
+    BASE64_STANDARD.encode_string(hash.finalize(), &mut id);
+    id
+}
