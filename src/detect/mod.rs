@@ -1,8 +1,20 @@
 //! Rules: parsing, compiling, prefiltering and evaluation.
+//!
+//! `load` reads files, `parse` turns each line into a `rule`, and `compile` indexes them into a
+//! [`RuleSet`]. Each worker's [`Inspector`] asks those indexes for candidates and has `eval` decide them.
 
-mod api;
+mod compile;
+mod eval;
+mod inspect;
 pub mod literal;
+mod load;
+mod parse;
+mod regex;
+mod rule;
+mod shared;
 mod subject;
 
-pub use api::{Inspector, LoadError, LoadOptions, Loaded, Problem, RuleSet, Session, load};
+pub use compile::RuleSet;
+pub use inspect::{Inspector, Session};
+pub use load::{LoadError, LoadOptions, Loaded, Problem, load};
 pub use subject::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, Reject, Subject};

@@ -22,6 +22,8 @@ pub struct Subject<'a> {
     pub time: Timestamp,
     /// False if checksums are being checked and one is wrong.
     pub checksum_ok: bool,
+    /// It was put together from fragments.
+    pub rebuilt: bool,
     /// Absent for a fragment, and for a packet that no flow tracks.
     pub flow: Option<FlowContext>,
 }

@@ -55,11 +55,11 @@ impl Run<'_> {
     /// For fragments that cannot be held back: the one that completes a packet takes its verdict.
     pub(super) fn watch_fragment(&mut self, frame: &mut Frame, sorted: &Sorted, zone: u32) -> Outcome<()> {
         self.judge_alone(frame, sorted, None)?;
-        let Some((mut bytes, _)) = self.collect(frame, sorted, zone)? else { return Ok(()) };
+        let Some((mut bytes, fragmented)) = self.collect(frame, sorted, zone)? else { return Ok(()) };
         let Headers { network, tuple, vlans, .. } = sorted.headers;
         match Headers::decode_ip(&bytes, network, tuple.ipv6) {
             Ok(headers) if headers.fragment.is_none() => self.judge_nested(
-                &mut Frame::new(&mut bytes, frame.origin, frame.time),
+                &mut Frame::new(&mut bytes, Origin { fragmented: Some(fragmented), ..frame.origin }, frame.time),
                 Headers { vlans, ..headers },
                 zone,
             ),

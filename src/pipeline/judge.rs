@@ -89,6 +89,7 @@ impl<'a> Run<'a> {
             headers,
             time: frame.time,
             checksum_ok: seen.checksum_ok,
+            rebuilt: frame.origin.fragmented.is_some(),
             flow: flow.map(|(flow, related)| FlowContext {
                 summary: summary(flow.record, flow.found),
                 tcp: seen.tcp,

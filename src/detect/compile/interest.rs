@@ -1,0 +1,142 @@
+//! Works out what the rules can still want from a flow, so that nothing else is done for it.
+
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use strum::EnumCount;
+
+use super::{CLASSES, class_of, is_in_class};
+use crate::detect::rule::{Condition, Header, Kind, PayloadUse, ProtocolSet, Rule, Traits, Transports};
+use crate::model::Tuple;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount)]
+pub enum Need {
+    /// Every packet's headers.
+    Packets,
+    /// The same, once a flowbit is set.
+    MarkedPackets,
+    /// The packets before the flow is established.
+    Opening,
+    /// The packets up to where each direction's protocol is known.
+    Detection,
+    Payload,
+    Transactions,
+    /// Keeps no flow in inspection, but has TCP reassembled and the protocol found while it is there.
+    Reassembly,
+}
+
+/// For each need, the protocols of the flows that it applies to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Interest([ProtocolSet; Need::COUNT]);
+
+impl Interest {
+    pub fn of(rule: &Rule) -> Self {
+        let requires = |traits| rule.requires.intersects(traits);
+        let need = match rule.kind {
+            Kind::Addresses => return Self::default(),
+            Kind::Transaction => Need::Transactions,
+            Kind::Detection => Need::Detection,
+            _ if requires(Traits::SYN | Traits::NOT_ESTABLISHED) => Need::Opening,
+            _ if requires(Traits::PAYLOAD) => Need::Payload,
+            _ if requires(Traits::MARKED) => Need::MarkedPackets,
+            _ => Need::Packets,
+        };
+        let mut interest = Self::default();
+        interest.0[need as usize] = rule.protocols;
+        // Payload rules need the protocol too, to tell where encryption begins.
+        let tcp_payload = requires(Traits::PAYLOAD) && rule.transports.has(crate::model::protocol::TCP);
+        let asks = rule.conditions.iter().any(|condition| matches!(condition, Condition::Protocol { .. }));
+        if rule.protocols != ProtocolSet::ANY || asks {
+            interest.0[Need::Reassembly as usize] = ProtocolSet::ANY;
+        } else if tcp_payload || rule.reads == PayloadUse::StreamOnly {
+            interest.0[Need::Reassembly as usize] = ProtocolSet::UNKNOWN;
+        }
+        interest
+    }
+
+    #[inline]
+    pub fn has(&self, need: Need, protocols: ProtocolSet) -> bool {
+        self.0[need as usize].meets(protocols)
+    }
+
+    /// Whether a flow of this transport needs its streams and its protocol.
+    #[inline]
+    pub fn goes_deep(&self, tcp: bool) -> bool {
+        self.has(Need::Reassembly, if tcp { ProtocolSet::ANY } else { ProtocolSet::FAILED })
+    }
+
+    fn with(self, other: &Self) -> Self {
+        Self(std::array::from_fn(|need| self.0[need] | other.0[need]))
+    }
+}
+
+/// The rules that share a header and transports.
+struct Entry {
+    interest: Interest,
+    /// This entry's interest and that of all after it.
+    remaining: Interest,
+    header: Arc<Header>,
+    transports: Transports,
+    family: Traits,
+}
+
+pub struct InterestIndex([Vec<Entry>; CLASSES]);
+
+impl InterestIndex {
+    pub fn new(rules: &[Rule]) -> Self {
+        Self(std::array::from_fn(|class| {
+            let (mut entries, mut places) = (Vec::<Entry>::new(), AHashMap::new());
+            for rule in rules.iter().filter(|rule| rule.kind != Kind::Addresses && is_in_class(rule, class)) {
+                let family = rule.requires & (Traits::IPV4 | Traits::IPV6);
+                let place = *places.entry((Arc::as_ptr(&rule.header), rule.transports, family)).or_insert_with(|| {
+                    let (interest, remaining) = Default::default();
+                    let header = rule.header.clone();
+                    entries.push(Entry { interest, remaining, header, transports: rule.transports, family });
+                    entries.len() - 1
+                });
+                entries[place].interest = entries[place].interest.with(&Interest::of(rule));
+            }
+            // Broad headers go first, and the narrow ones then seldom have anything to add.
+            entries.sort_by_cached_key(|Entry { header, .. }| {
+                let ports = [&header.source_ports, &header.destination_ports].map(|ports| ports.families[0].count());
+                std::cmp::Reverse((ports[0].min(ports[1]), header.sources.any, header.destinations.any))
+            });
+            let mut universal = Interest::default();
+            entries.retain(|entry| {
+                let adds = universal.with(&entry.interest) != universal;
+                let Header { sources, source_ports, destinations, destination_ports, .. } = &*entry.header;
+                let everyone = [sources, source_ports, destinations, destination_ports].iter().all(|group| group.any);
+                if everyone && entry.family.is_empty() && (class < 2 || entry.transports == Transports::ANY) {
+                    universal = universal.with(&entry.interest);
+                }
+                adds
+            });
+            entries.iter_mut().rev().fold(Interest::default(), |later, entry| {
+                entry.remaining = later.with(&entry.interest);
+                entry.remaining
+            });
+            entries
+        }))
+    }
+
+    /// Holds for both directions.
+    pub fn of_flow(&self, tuple: &Tuple) -> Interest {
+        let (reverse, has_ports) = (tuple.reverse(), tuple.has_ports());
+        let family = if tuple.ipv6 { Traits::IPV6 } else { Traits::IPV4 };
+        let mut interest = Interest::default();
+        for entry in &self.0[class_of(tuple.protocol)] {
+            if interest.with(&entry.remaining) == interest {
+                break;
+            }
+            let wider = interest.with(&entry.interest);
+            if wider != interest
+                && entry.transports.has(tuple.protocol)
+                && family.contains(entry.family)
+                && (entry.header.matches(tuple, has_ports) || entry.header.matches(&reverse, has_ports))
+            {
+                interest = wider;
+            }
+        }
+        interest
+    }
+}

@@ -1,0 +1,167 @@
+//! Orders the rules and builds the indexes that find the few worth trying.
+
+mod addresses;
+mod interest;
+mod order;
+mod packets;
+mod scanner;
+mod transactions;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use addresses::AddressIndex;
+use anyhow::Context;
+use interest::InterestIndex;
+pub use interest::{Interest, Need};
+use packets::PacketIndex;
+pub use scanner::{Candidates, Scanner};
+use transactions::TransactionIndex;
+
+use super::rule::{Kind, Rule};
+use super::shared::{Dataset, Shared};
+use crate::app::{Needs, ProtocolId};
+use crate::config::Stream;
+use crate::flow::stream::Limits;
+use crate::model::{Direction, protocol};
+
+/// A rule's place in the order of evaluation.
+pub type RuleId = u32;
+
+/// Rules are indexed apart for TCP, for UDP, and for all other IP protocols.
+const CLASSES: usize = 3;
+
+#[inline]
+fn class_of(transport: u8) -> usize {
+    match transport {
+        protocol::TCP => 0,
+        protocol::UDP => 1,
+        _ => 2,
+    }
+}
+
+fn is_in_class(rule: &Rule, class: usize) -> bool {
+    let [tcp, udp] = [protocol::TCP, protocol::UDP].map(|number| rule.transports.has(number));
+    [tcp, udp, rule.transports.len() > u32::from(tcp) + u32::from(udp)][class]
+}
+
+/// What loading found besides the rules.
+#[derive(Default)]
+pub struct Extras {
+    /// Of flowbits, xbits and variables.
+    pub names: Vec<Box<str>>,
+    pub datasets: Vec<Arc<Dataset>>,
+    pub skipped: usize,
+    pub fingerprint: u64,
+}
+
+/// Loaded rules, shared by all workers.
+pub struct RuleSet {
+    pub(super) rules: Vec<Rule>,
+    pub(super) addresses: AddressIndex,
+    pub(super) interests: InterestIndex,
+    /// By class and direction.
+    packets: [[PacketIndex; 2]; CLASSES],
+    /// By protocol and direction.
+    transactions: Vec<[TransactionIndex; 2]>,
+    pub(super) needs: Needs,
+    pub(super) stream: Stream,
+    pub(super) limits: Limits,
+    pub(super) shared: Shared,
+    pub(super) extras: Extras,
+    /// Tells this set's sessions from those of the sets before it.
+    pub(super) generation: u32,
+    /// Sorted.
+    dropping: Vec<u32>,
+}
+
+impl RuleSet {
+    pub(super) fn new(mut rules: Vec<Rule>, stream: &Stream, extras: Extras) -> Self {
+        static GENERATIONS: AtomicU32 = AtomicU32::new(0);
+        order::sort(&mut rules);
+        rules.shrink_to_fit();
+        let numbered = || (0..).zip(&rules);
+        let packets = |class, direction| {
+            let wanted = |(_, rule): &(_, &Rule)| is_in_class(rule, class) && rule.runs(direction);
+            PacketIndex::new(numbered().filter(wanted))
+        };
+        let mut needs = Needs::default();
+        let transactions = ProtocolId::all().map(|protocol| {
+            let rules = || numbered().filter(|(_, rule)| rule.kind == Kind::Transaction);
+            Direction::BOTH.map(|direction| TransactionIndex::new(rules(), protocol, direction, &mut needs))
+        });
+        let transactions = transactions.collect();
+        let mut dropping: Vec<_> = rules.iter().filter(|rule| rule.may_block()).map(|rule| rule.signature.sid).collect();
+        dropping.sort_unstable();
+        Self {
+            addresses: AddressIndex::new(numbered().filter(|(_, rule)| rule.kind == Kind::Addresses)),
+            interests: InterestIndex::new(&rules),
+            packets: std::array::from_fn(|class| Direction::BOTH.map(|direction| packets(class, direction))),
+            transactions,
+            needs,
+            stream: stream.clone(),
+            limits: Limits::new(&stream.reassembly),
+            shared: Shared::default(),
+            extras,
+            generation: GENERATIONS.fetch_add(1, Relaxed),
+            dropping,
+            rules,
+        }
+    }
+
+    #[inline]
+    pub(super) fn rule(&self, id: RuleId) -> &Rule {
+        &self.rules[id as usize]
+    }
+
+    #[inline]
+    pub(super) fn for_packets(&self, transport: u8, direction: Direction) -> &PacketIndex {
+        &self.packets[class_of(transport)][direction.index()]
+    }
+
+    #[inline]
+    pub(super) fn for_transactions(&self, protocol: ProtocolId, direction: Direction) -> &TransactionIndex {
+        &self.transactions[protocol.index()][direction.index()]
+    }
+
+    pub fn len(&self) -> usize {
+        self.rules.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rules.is_empty()
+    }
+
+    /// How many rules could not be honoured.
+    pub fn skipped(&self) -> usize {
+        self.extras.skipped
+    }
+
+    /// Equal for sets loaded from the same rules, variables and stream settings, in any process.
+    pub fn fingerprint(&self) -> u64 {
+        self.extras.fingerprint
+    }
+
+    /// Whether a loaded rule with this sid can drop a flow.
+    pub fn drops(&self, sid: u32) -> bool {
+        self.dropping.binary_search(&sid).is_ok()
+    }
+
+    /// How often each of the limits on inspection was reached.
+    pub fn counters(&self) -> Vec<(&'static str, u64)> {
+        self.shared.overruns().collect()
+    }
+
+    /// Writes the datasets that have a `save` or `state` file, each whole or not at all.
+    pub fn save_datasets(&self) -> anyhow::Result<()> {
+        for dataset in &self.extras.datasets {
+            let Some(path) = &dataset.save_to else { continue };
+            let mut draft = path.clone().into_os_string();
+            draft.push(".new");
+            std::fs::write(&draft, dataset.to_text())
+                .and_then(|()| std::fs::rename(&draft, path))
+                .with_context(|| format!("cannot save the dataset {}", path.display()))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! The index of the rules that read one direction of one protocol's transactions.
+
+use std::sync::Arc;
+
+use super::{RuleId, Scanner};
+use crate::app::{FieldId, FieldSet, Kind, Needs, ProtocolId};
+use crate::detect::rule::{Absent, Check, Inspection, ProtocolSet, Rule, Source, Transform};
+use crate::model::Direction;
+
+/// A field as some rules' transforms leave it, and the rules that a new value of it brings up.
+#[derive(Debug)]
+pub struct View {
+    pub field: FieldId,
+    pub transforms: Arc<[Transform]>,
+    pub scanner: Scanner,
+    pub keyless: Vec<RuleId>,
+}
+
+#[derive(Debug, Default)]
+pub struct TransactionIndex {
+    pub views: Vec<View>,
+    /// The fields of all the views.
+    pub fields: FieldSet,
+    /// Rules that can match where no field has a value.
+    pub unprompted: Vec<RuleId>,
+}
+
+impl TransactionIndex {
+    pub fn new<'a>(
+        rules: impl Iterator<Item = (RuleId, &'a Rule)>,
+        protocol: ProtocolId,
+        direction: Direction,
+        needs: &mut Needs,
+    ) -> Self {
+        let mut index = Self::default();
+        let mut keyed = Vec::<Vec<_>>::new();
+        for (id, rule) in rules.filter(|(_, rule)| rule.applies_to(protocol, direction)) {
+            let field = |inspection: &Inspection| inspection.keyword()?.field(protocol);
+            for inspection in &rule.inspections {
+                if let Some((field, _)) = field(inspection) {
+                    needs.read(protocol, field, inspection.side.unwrap_or(direction));
+                }
+            }
+            if rule.key_inspection().is_some_and(|inspection| inspection.source == Source::Payload) {
+                continue;
+            }
+            let prompts = |inspection: &&Inspection| {
+                inspection.keyword().is_some()
+                    && inspection.absent == Absent::Fails
+                    && inspection.side.is_none_or(|side| side == direction)
+            };
+            let prompt = rule.key_inspection().or_else(|| rule.inspections.iter().find(prompts));
+            let Some((inspection, (field, description))) = prompt.and_then(|prompt| Some((prompt, field(prompt)?)))
+            else {
+                index.unprompted.push(id);
+                continue;
+            };
+            let transforms = if rule.key.is_some() { inspection.transforms.clone() } else { Arc::default() };
+            let known = index.views.iter().position(|view| view.field == field && view.transforms == transforms);
+            let view = known.unwrap_or_else(|| {
+                index.views.push(View { field, transforms, scanner: Scanner::default(), keyless: Vec::new() });
+                keyed.push(Vec::new());
+                keyed.len() - 1
+            });
+            index.fields |= 1 << field;
+            match (rule.key, description.kind) {
+                (None, _) => index.views[view].keyless.push(id),
+                (_, Kind::Body | Kind::Frame) => keyed[view].push((id, rule, (0, u64::MAX))),
+                _ => keyed[view].push((id, rule, lengths(inspection))),
+            }
+        }
+        index.views.iter_mut().zip(keyed).for_each(|(view, rules)| view.scanner = Scanner::new(rules));
+        index
+    }
+}
+
+impl Rule {
+    /// Whether the protocol has, in this direction, all the fields that the rule reads.
+    pub fn applies_to(&self, protocol: ProtocolId, direction: Direction) -> bool {
+        let exists = |inspection: &Inspection| {
+            inspection.keyword().is_none_or(|keyword| keyword.exists(protocol, inspection.side.unwrap_or(direction)))
+        };
+        self.protocols.meets(ProtocolSet::only(protocol)) && self.runs(direction) && self.inspections.iter().all(exists)
+    }
+}
+
+fn lengths(inspection: &Inspection) -> (u64, u64) {
+    let size = |check: &Check| if let Check::Size(size) = check { Some(size.bounds()) } else { None };
+    inspection.checks().iter().find_map(size).unwrap_or((0, u64::MAX))
+}

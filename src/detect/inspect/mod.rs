@@ -1,0 +1,287 @@
+//! Judges each packet of a flow: reassembles, parses, tries the rules and gives the verdict.
+
+mod details;
+mod payload;
+mod session;
+mod streams;
+mod transactions;
+mod verdict;
+
+use std::sync::Arc;
+
+pub use session::Session;
+use session::{Known, State};
+use verdict::Match;
+
+use super::compile::{Candidates, Interest, Need, RuleId};
+use super::eval::{Evaluator, Packet, Scene};
+use super::rule::{Name, Traits};
+use super::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, RuleSet, Subject};
+use crate::app::Phase;
+use crate::flow::tcp;
+use crate::model::{Alert, Direction, DropReason, FlowSummary, Timestamp, Tuple, protocol};
+use crate::wire::Headers;
+use crate::wire::tcp::{ACK, FIN, RST, SYN};
+
+const ESP: u8 = 50;
+
+/// One worker's means to inspect.
+pub struct Inspector {
+    rules: Arc<RuleSet>,
+    mode: Mode,
+    work: Work,
+}
+
+/// What is gathered while one packet is judged, kept so that no packet allocates.
+#[derive(Default)]
+struct Work {
+    evaluator: Evaluator,
+    candidates: Candidates,
+    /// Rules on transactions whose key is in the payload.
+    prompted: Vec<RuleId>,
+    matches: Vec<Match>,
+    packet_texts: Vec<(Name, Box<[u8]>)>,
+    /// Places in the frame, and what `replace` writes there.
+    replacements: Vec<(usize, Arc<[u8]>)>,
+    /// Why the packet cannot be let through, whatever the rules say.
+    refusal: Option<DropReason>,
+    /// A drop or reject rule matched the payload, or could not be decided.
+    payload_blocked: bool,
+    attempts: Vec<transactions::Attempt>,
+}
+
+/// The trying of rules on one packet.
+struct Trial<'a> {
+    rules: &'a RuleSet,
+    scene: Scene<'a>,
+    evaluator: &'a mut Evaluator,
+    candidates: &'a mut Candidates,
+    prompted: &'a mut Vec<RuleId>,
+    matches: &'a mut Vec<Match>,
+    replacements: &'a mut Vec<(usize, Arc<[u8]>)>,
+    refusal: &'a mut Option<DropReason>,
+    attempts: &'a mut Vec<transactions::Attempt>,
+}
+
+impl Work {
+    #[inline]
+    fn trial<'a>(
+        &'a mut self,
+        rules: &'a RuleSet,
+        packet: &'a Packet<'a>,
+        memory: &'a mut Option<Box<super::eval::Memory>>,
+    ) -> Trial<'a> {
+        let Self { evaluator, candidates, prompted, matches, packet_texts, replacements, refusal, attempts, .. } =
+            self;
+        let scene = Scene { packet, memory, packet_texts, shared: &rules.shared, transaction: None };
+        Trial { rules, scene, evaluator, candidates, prompted, matches, replacements, refusal, attempts }
+    }
+}
+
+/// The packet as it is before anything is known of its flow.
+#[inline]
+fn bare_packet<'a>(frame: &'a [u8], headers: &'a Headers, time: Timestamp, rebuilt: bool) -> Packet<'a> {
+    let tuple = &headers.tuple;
+    let payload = match tuple.protocol {
+        _ if headers.fragment.is_some() => &[],
+        ESP => headers.payload(frame).get(8..).unwrap_or_default(),
+        _ if tuple.has_ports() || tuple.is_icmp() => headers.payload(frame),
+        _ => &[],
+    };
+    let mut traits = Traits::REAL | if tuple.ipv6 { Traits::IPV6 } else { Traits::IPV4 };
+    traits |= if rebuilt { Traits::REBUILT } else { Traits::NOT_REBUILT };
+    traits.set(Traits::PAYLOAD, !payload.is_empty());
+    traits.set(Traits::SYN, headers.tcp(frame).is_some_and(|segment| segment.has(SYN)));
+    Packet {
+        frame,
+        headers,
+        payload,
+        time,
+        traits,
+        direction: Direction::ToServer,
+        flow: None,
+        protocols: Default::default(),
+        stream_sizes: None,
+    }
+}
+
+/// Adds what is known of the packet's flow. `phase` is the flow's before this packet.
+#[inline]
+fn in_flow<'a>(mut packet: Packet<'a>, flow: &'a FlowSummary, known: &Known, phase: Phase) -> Packet<'a> {
+    packet.direction = known.orient(flow.direction);
+    packet.traits |= Traits::FLOW | Traits::going(packet.direction);
+    (packet.flow, packet.protocols) = (Some(flow), known.protocols);
+    if known.reversed {
+        packet.stream_sizes.iter_mut().for_each(|sizes| sizes.reverse());
+    }
+    if phase == Phase::Encrypted {
+        packet.payload = &[];
+        packet.traits -= Traits::PAYLOAD;
+    }
+    packet
+}
+
+impl Inspector {
+    pub fn new(rules: Arc<RuleSet>, mode: Mode) -> Self {
+        Self { rules, mode, work: Work::default() }
+    }
+
+    /// Appends the packet's alerts. A session from another rule set starts afresh, as after a gap.
+    #[inline]
+    pub fn inspect(&mut self, mut subject: Subject, session: &mut Session, alerts: &mut Vec<Alert>) -> Judgement {
+        let tuple = &subject.headers.tuple;
+        let has_flows = tuple.has_ports() || tuple.is_icmp() || tuple.protocol == ESP || self.mode.live;
+        let mut judgement = match subject.flow.filter(|_| has_flows) {
+            Some(flow) if !flow.related => self.inspect_in_flow(&mut subject, &flow, session, alerts),
+            flow => self.inspect_alone(&subject, flow.as_ref(), session, alerts),
+        };
+        if let Some(reason) = self.work.refusal.take()
+            && self.mode.blocking
+            && judgement.packet == PacketVerdict::Accept
+        {
+            judgement.packet = PacketVerdict::Drop(reason);
+        }
+        if !self.work.replacements.is_empty() {
+            self.replace(&mut subject);
+        }
+        self.work.packet_texts.clear();
+        judgement
+    }
+
+    /// Judges a packet that has no flow, or is an ICMP error about one.
+    fn inspect_alone(
+        &mut self,
+        subject: &Subject,
+        related: Option<&FlowContext>,
+        session: &mut Session,
+        alerts: &mut Vec<Alert>,
+    ) -> Judgement {
+        let mut packet = bare_packet(subject.frame, subject.headers, subject.time, subject.rebuilt);
+        let state = session.0.as_deref_mut().filter(|state| state.generation == self.rules.generation);
+        let mut no_memory = None;
+        let memory = match related.zip(state) {
+            Some((flow, state)) => {
+                packet = in_flow(packet, &flow.summary, &state.known, Phase::Open);
+                packet.protocols = Default::default();
+                packet.traits |= if state.established { Traits::ESTABLISHED } else { Traits::NOT_ESTABLISHED };
+                &mut state.memory
+            }
+            None => {
+                packet.traits |= Traits::TO_SERVER;
+                &mut no_memory
+            }
+        };
+        self.work.trial(&self.rules, &packet, memory).try_packet(None, true);
+        let judgement = self.conclude(&packet, memory, alerts);
+        if packet.flow.is_some() { judgement } else { Judgement { flow: FlowVerdict::Inspect, ..judgement } }
+    }
+
+    #[inline]
+    fn inspect_in_flow(
+        &mut self,
+        subject: &mut Subject,
+        flow: &FlowContext,
+        session: &mut Session,
+        alerts: &mut Vec<Alert>,
+    ) -> Judgement {
+        let (tuple, direction) = (&subject.headers.tuple, flow.summary.direction);
+        let state = match &mut session.0 {
+            Some(state) if state.generation == self.rules.generation => state,
+            slot => slot.insert(State::new(&self.rules, tuple, direction)),
+        };
+        let established = match flow.tcp {
+            Some(step) => match self.follow(subject, state, direction, step) {
+                Some(established) => established,
+                None => {
+                    let packet = PacketVerdict::Drop(DropReason::InvalidSegment);
+                    return Judgement { packet, flow: FlowVerdict::Drop { sid: 0 } };
+                }
+            },
+            None => {
+                state.established = flow.summary.packets.iter().all(|&count| count > 0);
+                state.established
+            }
+        };
+        let standing = if established { Traits::ESTABLISHED } else { Traits::NOT_ESTABLISHED };
+        let first = std::mem::take(&mut state.awaits_first[direction.index()]);
+        let deep = match tuple.protocol {
+            protocol::TCP => state.connected && state.interest.goes_deep(true),
+            protocol::UDP => state.interest.goes_deep(false),
+            _ => false,
+        };
+        let mut judgement = if deep && self.deepen(subject, flow, state) {
+            self.inspect_deeply(subject, flow, state, standing, first, alerts)
+        } else {
+            let mut packet = bare_packet(subject.frame, subject.headers, subject.time, subject.rebuilt);
+            packet.stream_sizes = state.stream_sizes();
+            packet = in_flow(packet, &flow.summary, &state.known, state.known.phase);
+            packet.traits |= standing;
+            self.work.trial(&self.rules, &packet, &mut state.memory).try_packet(None, first);
+            self.conclude(&packet, &mut state.memory, alerts)
+        };
+        if judgement.flow == FlowVerdict::Inspect && state.first_need().is_none() && state.awaits_first == [false; 2] {
+            judgement.flow = FlowVerdict::Exhausted;
+        }
+        judgement
+    }
+
+    /// Follows a TCP connection, and says whether the segment counts as established. `None` if the flow
+    /// is refused, as Suricata inline does with one that it may not pick up.
+    #[inline]
+    fn follow(&self, subject: &Subject, state: &mut State, direction: Direction, step: tcp::Step) -> Option<bool> {
+        let Some(segment) = subject.headers.tcp(subject.frame) else { return Some(false) };
+        state.connected = !step.midstream || self.mode.live || self.rules.stream.midstream;
+        if !state.connected {
+            let refused = self.mode.blocking && segment.has(ACK | FIN) && !segment.has(RST) && subject.checksum_ok;
+            return (!refused).then_some(false);
+        }
+        if step.fits {
+            state.count(direction, &segment);
+        }
+        state.established = step.after >= tcp::State::Established;
+        // Data that comes with the handshake must not slip past the rules for established flows.
+        let carries_data = step.fits && !segment.payload().is_empty() && (state.established || segment.has(SYN));
+        Some(step.before >= tcp::State::Established || carries_data)
+    }
+
+    /// Inspects what the flow still holds back. `tuple` is in the direction of the server.
+    pub fn finish(
+        &mut self,
+        session: &mut Session,
+        tuple: &Tuple,
+        flow: &FlowSummary,
+        now: Timestamp,
+        alerts: &mut Vec<Alert>,
+    ) {
+        if let Some(mut state) = session.0.take().filter(|state| state.generation == self.rules.generation) {
+            self.drain(&mut state, tuple, flow, now, alerts);
+        }
+        self.work.refusal = None;
+        self.work.packet_texts.clear();
+    }
+
+    /// In words, with a rule as an example.
+    pub fn why_inspected(&self, session: &Session, tuple: &Tuple) -> String {
+        let Some(state) = session.0.as_ref().filter(|state| state.generation == self.rules.generation) else {
+            return "the rules have not seen a packet of it yet".into();
+        };
+        let Some(need) = state.first_need() else {
+            return "address rules wait for the first packet in the other direction".into();
+        };
+        let what = match need {
+            Need::Payload | Need::Reassembly => "its payload",
+            Need::Transactions => "its application protocol",
+            Need::Packets => "every packet's headers",
+            Need::MarkedPackets => "its packets' headers once a flowbit is set",
+            Need::Opening => "its packets until it is established",
+            Need::Detection => "which protocol it speaks",
+        };
+        let protocols = state.possible_protocols();
+        let example = self.rules.rules.iter().find(|rule| {
+            rule.transports.has(tuple.protocol)
+                && Interest::of(rule).has(need, protocols)
+                && [*tuple, tuple.reverse()].iter().any(|tuple| rule.header.matches(tuple, tuple.has_ports()))
+        });
+        format!("rules such as sid {} read {what}", example.map_or(0, |rule| rule.signature.sid))
+    }
+}

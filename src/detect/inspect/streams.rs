@@ -1,0 +1,188 @@
+//! Takes a packet through reassembly and its flow's parser, and tries the rules on what comes out.
+
+use super::payload::StreamView;
+use super::session::{Deep, Known, State};
+use super::{Inspector, bare_packet, in_flow};
+use crate::app::{App, Detection, Phase};
+use crate::detect::compile::Need;
+use crate::detect::eval::Packet;
+use crate::detect::rule::Traits;
+use crate::detect::shared::Overrun;
+use crate::detect::{FlowContext, FlowVerdict, Judgement, PacketVerdict, Subject};
+use crate::flow::stream::Admission;
+use crate::flow::tcp;
+use crate::model::{Alert, Direction, DropReason, FlowSummary, Timestamp, Tuple};
+use crate::wire::Headers;
+use crate::wire::tcp::{ACK, SYN};
+
+/// The stand-in for a packet, where data is judged without one.
+fn without_wire(packet: Packet) -> Packet {
+    let traits = packet.traits - Traits::REAL - Traits::PAYLOAD - Traits::SYN;
+    Packet { frame: &[], payload: &[], traits, ..packet }
+}
+
+impl Inspector {
+    /// Makes sure that the flow has its deep state, unless this packet does not need it.
+    #[inline]
+    pub(super) fn deepen(&self, subject: &Subject, flow: &FlowContext, state: &mut State) -> bool {
+        if state.deep.is_some() {
+            return true;
+        }
+        // An unanswered SYN costs no memory. The answer tells where the stream starts.
+        let bare_syn = subject.headers.tcp(subject.frame).is_some_and(|segment| {
+            segment.flags() & (SYN | ACK) == SYN && segment.payload().is_empty() && flow.summary.packets[1] == 0
+        });
+        if bare_syn || state.known.phase != Phase::Open {
+            return false;
+        }
+        let mut app = App::new(&subject.headers.tuple, flow.summary.direction);
+        if flow.tcp.is_some_and(|step| step.midstream || step.before >= tcp::State::Established) {
+            app.picked_up();
+        }
+        state.deep = Some(Box::new(Deep { app, ..Deep::default() }));
+        true
+    }
+
+    pub(super) fn inspect_deeply(
+        &mut self,
+        subject: &mut Subject,
+        flow: &FlowContext,
+        state: &mut State,
+        standing: Traits,
+        first: bool,
+        alerts: &mut Vec<Alert>,
+    ) -> Judgement {
+        let direction = flow.summary.direction;
+        let admission = flow.tcp.zip(state.deep.as_mut()).map(|(step, deep)| {
+            deep.streams.admit(direction, subject.frame, subject.headers, step, &self.rules.limits)
+        });
+        let mut packet = bare_packet(subject.frame, subject.headers, subject.time, subject.rebuilt);
+        packet.traits |= standing;
+        packet.stream_sizes = state.stream_sizes();
+        self.work.refusal = match admission {
+            Some(Admission::Refused) => Some(DropReason::Rule),
+            Some(Admission::OverLimit) => {
+                self.rules.shared.count(Overrun::StreamMemory, 1);
+                Some(DropReason::InspectionLimit)
+            }
+            Some(Admission::Unassembled) if !subject.checksum_ok => Some(DropReason::BadChecksum),
+            Some(Admission::Unassembled) if flow.tcp.is_some_and(|step| !step.fits) => Some(DropReason::InvalidSegment),
+            _ => None,
+        };
+        let affordable = self.advance(packet, &flow.summary, state, admission, first, false);
+        let packet = in_flow(packet, &flow.summary, &state.known, Phase::Open);
+        let mut judgement = self.conclude(&packet, &mut state.memory, alerts);
+        let payload_blocked = std::mem::take(&mut self.work.payload_blocked) || self.work.refusal.is_some();
+        let Some(deep) = &mut state.deep else { return judgement };
+        if !affordable && self.mode.blocking {
+            let packet = PacketVerdict::Drop(DropReason::InspectionLimit);
+            return Judgement { packet, flow: FlowVerdict::Drop { sid: 0 } };
+        }
+        // Its bytes count as seen, so a retransmission that is cut differently would get them through.
+        if payload_blocked && self.mode.blocking && matches!(admission, Some(Admission::InOrder | Admission::Held)) {
+            deep.streams.refuse(direction);
+        }
+        if self.rules.stream.bypass
+            && judgement.flow == FlowVerdict::Inspect
+            && deep.streams.reached_depth(direction, &self.rules.limits)
+        {
+            judgement.flow = FlowVerdict::Exhausted;
+        }
+        let reads_stream = admission.is_some() && state.has(Need::Payload);
+        if state.known.phase != Phase::Open
+            && !reads_stream
+            && !state.has_unread_transactions()
+            && (state.known.phase == Phase::Encrypted || !state.known.protocols.directions.contains(&Detection::Pending))
+        {
+            state.deep = None;
+        }
+        judgement
+    }
+
+    /// Parses the direction's new data and tries the rules. False if the parser ran out of memory.
+    fn advance(
+        &mut self,
+        bare: Packet,
+        flow: &FlowSummary,
+        state: &mut State,
+        admission: Option<Admission>,
+        first: bool,
+        ending: bool,
+    ) -> bool {
+        let (rules, work, direction) = (&*self.rules, &mut self.work, flow.direction);
+        let State { deep: Some(deep), known, memory, .. } = state else { return true };
+        let Deep { streams, app, progress, closed } = &mut **deep;
+        let (mut bare, mut affordable, mut tried) = (bare, true, ending);
+        loop {
+            let chunk = admission.and_then(|_| streams.next_chunk(direction, &rules.limits));
+            if tried && chunk.is_none() {
+                break;
+            }
+            let (phase, detection) = (known.phase, app.detection_in(direction));
+            if let Some(chunk) = chunk.filter(|chunk| chunk.gap > 0) {
+                app.gap(direction, chunk.gap);
+            }
+            let bytes = chunk.map_or(if admission.is_some() { &[] } else { bare.payload }, |chunk| chunk.new_bytes());
+            if !bytes.is_empty() {
+                affordable &= app.feed(direction, bytes, &rules.needs, &rules.limits);
+                *known = Known::of(app);
+            }
+            let mut packet = in_flow(bare, flow, known, phase);
+            let detected = app.detection_in(direction);
+            packet.traits.set(Traits::DETECTED, detected != detection && detected != Detection::Pending);
+            let mut stream = chunk.filter(|_| phase != Phase::Encrypted).map(|chunk| StreamView {
+                chunk,
+                has_packet: admission == Some(Admission::InOrder),
+                watches: &mut progress.watches[packet.direction.index()],
+            });
+            let mut trial = work.trial(rules, &packet, memory);
+            trial.try_packet(stream.as_mut(), first && !tried);
+            trial.try_transactions(app, stream.as_ref(), &mut progress.pending);
+            app.settle(direction);
+            (bare, tried) = (without_wire(bare), true);
+        }
+        let at_depth = admission.is_some() && streams.reached_depth(direction, &rules.limits);
+        if ending || !closed[direction.index()] && (at_depth || streams.has_ended(direction)) {
+            if !std::mem::replace(&mut closed[direction.index()], true) {
+                app.close(direction);
+                if at_depth {
+                    rules.shared.count(Overrun::StreamDepth, 1);
+                }
+            }
+            *known = Known::of(app);
+            let packet = in_flow(bare, flow, known, known.phase);
+            work.trial(rules, &packet, memory).try_transactions(app, None, &mut progress.pending);
+            app.settle(direction);
+        }
+        match app.take_limits_hit() {
+            0 => {}
+            times => rules.shared.count(Overrun::Parser, times.into()),
+        }
+        affordable
+    }
+
+    /// Judges what a flow that has ended still holds.
+    pub(super) fn drain(
+        &mut self,
+        state: &mut State,
+        tuple: &Tuple,
+        flow: &FlowSummary,
+        now: Timestamp,
+        alerts: &mut Vec<Alert>,
+    ) {
+        let Some(deep) = &mut state.deep else { return };
+        deep.streams.flush();
+        let admission = state.connected.then_some(Admission::Empty);
+        // Closing the server's direction can complete a request.
+        for direction in [Direction::ToServer, Direction::ToClient, Direction::ToServer] {
+            let tuple = if direction == Direction::ToServer { *tuple } else { tuple.reverse() };
+            let (headers, flow) = (Headers { tuple, ..Headers::default() }, FlowSummary { direction, ..*flow });
+            let mut packet = without_wire(bare_packet(&[], &headers, now, false));
+            packet.traits |= if state.established { Traits::ESTABLISHED } else { Traits::NOT_ESTABLISHED };
+            packet.stream_sizes = state.stream_sizes();
+            self.advance(packet, &flow, state, admission, false, true);
+            self.conclude(&in_flow(packet, &flow, &state.known, Phase::Open), &mut state.memory, alerts);
+        }
+        self.work.payload_blocked = false;
+    }
+}

@@ -1,0 +1,236 @@
+//! Tries the rules that read transactions.
+//!
+//! A rule comes up when its key appears in a field. If it needs a field that has not arrived, it is kept as
+//! an attempt until that side of the transaction is complete.
+
+use std::mem;
+
+use smallvec::SmallVec;
+
+use super::Trial;
+use super::payload::{Found, StreamView};
+use crate::app::{App, COMPLETE, Field, FieldId, Kind, Transaction, Value};
+use crate::detect::compile::RuleId;
+use crate::detect::eval::Resume;
+use crate::detect::rule::{Absent, Among, Check, DatasetUse, Demand, Inspection, MAGIC_BYTES, Source, Traits, Transform};
+use crate::model::{Direction, protocol};
+
+/// The attempts on one side of one transaction, sorted by rule.
+pub struct Pending {
+    transaction: u64,
+    direction: Direction,
+    attempts: Vec<Attempt>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attempt {
+    rule: RuleId,
+    /// The rule has matched, and will not again.
+    spent: bool,
+    /// One bit for each inspection that has passed.
+    passed: u32,
+    /// Earlier files have had their alert.
+    first_file: u16,
+    /// The inspection and value that `resume` belongs to. Its earlier values have failed.
+    place: (u8, u32),
+    resume: Resume,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Standing {
+    Passed,
+    Failed,
+    Waiting,
+}
+
+impl Trial<'_> {
+    #[inline]
+    pub(super) fn try_transactions(&mut self, app: &App, stream: Option<&StreamView>, pending: &mut Vec<Pending>) {
+        let direction = self.scene.packet.direction;
+        for transaction in app.transactions() {
+            let side = transaction.side(direction);
+            let prompted = !self.prompted.is_empty() && side.progress() != COMPLETE;
+            if side.is_changed() || prompted {
+                self.try_transaction(transaction, stream, pending);
+            }
+        }
+        self.prompted.clear();
+    }
+
+    fn try_transaction(&mut self, transaction: &Transaction, stream: Option<&StreamView>, pending: &mut Vec<Pending>) {
+        let direction = self.scene.packet.direction;
+        self.gather_for(transaction);
+        let place = pending.iter().rposition(|kept| (kept.transaction, kept.direction) == (transaction.id, direction));
+        if place.is_none() && self.candidates.rules.is_empty() {
+            return;
+        }
+        let mut attempts = mem::take(self.attempts);
+        if let Some(place) = place {
+            attempts.append(&mut pending[place].attempts);
+        }
+        attempts.extend(self.candidates.rules.drain(..).map(|rule| Attempt { rule, ..Attempt::default() }));
+        // Stable, so that an attempt under way stays ahead of a new one.
+        attempts.sort_by_key(|attempt| attempt.rule);
+        attempts.dedup_by_key(|attempt| attempt.rule);
+        self.scene.transaction = Some(transaction.id);
+        attempts.retain_mut(|attempt| attempt.spent || self.pursue(attempt, transaction, stream));
+        self.scene.transaction = None;
+        match (place, attempts.is_empty() || transaction.side(direction).progress() == COMPLETE) {
+            (Some(place), true) => _ = pending.swap_remove(place),
+            (Some(place), false) => pending[place].attempts.append(&mut attempts),
+            (None, true) => {}
+            (None, false) => pending.push(Pending { transaction: transaction.id, direction, attempts: attempts.clone() }),
+        }
+        attempts.clear();
+        *self.attempts = attempts;
+    }
+
+    fn gather_for(&mut self, transaction: &Transaction) {
+        let direction = self.scene.packet.direction;
+        let (index, side) = (self.rules.for_transactions(transaction.protocol, direction), transaction.side(direction));
+        let candidates = &mut *self.candidates;
+        if !transaction.is_frame {
+            let applies = |&&id: &&RuleId| self.rules.rule(id).applies_to(transaction.protocol, direction);
+            candidates.rules.extend(self.prompted.iter().filter(applies).chain(&index.unprompted));
+        }
+        if side.fresh() & index.fields == 0 {
+            return;
+        }
+        for view in index.views.iter().filter(|view| side.fresh() >> view.field & 1 != 0) {
+            candidates.rules.extend(&view.keyless);
+            for value in side.values(view.field) {
+                let Some(fresh) = value.fresh else { continue };
+                let from = if view.transforms.is_empty() { fresh } else { 0 };
+                let scan = |_: &mut _, bytes: &[u8]| view.scanner.scan(bytes, from, candidates);
+                self.evaluator.transformed(&view.transforms, value.bytes, scan);
+            }
+        }
+    }
+
+    /// Takes an attempt as far as it goes, and says whether it is worth keeping.
+    fn pursue(&mut self, attempt: &mut Attempt, transaction: &Transaction, stream: Option<&StreamView>) -> bool {
+        let (rule, packet) = (self.rules.rule(attempt.rule), self.scene.packet);
+        if !self.concerns(rule) {
+            return false;
+        }
+        let connected = if packet.tuple().protocol == protocol::TCP { Traits::ESTABLISHED } else { Traits::empty() };
+        if !self.admits(rule, connected) {
+            // Another rule may yet set a flowbit from a body that is under way.
+            let is_growing = |inspection: &Inspection| {
+                let field = inspection.keyword().and_then(|keyword| keyword.field(transaction.protocol));
+                field.is_some_and(|(_, field)| field.kind == Kind::Body && !transaction.is_settled(field, packet.direction))
+            };
+            return rule.inspections.iter().any(is_growing);
+        }
+        self.evaluator.reset();
+        let mut last_file: Option<u16> = None;
+        for (inspection, index) in rule.inspections.iter().zip(0..) {
+            if attempt.passed >> index & 1 != 0 {
+                continue;
+            }
+            let field = inspection.keyword().and_then(|keyword| keyword.field(transaction.protocol));
+            let standing = match (inspection.source, field) {
+                (Source::Field(_), Some(field)) => {
+                    if attempt.place.0 != index || rule.extracts {
+                        (attempt.place, attempt.resume) = ((index, 0), Resume::default());
+                    }
+                    self.try_field(inspection, field, transaction, attempt, &mut last_file)
+                }
+                (Source::Payload, _) => match self.search(rule, inspection, stream, false, &mut Resume::default()) {
+                    Some(_) => Standing::Passed,
+                    None => Standing::Waiting,
+                },
+                _ if self.passes_packet_part(inspection) => Standing::Passed,
+                _ => Standing::Failed,
+            };
+            if standing != Standing::Passed {
+                self.settle_rule(attempt.rule, None, None);
+                return standing == Standing::Waiting || attempt.first_file > 0;
+            }
+            if !rule.extracts && !field.is_some_and(|(_, field)| field.per_file) && !keeps_findings(inspection) {
+                attempt.passed |= 1 << index;
+            }
+        }
+        self.settle_rule(attempt.rule, Some(Found::InStream), Some(transaction));
+        match last_file {
+            Some(file) => (attempt.first_file, attempt.place) = (file.saturating_add(1), (u8::MAX, 0)),
+            None => attempt.spent = true,
+        }
+        true
+    }
+
+    fn try_field(
+        &mut self,
+        inspection: &Inspection,
+        (id, field): (FieldId, &Field),
+        transaction: &Transaction,
+        attempt: &mut Attempt,
+        last_file: &mut Option<u16>,
+    ) -> Standing {
+        let direction = inspection.side.unwrap_or(self.scene.packet.direction);
+        let (side, settled) = (transaction.side(direction), transaction.is_settled(field, direction));
+        let unmatched = if settled { Standing::Failed } else { Standing::Waiting };
+        let is_empty_body = |value: Value| field.kind == Kind::Body && value.bytes.is_empty();
+        if inspection.absent != Absent::Fails && side.values(id).all(is_empty_body) {
+            return if settled { Standing::Passed } else { Standing::Waiting };
+        }
+        if inspection.absent == Absent::Required {
+            return Standing::Failed;
+        }
+        if let Demand::Number(test, among @ (Among::All | Among::Index(_))) = &inspection.demand {
+            let numbers: SmallVec<[u64; 8]> = side.values(id).map(|value| value.number).collect();
+            return if settled && among.holds(&numbers, test) { Standing::Passed } else { unmatched };
+        }
+        let mut values = side.values(id).zip(0..).skip(attempt.place.1 as usize).peekable();
+        let mut passed = false;
+        while let Some((value, index)) = values.next() {
+            let growing = !settled && matches!(field.kind, Kind::Body | Kind::Frame) && values.peek().is_none();
+            if attempt.place.1 != index {
+                (attempt.place.1, attempt.resume) = (index, Resume::default());
+            }
+            let wanted = !field.per_file || value.file >= attempt.first_file;
+            if wanted && self.passes_value(inspection, &value, growing, &mut attempt.resume) {
+                passed = true;
+                if !field.per_file {
+                    break;
+                }
+                *last_file = (*last_file).max(Some(value.file));
+            }
+        }
+        if passed {
+            attempt.place = (u8::MAX, 0);
+            Standing::Passed
+        } else if field.kind == Kind::Buffer && side.present() >> id & 1 != 0 {
+            // A second value, such as a trailer, brings the rule up again through its key.
+            Standing::Failed
+        } else {
+            unmatched
+        }
+    }
+
+    fn passes_value(&mut self, inspection: &Inspection, value: &Value, growing: bool, resume: &mut Resume) -> bool {
+        let checks = match &inspection.demand {
+            Demand::Number(test, _) => return test.holds(value.number),
+            Demand::Predicate(test) => return test(value, self.scene.packet.time),
+            Demand::Checks(checks) => checks,
+        };
+        let transforms = &*inspection.transforms;
+        let growing = growing && !(transforms.first() == Some(&Transform::Magic) && value.bytes.len() >= MAGIC_BYTES);
+        if transforms.is_empty() {
+            return self.evaluator.run(checks, value.bytes, growing, resume);
+        }
+        (!growing || transforms.iter().all(Transform::keeps_prefixes))
+            && self.evaluator.transformed(transforms, value.bytes, |evaluator, bytes| {
+                evaluator.run(checks, bytes, growing, &mut Resume::default())
+            })
+    }
+}
+
+/// Whether it picks up something for the alert, and so has to be run with the others.
+fn keeps_findings(inspection: &Inspection) -> bool {
+    inspection.checks().iter().any(|check| match check {
+        Check::Pcre(pcre) => !pcre.captures.is_empty(),
+        Check::Dataset(dataset, usage) => *usage == DatasetUse::IsSet && dataset.context_key.is_some(),
+        _ => false,
+    })
+}

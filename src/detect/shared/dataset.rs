@@ -1,0 +1,133 @@
+//! A named set of values that rules test and change.
+
+use std::borrow::Cow;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+
+use ahash::AHashMap;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+/// What an entry costs besides its bytes.
+const ENTRY_COST: u64 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DatasetKind {
+    String,
+    /// A digest of this many bytes.
+    Digest(usize),
+    Ipv4,
+    /// Either family.
+    Ip,
+}
+
+impl DatasetKind {
+    /// Reads a value as a file of plain text gives it; a string is in base64 there.
+    pub fn decode(self, text: &str) -> Result<Vec<u8>, String> {
+        let (value, expected) = match self {
+            Self::String => (STANDARD.decode(text).ok(), "base64 text"),
+            Self::Digest(len) => {
+                (hex::decode(text).ok().filter(|digest| digest.len() == len), "a hexadecimal hash of this type")
+            }
+            Self::Ipv4 => (text.parse().ok().map(|ip: Ipv4Addr| ip.octets().into()), "an IPv4 address"),
+            Self::Ip => {
+                let octets = |ip: IpAddr| match ip.to_canonical() {
+                    IpAddr::V4(ip) => ip.octets().into(),
+                    IpAddr::V6(ip) => ip.octets().into(),
+                };
+                (text.parse().ok().map(octets), "an IP address")
+            }
+        };
+        value.ok_or_else(|| format!("`{text}` is not {expected}"))
+    }
+
+    fn encode(self, value: &[u8]) -> String {
+        match (self, <[u8; 4]>::try_from(value), <[u8; 16]>::try_from(value)) {
+            (Self::String, ..) => STANDARD.encode(value),
+            (Self::Ipv4 | Self::Ip, Ok(octets), _) => Ipv4Addr::from(octets).to_string(),
+            (Self::Ip, _, Ok(octets)) => Ipv6Addr::from(octets).to_string(),
+            _ => hex::encode(value),
+        }
+    }
+
+    pub fn admits(self, value: &[u8]) -> bool {
+        match self {
+            Self::String => !value.is_empty(),
+            Self::Digest(len) => value.len() == len,
+            Self::Ipv4 => value.len() == 4,
+            Self::Ip => matches!(value.len(), 4 | 16),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Entry {
+    pub reputation: u16,
+    /// JSON text that alerts show.
+    pub context: Option<Box<str>>,
+}
+
+#[derive(Debug, Default)]
+struct Contents {
+    entries: AHashMap<Box<[u8]>, Entry>,
+    /// Memory taken by what rules added.
+    added: u64,
+}
+
+#[derive(Debug)]
+pub struct Dataset {
+    pub kind: DatasetKind,
+    /// The name under which alerts show an entry's context.
+    pub context_key: Option<String>,
+    pub save_to: Option<PathBuf>,
+    memcap: u64,
+    contents: RwLock<Contents>,
+}
+
+impl Dataset {
+    pub fn new(kind: DatasetKind, entries: AHashMap<Box<[u8]>, Entry>, memcap: u64) -> Self {
+        let contents = RwLock::new(Contents { entries, added: 0 });
+        Self { kind, context_key: None, save_to: None, memcap, contents }
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, Contents> {
+        self.contents.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn get(&self, value: &[u8]) -> Option<Entry> {
+        self.read().entries.get(value).cloned()
+    }
+
+    /// Whether the value was new, or `None` if there is no room for it.
+    pub fn insert(&self, value: &[u8]) -> Option<bool> {
+        if self.read().entries.contains_key(value) {
+            return Some(false);
+        }
+        let mut contents = self.contents.write().unwrap_or_else(PoisonError::into_inner);
+        contents.added = Some(contents.added + value.len() as u64 + ENTRY_COST).filter(|&sum| sum <= self.memcap)?;
+        Some(contents.entries.insert(value.into(), Entry::default()).is_none())
+    }
+
+    /// Whether the value was there.
+    pub fn remove(&self, value: &[u8]) -> bool {
+        let mut contents = self.contents.write().unwrap_or_else(PoisonError::into_inner);
+        let removed = contents.entries.remove(value).is_some();
+        if removed {
+            contents.added = contents.added.saturating_sub(value.len() as u64 + ENTRY_COST);
+        }
+        removed
+    }
+
+    /// The contents as a file holds them.
+    pub fn to_text(&self) -> String {
+        let line = |(value, entry): (&Box<[u8]>, &Entry)| {
+            let reputation: Cow<str> =
+                if entry.reputation == 0 { "".into() } else { format!(",{}", entry.reputation).into() };
+            format!("{}{reputation}\n", self.kind.encode(value))
+        };
+        let mut lines: Vec<_> = self.read().entries.iter().map(line).collect();
+        lines.sort_unstable();
+        lines.concat()
+    }
+}
