@@ -16,5 +16,5 @@ mod subject;
 
 pub use compile::RuleSet;
 pub use inspect::{Inspector, Session};
-pub use load::{LoadError, LoadOptions, Loaded, Problem, load};
+pub use load::{LoadError, LoadOptions, Loaded, Problem, load, load_text};
 pub use subject::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, Reject, Subject};

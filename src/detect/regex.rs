@@ -93,8 +93,9 @@ impl Regex {
         LazyLock::force(&COMPILER);
         let (mut error, mut at) = (0, 0);
         // SAFETY: the pattern's pointer and length belong together, and both outputs are writable.
-        let code =
-            unsafe { pcre2_compile_8(pattern.as_ptr(), pattern.len(), flags, &mut error, &mut at, null_mut()) };
+        let code = unsafe {
+            pcre2_compile_8(pattern.as_ptr(), pattern.len(), flags, &mut error, &mut at, null_mut())
+        };
         let Some(code) = NonNull::new(code).map(Code) else {
             let mut message = [0; 256];
             // SAFETY: the buffer has the stated length.

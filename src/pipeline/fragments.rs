@@ -59,7 +59,11 @@ impl Run<'_> {
         let Headers { network, tuple, vlans, .. } = sorted.headers;
         match Headers::decode_ip(&bytes, network, tuple.ipv6) {
             Ok(headers) if headers.fragment.is_none() => self.judge_nested(
-                &mut Frame::new(&mut bytes, Origin { fragmented: Some(fragmented), ..frame.origin }, frame.time),
+                &mut Frame::new(
+                    &mut bytes,
+                    Origin { fragmented: Some(fragmented), ..frame.origin },
+                    frame.time,
+                ),
                 Headers { vlans, ..headers },
                 zone,
             ),

@@ -88,24 +88,34 @@ impl InterestIndex {
             let (mut entries, mut places) = (Vec::<Entry>::new(), AHashMap::new());
             for rule in rules.iter().filter(|rule| rule.kind != Kind::Addresses && is_in_class(rule, class)) {
                 let family = rule.requires & (Traits::IPV4 | Traits::IPV6);
-                let place = *places.entry((Arc::as_ptr(&rule.header), rule.transports, family)).or_insert_with(|| {
-                    let (interest, remaining) = Default::default();
-                    let header = rule.header.clone();
-                    entries.push(Entry { interest, remaining, header, transports: rule.transports, family });
-                    entries.len() - 1
-                });
+                let place = *places
+                    .entry((Arc::as_ptr(&rule.header), rule.transports, family))
+                    .or_insert_with(|| {
+                        let (interest, remaining) = Default::default();
+                        let header = rule.header.clone();
+                        entries.push(Entry {
+                            interest,
+                            remaining,
+                            header,
+                            transports: rule.transports,
+                            family,
+                        });
+                        entries.len() - 1
+                    });
                 entries[place].interest = entries[place].interest.with(&Interest::of(rule));
             }
             // Broad headers go first, and the narrow ones then seldom have anything to add.
             entries.sort_by_cached_key(|Entry { header, .. }| {
-                let ports = [&header.source_ports, &header.destination_ports].map(|ports| ports.families[0].count());
+                let ports =
+                    [&header.source_ports, &header.destination_ports].map(|ports| ports.families[0].count());
                 std::cmp::Reverse((ports[0].min(ports[1]), header.sources.any, header.destinations.any))
             });
             let mut universal = Interest::default();
             entries.retain(|entry| {
                 let adds = universal.with(&entry.interest) != universal;
                 let Header { sources, source_ports, destinations, destination_ports, .. } = &*entry.header;
-                let everyone = [sources, source_ports, destinations, destination_ports].iter().all(|group| group.any);
+                let everyone =
+                    [sources, source_ports, destinations, destination_ports].iter().all(|group| group.any);
                 if everyone && entry.family.is_empty() && (class < 2 || entry.transports == Transports::ANY) {
                     universal = universal.with(&entry.interest);
                 }

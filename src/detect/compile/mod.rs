@@ -91,7 +91,8 @@ impl RuleSet {
             Direction::BOTH.map(|direction| TransactionIndex::new(rules(), protocol, direction, &mut needs))
         });
         let transactions = transactions.collect();
-        let mut dropping: Vec<_> = rules.iter().filter(|rule| rule.may_block()).map(|rule| rule.signature.sid).collect();
+        let mut dropping: Vec<_> =
+            rules.iter().filter(|rule| rule.may_block()).map(|rule| rule.signature.sid).collect();
         dropping.sort_unstable();
         Self {
             addresses: AddressIndex::new(numbered().filter(|(_, rule)| rule.kind == Kind::Addresses)),

@@ -53,7 +53,8 @@ fn ranks(rule: &Rule) -> [u8; 6] {
         Effect::Bypass => None,
     });
     let checks = rule.inspections.iter().flat_map(|inspection| inspection.checks());
-    let captures = checks.flat_map(|check| if let Check::Pcre(pcre) = check { &pcre.captures[..] } else { &[] });
+    let captures =
+        checks.flat_map(|check| if let Check::Pcre(pcre) = check { &pcre.captures[..] } else { &[] });
     let mut uses = [(false, false); 6];
     reads.for_each(|state| uses[state as usize].0 = true);
     let writes = effects.chain(captures.map(|(_, variable)| text_state(variable.scope)));

@@ -81,7 +81,8 @@ impl PacketIndex {
             let add = |table: &mut BTreeMap<usize, Vec<_>>, keys: &mut dyn Iterator<Item = usize>| {
                 keys.for_each(|key| table.entry(key).or_default().push(entry));
             };
-            let is_narrow = |ports: &Group| !rule.header.both_ways && ports.families[0].count() <= MAX_NARROW_PORTS;
+            let is_narrow =
+                |ports: &Group| !rule.header.both_ways && ports.families[0].count() <= MAX_NARROW_PORTS;
             if rule.kind == Kind::Addresses || rule.kind == Kind::Transaction && !has_payload_key(rule) {
                 continue;
             } else if has_strong_key(rule) || rule.transactional {
@@ -97,16 +98,19 @@ impl PacketIndex {
             }
         }
         let (mut parts, mut known) = (vec![Part::new(&general)], AHashMap::new());
-        let [by_source_port, by_destination_port, by_protocol] = [sources, destinations, protocols].map(|lists| {
-            let mut table = vec![0; lists.last_key_value().map_or(0, |(key, _)| key + 1)];
-            for (key, rules) in lists {
-                table[key] = *known.entry(rules.iter().map(|&(id, _)| id).collect::<Vec<_>>()).or_insert_with(|| {
-                    parts.push(Part::new(&rules));
-                    parts.len() as u32 - 1
-                });
-            }
-            table
-        });
+        let [by_source_port, by_destination_port, by_protocol] =
+            [sources, destinations, protocols].map(|lists| {
+                let mut table = vec![0; lists.last_key_value().map_or(0, |(key, _)| key + 1)];
+                for (key, rules) in lists {
+                    table[key] = *known
+                        .entry(rules.iter().map(|&(id, _)| id).collect::<Vec<_>>())
+                        .or_insert_with(|| {
+                            parts.push(Part::new(&rules));
+                            parts.len() as u32 - 1
+                        });
+                }
+                table
+            });
         Self { parts, by_source_port, by_destination_port, by_protocol }
     }
 
@@ -114,7 +118,8 @@ impl PacketIndex {
     #[inline]
     pub fn visit(&self, packet: &Packet, mut visit: impl FnMut(&Part)) {
         let tuple = packet.tuple();
-        let protocol = if let Detection::Known(id) = packet.protocols.current { id.index() } else { usize::MAX };
+        let protocol =
+            if let Detection::Known(id) = packet.protocols.current { id.index() } else { usize::MAX };
         let further = [
             self.by_destination_port.get(usize::from(tuple.dst_port)),
             self.by_source_port.get(usize::from(tuple.src_port)),

@@ -56,8 +56,11 @@ impl Keys {
         }
         groups.first()?;
         let literals = groups.iter().zip(0..);
-        let matcher =
-            Matcher::new(literals.map(|((needle, _), id)| Literal { bytes: needle.bytes(), nocase: needle.nocase(), id }));
+        let matcher = Matcher::new(literals.map(|((needle, _), id)| Literal {
+            bytes: needle.bytes(),
+            nocase: needle.nocase(),
+            id,
+        }));
         let mut triggers = Vec::new();
         let append = |(_, group): (_, Vec<Trigger>)| {
             let start = triggers.len() as u32;
@@ -145,7 +148,8 @@ pub fn key_ends(inspection: &Inspection, index: usize) -> (u64, u64) {
     for check in &inspection.checks()[..=index] {
         ends = match check {
             Check::Content(content) if !content.negated => {
-                let (base, len) = (if content.relative { ends } else { (0, 0) }, content.needle.bytes().len() as u64);
+                let (base, len) =
+                    (if content.relative { ends } else { (0, 0) }, content.needle.bytes().len() as u64);
                 let span = content.span.and_then(|span| span.fixed()).filter(|_| base.1 < u64::MAX);
                 content.skip.map_or(Some(0), |skip| skip.fixed()).map_or(ANYWHERE, |skip| {
                     let last = |span| base.1.saturating_add_signed(i64::from(skip) + i64::from(span));

@@ -50,15 +50,22 @@ impl TransactionIndex {
                     && inspection.side.is_none_or(|side| side == direction)
             };
             let prompt = rule.key_inspection().or_else(|| rule.inspections.iter().find(prompts));
-            let Some((inspection, (field, description))) = prompt.and_then(|prompt| Some((prompt, field(prompt)?)))
+            let Some((inspection, (field, description))) =
+                prompt.and_then(|prompt| Some((prompt, field(prompt)?)))
             else {
                 index.unprompted.push(id);
                 continue;
             };
             let transforms = if rule.key.is_some() { inspection.transforms.clone() } else { Arc::default() };
-            let known = index.views.iter().position(|view| view.field == field && view.transforms == transforms);
+            let known =
+                index.views.iter().position(|view| view.field == field && view.transforms == transforms);
             let view = known.unwrap_or_else(|| {
-                index.views.push(View { field, transforms, scanner: Scanner::default(), keyless: Vec::new() });
+                index.views.push(View {
+                    field,
+                    transforms,
+                    scanner: Scanner::default(),
+                    keyless: Vec::new(),
+                });
                 keyed.push(Vec::new());
                 keyed.len() - 1
             });
@@ -78,9 +85,13 @@ impl Rule {
     /// Whether the protocol has, in this direction, all the fields that the rule reads.
     pub fn applies_to(&self, protocol: ProtocolId, direction: Direction) -> bool {
         let exists = |inspection: &Inspection| {
-            inspection.keyword().is_none_or(|keyword| keyword.exists(protocol, inspection.side.unwrap_or(direction)))
+            inspection
+                .keyword()
+                .is_none_or(|keyword| keyword.exists(protocol, inspection.side.unwrap_or(direction)))
         };
-        self.protocols.meets(ProtocolSet::only(protocol)) && self.runs(direction) && self.inspections.iter().all(exists)
+        self.protocols.meets(ProtocolSet::only(protocol))
+            && self.runs(direction)
+            && self.inspections.iter().all(exists)
     }
 }
 

@@ -87,7 +87,9 @@ impl Walk<'_> {
 
     /// The number, and the place after it.
     fn read(&mut self, read: &Read, cursor: usize) -> Option<(u64, usize)> {
-        let start = usize::try_from(self.position(read.offset) + if read.relative { cursor as i64 } else { 0 }).ok()?;
+        let start =
+            usize::try_from(self.position(read.offset) + if read.relative { cursor as i64 } else { 0 })
+                .ok()?;
         let len = usize::try_from(self.position(read.bytes)).ok()?;
         let Some(bytes) = self.data.get(start..start + len) else {
             self.is_short();
@@ -105,19 +107,25 @@ impl Walk<'_> {
     }
 
     fn test(&mut self, test: &ByteTest, cursor: usize) -> Option<bool> {
-        let (number, value) = (masked(self.read(&test.read, cursor)?.0, &test.read), self.quantity(test.value));
-        Some(test.comparison.map_or(number & value != 0, |comparison| comparison.holds(number, value)) != test.negated)
+        let (number, value) =
+            (masked(self.read(&test.read, cursor)?.0, &test.read), self.quantity(test.value));
+        Some(
+            test.comparison.map_or(number & value != 0, |comparison| comparison.holds(number, value))
+                != test.negated,
+        )
     }
 
     fn jump(&mut self, jump: &ByteJump, cursor: usize) -> Option<usize> {
         let (number, after) = self.read(&jump.read, cursor)?;
-        let distance = masked(number, &jump.read).checked_mul(jump.multiplier)?.checked_next_multiple_of(jump.align)?;
+        let distance =
+            masked(number, &jump.read).checked_mul(jump.multiplier)?.checked_next_multiple_of(jump.align)?;
         let base = match jump.from {
             JumpFrom::Number => after,
             JumpFrom::Beginning => 0,
             JumpFrom::End => self.has_ended().then_some(self.data.len())?,
         };
-        let target = i64::try_from(distance).ok()?.checked_add(base as i64 + jump.post_offset)?.max(0) as usize;
+        let target =
+            i64::try_from(distance).ok()?.checked_add(base as i64 + jump.post_offset)?.max(0) as usize;
         (target <= self.data.len() || self.is_short()).then_some(target)
     }
 
@@ -148,7 +156,12 @@ impl Walk<'_> {
         let cut_short = text.len() < most && (decoded.len() + 1) * 4 / 3 >= text.len();
         let matched = self.charge(decoded.len() * 4)
             && !decoded.is_empty()
-            && self.evaluator.walk(&base64.checks, &decoded, self.growing && cut_short, &mut Resume::default());
+            && self.evaluator.walk(
+                &base64.checks,
+                &decoded,
+                self.growing && cut_short,
+                &mut Resume::default(),
+            );
         self.evaluator.spare.push(decoded);
         matched || cut_short && self.is_short()
     }
@@ -163,7 +176,8 @@ impl Walk<'_> {
         }
         let mut counts = [0u32; 256];
         sample.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
-        let shares = counts.iter().filter(|&&count| count > 0).map(|&count| f64::from(count) / sample.len() as f64);
+        let shares =
+            counts.iter().filter(|&&count| count > 0).map(|&count| f64::from(count) / sample.len() as f64);
         let bits: f64 = shares.map(|share| -share * share.log2()).sum();
         entropy.bounds.iter().all(|&(comparison, bound)| comparison.holds(bits, bound)) != entropy.negated
     }
@@ -175,12 +189,17 @@ impl Walk<'_> {
         }
         match usage {
             DatasetUse::IsSet => dataset.get(value).is_some_and(|entry| {
-                self.evaluator.findings.contexts.extend(entry.context.map(|context| (dataset.clone(), context)));
+                self.evaluator
+                    .findings
+                    .contexts
+                    .extend(entry.context.map(|context| (dataset.clone(), context)));
                 true
             }),
             DatasetUse::IsNotSet => dataset.get(value).is_none(),
             DatasetUse::Unset => dataset.remove(value),
-            DatasetUse::Reputation(test) => dataset.get(value).is_some_and(|entry| test.holds(entry.reputation.into())),
+            DatasetUse::Reputation(test) => {
+                dataset.get(value).is_some_and(|entry| test.holds(entry.reputation.into()))
+            }
             DatasetUse::Set => dataset.insert(value).unwrap_or_else(|| {
                 self.evaluator.overrun = Some(Overrun::Dataset);
                 false
@@ -190,7 +209,8 @@ impl Walk<'_> {
 
     fn is_bounce(&self, cursor: usize) -> bool {
         let mut fields = part(self.data, cursor, 64).split_inclusive(|&byte| byte == b',');
-        let mut octet = || std::str::from_utf8(fields.next()?.strip_suffix(b",")?).ok()?.trim().parse::<u8>().ok();
+        let mut octet =
+            || std::str::from_utf8(fields.next()?.strip_suffix(b",")?).ok()?.trim().parse::<u8>().ok();
         let address: Option<Vec<u8>> = (0..4).map(|_| octet()).collect();
         address.is_some_and(|address| address != self.evaluator.sender.bytes(false))
     }
@@ -216,7 +236,8 @@ fn read_digits(text: &[u8], base: u32) -> Option<(u64, usize)> {
     };
     let digits = text[at..].iter().map_while(|&byte| char::from(byte).to_digit(base));
     let count = digits.clone().count();
-    let number = { digits }.try_fold(0u64, |sum, digit| sum.checked_mul(base.into())?.checked_add(digit.into()))?;
+    let number =
+        { digits }.try_fold(0u64, |sum, digit| sum.checked_mul(base.into())?.checked_add(digit.into()))?;
     (count > 0).then_some((if negative { number.wrapping_neg() } else { number }, at + count))
 }
 

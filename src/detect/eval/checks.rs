@@ -36,9 +36,9 @@ impl Awaited {
     /// Whether it has come with the bytes from `seen` on.
     pub fn has_come(self, checks: &[Check], data: &[u8], seen: usize, growing: bool) -> bool {
         let arrived = |(index, check): (usize, &Check)| match check {
-            Check::Content(Content { needle, .. }) if self.0 >> index & 1 != 0 => {
-                needle.find(&data[(seen + 1).saturating_sub(needle.bytes().len()).min(data.len())..]).is_some()
-            }
+            Check::Content(Content { needle, .. }) if self.0 >> index & 1 != 0 => needle
+                .find(&data[(seen + 1).saturating_sub(needle.bytes().len()).min(data.len())..])
+                .is_some(),
             _ => false,
         };
         self.0 & Self::ANYTHING.0 != 0
@@ -129,7 +129,8 @@ impl Evaluator {
         self.barren.clear();
         let start = *resume;
         let next = Resume { awaited: Awaited::NOTHING, ..start };
-        let mut walk = Walk { evaluator: self, data, growing, checks, start, next, pinned: false, extracts: false };
+        let mut walk =
+            Walk { evaluator: self, data, growing, checks, start, next, pinned: false, extracts: false };
         let matched = walk.from(start.check.into(), 0) == Outcome::Match;
         *resume = if walk.extracts { Resume { check: 0, from: 0, ..walk.next } } else { walk.next };
         // The walk may be one of decoded data, inside another.
@@ -152,7 +153,8 @@ impl Evaluator {
         for (index, transform) in transforms.iter().enumerate() {
             mem::swap(&mut result, &mut former);
             result.clear();
-            if transform.apply(if index == 0 { data } else { &former }, &mut result, &mut self.regex).is_err() {
+            if transform.apply(if index == 0 { data } else { &former }, &mut result, &mut self.regex).is_err()
+            {
                 self.overrun = Some(Overrun::RuleWork);
             }
         }
@@ -198,7 +200,9 @@ impl Walk<'_> {
                 self.next.awaited = Awaited::NOTHING;
             }
             let outcome = match check {
-                Check::Content(content) if !content.negated => self.content(content, index, cursor, independent),
+                Check::Content(content) if !content.negated => {
+                    self.content(content, index, cursor, independent)
+                }
                 Check::Pcre(pcre) if !pcre.negated => self.pcre(pcre, index, cursor),
                 _ => match self.step(check, cursor) {
                     Some(moved) => {
@@ -235,7 +239,7 @@ impl Walk<'_> {
         let end = window.end.min(self.data.len());
         let mut at = window.start;
         if independent {
-            if index == self.start.check.into() {
+            if index == usize::from(self.start.check) {
                 at = at.max(self.start.from as usize);
             }
             (self.next.check, self.next.from, self.pinned) = (index as u8, at as u32, false);
@@ -279,7 +283,12 @@ impl Walk<'_> {
     }
 
     /// The first match from `from` on, in the part of the buffer that starts at `base`.
-    pub(super) fn search(&mut self, pcre: &Pcre, base: usize, from: usize) -> Result<Option<Range<usize>>, TooCostly> {
+    pub(super) fn search(
+        &mut self,
+        pcre: &Pcre,
+        base: usize,
+        from: usize,
+    ) -> Result<Option<Range<usize>>, TooCostly> {
         let text = self.data.get(base..).unwrap_or_default();
         let found = pcre.regex.find(text, from, &mut self.evaluator.regex);
         let searched = match &found {

@@ -49,13 +49,20 @@ impl Scene<'_> {
     pub fn holds(&self, condition: &Condition) -> bool {
         let packet = self.packet;
         match *condition {
-            Condition::Number(property, test) => packet.number(property).is_some_and(|value| test.holds(value)),
-            Condition::Either(properties, test) => {
-                properties.into_iter().filter_map(|property| packet.number(property)).any(|value| test.holds(value))
+            Condition::Number(property, test) => {
+                packet.number(property).is_some_and(|value| test.holds(value))
             }
-            Condition::Vlan(test, among) => among.holds(&packet.vlans().collect::<SmallVec<[u64; 8]>>(), &test),
+            Condition::Either(properties, test) => properties
+                .into_iter()
+                .filter_map(|property| packet.number(property))
+                .any(|value| test.holds(value)),
+            Condition::Vlan(test, among) => {
+                among.holds(&packet.vlans().collect::<SmallVec<[u64; 8]>>(), &test)
+            }
             Condition::SameAddress => packet.tuple().src == packet.tuple().dst,
-            Condition::IpOption(wanted) => packet.ip_options().any(|kind| wanted.is_none_or(|wanted| wanted == kind)),
+            Condition::IpOption(wanted) => {
+                packet.ip_options().any(|kind| wanted.is_none_or(|wanted| wanted == kind))
+            }
             Condition::Checksum { transport: false, valid } => {
                 checksum::ip_is_valid(packet.frame, packet.headers) == valid
             }
@@ -86,7 +93,10 @@ impl Scene<'_> {
         let record_mark = if self.packet.tuple().protocol == crate::model::protocol::TCP { 4 } else { 0 };
         self.packet.payload.get(record_mark..record_mark + 24).is_some_and(|call| {
             be32(call, 4) == 0
-                && wanted.iter().zip([12, 16, 20]).all(|(wanted, at)| wanted.is_none_or(|value| value == be32(call, at)))
+                && wanted
+                    .iter()
+                    .zip([12, 16, 20])
+                    .all(|(wanted, at)| wanted.is_none_or(|value| value == be32(call, at)))
         })
     }
 

@@ -29,7 +29,8 @@ pub fn describe_match(
     let captured = findings.texts.iter().filter(|(variable, _)| variable.scope == TextScope::Alert);
     let captured = captured.map(|(variable, bytes)| (names[variable.name as usize].to_string(), text(bytes)));
     let listed = findings.contexts.iter();
-    let listed = listed.filter_map(|(dataset, json)| dataset.context_key.clone().zip(serde_json::from_str(json).ok()));
+    let listed =
+        listed.filter_map(|(dataset, json)| dataset.context_key.clone().zip(serde_json::from_str(json).ok()));
     let context: Map<_, _> = captured.chain(listed).collect();
     alert.extend((!context.is_empty()).then(|| ("context".into(), context.into())));
     details.extend((!alert.is_empty()).then(|| ("alert".into(), alert.into())));
@@ -47,10 +48,15 @@ pub fn describe_state(
         texts.iter().map(|(variable, bytes)| json!({name(*variable): text(bytes)})).collect()
     };
     let mut metadata = Map::new();
-    let mut add = |key: &str, present: bool, value: Json| metadata.extend(present.then(|| (key.into(), value)));
+    let mut add =
+        |key: &str, present: bool, value: Json| metadata.extend(present.then(|| (key.into(), value)));
     if let Some(Memory { bits, counters, texts: flow_texts, .. }) = memory {
         add("flowbits", !bits.is_empty(), bits.iter().map(|&bit| name(bit)).collect());
-        add("flowints", !counters.is_empty(), counters.iter().map(|&(counter, value)| (name(counter), value)).collect());
+        add(
+            "flowints",
+            !counters.is_empty(),
+            counters.iter().map(|&(counter, value)| (name(counter), value)).collect(),
+        );
         add("flowvars", !flow_texts.is_empty(), texts(flow_texts).into());
     }
     add("pktvars", !packet_texts.is_empty(), texts(packet_texts).into());

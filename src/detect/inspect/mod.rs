@@ -71,8 +71,17 @@ impl Work {
         packet: &'a Packet<'a>,
         memory: &'a mut Option<Box<super::eval::Memory>>,
     ) -> Trial<'a> {
-        let Self { evaluator, candidates, prompted, matches, packet_texts, replacements, refusal, attempts, .. } =
-            self;
+        let Self {
+            evaluator,
+            candidates,
+            prompted,
+            matches,
+            packet_texts,
+            replacements,
+            refusal,
+            attempts,
+            ..
+        } = self;
         let scene = Scene { packet, memory, packet_texts, shared: &rules.shared, transaction: None };
         Trial { rules, scene, evaluator, candidates, prompted, matches, replacements, refusal, attempts }
     }
@@ -128,7 +137,12 @@ impl Inspector {
 
     /// Appends the packet's alerts. A session from another rule set starts afresh, as after a gap.
     #[inline]
-    pub fn inspect(&mut self, mut subject: Subject, session: &mut Session, alerts: &mut Vec<Alert>) -> Judgement {
+    pub fn inspect(
+        &mut self,
+        mut subject: Subject,
+        session: &mut Session,
+        alerts: &mut Vec<Alert>,
+    ) -> Judgement {
         let tuple = &subject.headers.tuple;
         let has_flows = tuple.has_ports() || tuple.is_icmp() || tuple.protocol == ESP || self.mode.live;
         let mut judgement = match subject.flow.filter(|_| has_flows) {
@@ -163,7 +177,8 @@ impl Inspector {
             Some((flow, state)) => {
                 packet = in_flow(packet, &flow.summary, &state.known, Phase::Open);
                 packet.protocols = Default::default();
-                packet.traits |= if state.established { Traits::ESTABLISHED } else { Traits::NOT_ESTABLISHED };
+                packet.traits |=
+                    if state.established { Traits::ESTABLISHED } else { Traits::NOT_ESTABLISHED };
                 &mut state.memory
             }
             None => {
@@ -219,7 +234,10 @@ impl Inspector {
             self.work.trial(&self.rules, &packet, &mut state.memory).try_packet(None, first);
             self.conclude(&packet, &mut state.memory, alerts)
         };
-        if judgement.flow == FlowVerdict::Inspect && state.first_need().is_none() && state.awaits_first == [false; 2] {
+        if judgement.flow == FlowVerdict::Inspect
+            && state.first_need().is_none()
+            && state.awaits_first == [false; 2]
+        {
             judgement.flow = FlowVerdict::Exhausted;
         }
         judgement
@@ -228,11 +246,18 @@ impl Inspector {
     /// Follows a TCP connection, and says whether the segment counts as established. `None` if the flow
     /// is refused, as Suricata inline does with one that it may not pick up.
     #[inline]
-    fn follow(&self, subject: &Subject, state: &mut State, direction: Direction, step: tcp::Step) -> Option<bool> {
+    fn follow(
+        &self,
+        subject: &Subject,
+        state: &mut State,
+        direction: Direction,
+        step: tcp::Step,
+    ) -> Option<bool> {
         let Some(segment) = subject.headers.tcp(subject.frame) else { return Some(false) };
         state.connected = !step.midstream || self.mode.live || self.rules.stream.midstream;
         if !state.connected {
-            let refused = self.mode.blocking && segment.has(ACK | FIN) && !segment.has(RST) && subject.checksum_ok;
+            let refused =
+                self.mode.blocking && segment.has(ACK | FIN) && !segment.has(RST) && subject.checksum_ok;
             return (!refused).then_some(false);
         }
         if step.fits {
@@ -240,7 +265,8 @@ impl Inspector {
         }
         state.established = step.after >= tcp::State::Established;
         // Data that comes with the handshake must not slip past the rules for established flows.
-        let carries_data = step.fits && !segment.payload().is_empty() && (state.established || segment.has(SYN));
+        let carries_data =
+            step.fits && !segment.payload().is_empty() && (state.established || segment.has(SYN));
         Some(step.before >= tcp::State::Established || carries_data)
     }
 

@@ -28,7 +28,10 @@ impl StreamView<'_> {
 
     fn watch(&mut self, rule: RuleId) -> &mut Watch {
         let place = self.watches.binary_search_by_key(&rule, |watch| watch.rule).unwrap_or_else(|place| {
-            self.watches.insert(place, Watch { rule, awaited: Awaited::NOTHING, key_before: self.end(), matched_before: 0 });
+            self.watches.insert(
+                place,
+                Watch { rule, awaited: Awaited::NOTHING, key_before: self.end(), matched_before: 0 },
+            );
             place
         });
         &mut self.watches[place]
@@ -186,7 +189,10 @@ impl Trial<'_> {
 
     pub(super) fn passes_packet_part(&mut self, inspection: &Inspection) -> bool {
         let Source::Packet(part) = inspection.source else { return false };
-        self.scene.packet.part(part).is_some_and(|bytes| self.passes(inspection, bytes, &mut Resume::default()))
+        self.scene
+            .packet
+            .part(part)
+            .is_some_and(|bytes| self.passes(inspection, bytes, &mut Resume::default()))
     }
 
     fn passes(&mut self, inspection: &Inspection, data: &[u8], resume: &mut Resume) -> bool {
@@ -196,7 +202,12 @@ impl Trial<'_> {
         })
     }
 
-    fn search_and_watch(&mut self, id: RuleId, inspection: &Inspection, stream: Option<&mut StreamView>) -> Option<Found> {
+    fn search_and_watch(
+        &mut self,
+        id: RuleId,
+        inspection: &Inspection,
+        stream: Option<&mut StreamView>,
+    ) -> Option<Found> {
         let rule = self.rules.rule(id);
         let repeats = stream.as_ref().is_some_and(|stream| stream.has_matched(id));
         let mut resume = Resume::default();
@@ -230,7 +241,9 @@ impl Trial<'_> {
     ) -> Option<Found> {
         let payload = self.scene.packet.payload;
         let mut in_packet = !payload.is_empty() && rule.reads != PayloadUse::StreamOnly;
-        if let Some(StreamView { chunk, has_packet, .. }) = stream.filter(|_| rule.reads != PayloadUse::Packet) {
+        if let Some(StreamView { chunk, has_packet, .. }) =
+            stream.filter(|_| rule.reads != PayloadUse::Packet)
+        {
             let window = if repeats { REPEAT_WINDOW.max(3 * chunk.new_bytes().len()) } else { usize::MAX };
             let skipped = chunk.bytes.len().saturating_sub(window);
             // Places count from the start of the stream or of a packet, never from that of a window.
@@ -238,7 +251,8 @@ impl Trial<'_> {
                 if self.passes(inspection, &chunk.bytes[skipped..], resume) {
                     return Some(Found::InStream);
                 }
-                in_packet &= !has_packet || rule.reads == PayloadUse::Both && payload.len() != chunk.bytes.len();
+                in_packet &=
+                    !has_packet || rule.reads == PayloadUse::Both && payload.len() != chunk.bytes.len();
             }
         }
         (in_packet && self.passes(inspection, payload, &mut Resume::default())).then_some(Found::InPacket)

@@ -130,7 +130,9 @@ impl State {
                 Need::MarkedPackets => self.memory.as_ref().is_some_and(|memory| !memory.bits.is_empty()),
                 Need::Opening => !self.established,
                 Need::Payload => self.known.phase != Phase::Encrypted,
-                Need::Detection => self.is_parsing() || self.known.protocols.directions.contains(&Detection::Pending),
+                Need::Detection => {
+                    self.is_parsing() || self.known.protocols.directions.contains(&Detection::Pending)
+                }
                 Need::Transactions => self.is_parsing() || self.has_unread_transactions(),
             }
     }
@@ -142,15 +144,23 @@ impl State {
     pub fn has_unread_transactions(&self) -> bool {
         self.deep.as_ref().is_some_and(|deep| {
             let mut transactions = deep.app.transactions();
-            transactions.any(|transaction| Direction::BOTH.iter().any(|&side| transaction.side(side).is_changed()))
+            transactions
+                .any(|transaction| Direction::BOTH.iter().any(|&side| transaction.side(side).is_changed()))
         })
     }
 
     /// The first thing that keeps the flow in inspection, besides the address rules.
     #[inline]
     pub fn first_need(&self) -> Option<Need> {
-        [Need::Payload, Need::Transactions, Need::Packets, Need::MarkedPackets, Need::Opening, Need::Detection]
-            .into_iter()
-            .find(|&need| self.has(need))
+        [
+            Need::Payload,
+            Need::Transactions,
+            Need::Packets,
+            Need::MarkedPackets,
+            Need::Opening,
+            Need::Detection,
+        ]
+        .into_iter()
+        .find(|&need| self.has(need))
     }
 }

@@ -30,7 +30,9 @@ impl Inspector {
         }
         // An unanswered SYN costs no memory. The answer tells where the stream starts.
         let bare_syn = subject.headers.tcp(subject.frame).is_some_and(|segment| {
-            segment.flags() & (SYN | ACK) == SYN && segment.payload().is_empty() && flow.summary.packets[1] == 0
+            segment.flags() & (SYN | ACK) == SYN
+                && segment.payload().is_empty()
+                && flow.summary.packets[1] == 0
         });
         if bare_syn || state.known.phase != Phase::Open {
             return false;
@@ -66,7 +68,9 @@ impl Inspector {
                 Some(DropReason::InspectionLimit)
             }
             Some(Admission::Unassembled) if !subject.checksum_ok => Some(DropReason::BadChecksum),
-            Some(Admission::Unassembled) if flow.tcp.is_some_and(|step| !step.fits) => Some(DropReason::InvalidSegment),
+            Some(Admission::Unassembled) if flow.tcp.is_some_and(|step| !step.fits) => {
+                Some(DropReason::InvalidSegment)
+            }
             _ => None,
         };
         let affordable = self.advance(packet, &flow.summary, state, admission, first, false);
@@ -79,7 +83,10 @@ impl Inspector {
             return Judgement { packet, flow: FlowVerdict::Drop { sid: 0 } };
         }
         // Its bytes count as seen, so a retransmission that is cut differently would get them through.
-        if payload_blocked && self.mode.blocking && matches!(admission, Some(Admission::InOrder | Admission::Held)) {
+        if payload_blocked
+            && self.mode.blocking
+            && matches!(admission, Some(Admission::InOrder | Admission::Held))
+        {
             deep.streams.refuse(direction);
         }
         if self.rules.stream.bypass
@@ -92,7 +99,8 @@ impl Inspector {
         if state.known.phase != Phase::Open
             && !reads_stream
             && !state.has_unread_transactions()
-            && (state.known.phase == Phase::Encrypted || !state.known.protocols.directions.contains(&Detection::Pending))
+            && (state.known.phase == Phase::Encrypted
+                || !state.known.protocols.directions.contains(&Detection::Pending))
         {
             state.deep = None;
         }
@@ -122,7 +130,8 @@ impl Inspector {
             if let Some(chunk) = chunk.filter(|chunk| chunk.gap > 0) {
                 app.gap(direction, chunk.gap);
             }
-            let bytes = chunk.map_or(if admission.is_some() { &[] } else { bare.payload }, |chunk| chunk.new_bytes());
+            let bytes =
+                chunk.map_or(if admission.is_some() { &[] } else { bare.payload }, |chunk| chunk.new_bytes());
             if !bytes.is_empty() {
                 affordable &= app.feed(direction, bytes, &rules.needs, &rules.limits);
                 *known = Known::of(app);
@@ -176,7 +185,8 @@ impl Inspector {
         // Closing the server's direction can complete a request.
         for direction in [Direction::ToServer, Direction::ToClient, Direction::ToServer] {
             let tuple = if direction == Direction::ToServer { *tuple } else { tuple.reverse() };
-            let (headers, flow) = (Headers { tuple, ..Headers::default() }, FlowSummary { direction, ..*flow });
+            let (headers, flow) =
+                (Headers { tuple, ..Headers::default() }, FlowSummary { direction, ..*flow });
             let mut packet = without_wire(bare_packet(&[], &headers, now, false));
             packet.traits |= if state.established { Traits::ESTABLISHED } else { Traits::NOT_ESTABLISHED };
             packet.stream_sizes = state.stream_sizes();

@@ -12,7 +12,9 @@ use super::payload::{Found, StreamView};
 use crate::app::{App, COMPLETE, Field, FieldId, Kind, Transaction, Value};
 use crate::detect::compile::RuleId;
 use crate::detect::eval::Resume;
-use crate::detect::rule::{Absent, Among, Check, DatasetUse, Demand, Inspection, MAGIC_BYTES, Source, Traits, Transform};
+use crate::detect::rule::{
+    Absent, Among, Check, DatasetUse, Demand, Inspection, MAGIC_BYTES, Source, Traits, Transform,
+};
 use crate::model::{Direction, protocol};
 
 /// The attempts on one side of one transaction, sorted by rule.
@@ -45,7 +47,12 @@ enum Standing {
 
 impl Trial<'_> {
     #[inline]
-    pub(super) fn try_transactions(&mut self, app: &App, stream: Option<&StreamView>, pending: &mut Vec<Pending>) {
+    pub(super) fn try_transactions(
+        &mut self,
+        app: &App,
+        stream: Option<&StreamView>,
+        pending: &mut Vec<Pending>,
+    ) {
         let direction = self.scene.packet.direction;
         for transaction in app.transactions() {
             let side = transaction.side(direction);
@@ -57,10 +64,17 @@ impl Trial<'_> {
         self.prompted.clear();
     }
 
-    fn try_transaction(&mut self, transaction: &Transaction, stream: Option<&StreamView>, pending: &mut Vec<Pending>) {
+    fn try_transaction(
+        &mut self,
+        transaction: &Transaction,
+        stream: Option<&StreamView>,
+        pending: &mut Vec<Pending>,
+    ) {
         let direction = self.scene.packet.direction;
         self.gather_for(transaction);
-        let place = pending.iter().rposition(|kept| (kept.transaction, kept.direction) == (transaction.id, direction));
+        let place = pending
+            .iter()
+            .rposition(|kept| (kept.transaction, kept.direction) == (transaction.id, direction));
         if place.is_none() && self.candidates.rules.is_empty() {
             return;
         }
@@ -79,7 +93,9 @@ impl Trial<'_> {
             (Some(place), true) => _ = pending.swap_remove(place),
             (Some(place), false) => pending[place].attempts.append(&mut attempts),
             (None, true) => {}
-            (None, false) => pending.push(Pending { transaction: transaction.id, direction, attempts: attempts.clone() }),
+            (None, false) => {
+                pending.push(Pending { transaction: transaction.id, direction, attempts: attempts.clone() })
+            }
         }
         attempts.clear();
         *self.attempts = attempts;
@@ -87,7 +103,8 @@ impl Trial<'_> {
 
     fn gather_for(&mut self, transaction: &Transaction) {
         let direction = self.scene.packet.direction;
-        let (index, side) = (self.rules.for_transactions(transaction.protocol, direction), transaction.side(direction));
+        let (index, side) =
+            (self.rules.for_transactions(transaction.protocol, direction), transaction.side(direction));
         let candidates = &mut *self.candidates;
         if !transaction.is_frame {
             let applies = |&&id: &&RuleId| self.rules.rule(id).applies_to(transaction.protocol, direction);
@@ -108,17 +125,25 @@ impl Trial<'_> {
     }
 
     /// Takes an attempt as far as it goes, and says whether it is worth keeping.
-    fn pursue(&mut self, attempt: &mut Attempt, transaction: &Transaction, stream: Option<&StreamView>) -> bool {
+    fn pursue(
+        &mut self,
+        attempt: &mut Attempt,
+        transaction: &Transaction,
+        stream: Option<&StreamView>,
+    ) -> bool {
         let (rule, packet) = (self.rules.rule(attempt.rule), self.scene.packet);
         if !self.concerns(rule) {
             return false;
         }
-        let connected = if packet.tuple().protocol == protocol::TCP { Traits::ESTABLISHED } else { Traits::empty() };
+        let connected =
+            if packet.tuple().protocol == protocol::TCP { Traits::ESTABLISHED } else { Traits::empty() };
         if !self.admits(rule, connected) {
             // Another rule may yet set a flowbit from a body that is under way.
             let is_growing = |inspection: &Inspection| {
                 let field = inspection.keyword().and_then(|keyword| keyword.field(transaction.protocol));
-                field.is_some_and(|(_, field)| field.kind == Kind::Body && !transaction.is_settled(field, packet.direction))
+                field.is_some_and(|(_, field)| {
+                    field.kind == Kind::Body && !transaction.is_settled(field, packet.direction)
+                })
             };
             return rule.inspections.iter().any(is_growing);
         }
@@ -136,10 +161,12 @@ impl Trial<'_> {
                     }
                     self.try_field(inspection, field, transaction, attempt, &mut last_file)
                 }
-                (Source::Payload, _) => match self.search(rule, inspection, stream, false, &mut Resume::default()) {
-                    Some(_) => Standing::Passed,
-                    None => Standing::Waiting,
-                },
+                (Source::Payload, _) => {
+                    match self.search(rule, inspection, stream, false, &mut Resume::default()) {
+                        Some(_) => Standing::Passed,
+                        None => Standing::Waiting,
+                    }
+                }
                 _ if self.passes_packet_part(inspection) => Standing::Passed,
                 _ => Standing::Failed,
             };
@@ -147,7 +174,10 @@ impl Trial<'_> {
                 self.settle_rule(attempt.rule, None, None);
                 return standing == Standing::Waiting || attempt.first_file > 0;
             }
-            if !rule.extracts && !field.is_some_and(|(_, field)| field.per_file) && !keeps_findings(inspection) {
+            if !rule.extracts
+                && !field.is_some_and(|(_, field)| field.per_file)
+                && !keeps_findings(inspection)
+            {
                 attempt.passed |= 1 << index;
             }
         }
@@ -184,7 +214,8 @@ impl Trial<'_> {
         let mut values = side.values(id).zip(0..).skip(attempt.place.1 as usize).peekable();
         let mut passed = false;
         while let Some((value, index)) = values.next() {
-            let growing = !settled && matches!(field.kind, Kind::Body | Kind::Frame) && values.peek().is_none();
+            let growing =
+                !settled && matches!(field.kind, Kind::Body | Kind::Frame) && values.peek().is_none();
             if attempt.place.1 != index {
                 (attempt.place.1, attempt.resume) = (index, Resume::default());
             }
@@ -208,14 +239,21 @@ impl Trial<'_> {
         }
     }
 
-    fn passes_value(&mut self, inspection: &Inspection, value: &Value, growing: bool, resume: &mut Resume) -> bool {
+    fn passes_value(
+        &mut self,
+        inspection: &Inspection,
+        value: &Value,
+        growing: bool,
+        resume: &mut Resume,
+    ) -> bool {
         let checks = match &inspection.demand {
             Demand::Number(test, _) => return test.holds(value.number),
             Demand::Predicate(test) => return test(value, self.scene.packet.time),
             Demand::Checks(checks) => checks,
         };
         let transforms = &*inspection.transforms;
-        let growing = growing && !(transforms.first() == Some(&Transform::Magic) && value.bytes.len() >= MAGIC_BYTES);
+        let growing =
+            growing && !(transforms.first() == Some(&Transform::Magic) && value.bytes.len() >= MAGIC_BYTES);
         if transforms.is_empty() {
             return self.evaluator.run(checks, value.bytes, growing, resume);
         }

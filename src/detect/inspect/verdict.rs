@@ -28,7 +28,12 @@ pub struct Match {
 impl Trial<'_> {
     /// Ends the trial of one rule, with where it matched if it did.
     #[inline]
-    pub(super) fn settle_rule(&mut self, id: RuleId, found: Option<Found>, transaction: Option<&Transaction>) {
+    pub(super) fn settle_rule(
+        &mut self,
+        id: RuleId,
+        found: Option<Found>,
+        transaction: Option<&Transaction>,
+    ) {
         if let Some(overrun) = self.evaluator.overrun.take() {
             self.rules.shared.count(overrun, 1);
             // Padding that exhausts a rule must not get a packet past it.
@@ -51,10 +56,17 @@ impl Trial<'_> {
         }
         let mut details = Map::new();
         if rule.alerts {
-            transaction.into_iter().for_each(|transaction| transaction.describe(packet.direction, &mut details));
+            transaction
+                .into_iter()
+                .for_each(|transaction| transaction.describe(packet.direction, &mut details));
             details::describe_match(rule, packet, findings, &self.rules.extras.names, &mut details);
         }
-        self.matches.push(Match { rule: id, transaction: transaction.map(|transaction| transaction.id), found, details });
+        self.matches.push(Match {
+            rule: id,
+            transaction: transaction.map(|transaction| transaction.id),
+            found,
+            details,
+        });
     }
 }
 
@@ -69,7 +81,12 @@ impl Inspector {
         if self.work.matches.is_empty() { Judgement::default() } else { self.weigh(packet, memory, alerts) }
     }
 
-    fn weigh(&mut self, packet: &Packet, memory: &mut Option<Box<Memory>>, alerts: &mut Vec<Alert>) -> Judgement {
+    fn weigh(
+        &mut self,
+        packet: &Packet,
+        memory: &mut Option<Box<Memory>>,
+        alerts: &mut Vec<Alert>,
+    ) -> Judgement {
         let mut matches = mem::take(&mut self.work.matches);
         matches.sort_by_key(|matched| (matched.rule, matched.transaction));
         matches.dedup_by_key(|matched| (matched.rule, matched.transaction));
@@ -91,7 +108,12 @@ impl Inspector {
             if rule.alerts && !silent && alerts.len() - earlier == MAX_ALERTS {
                 self.rules.shared.count(Overrun::AlertsPerPacket, 1);
             } else if rule.alerts && !silent {
-                details::describe_state(memory.as_deref(), &self.work.packet_texts, &self.rules.extras.names, &mut details);
+                details::describe_state(
+                    memory.as_deref(),
+                    &self.work.packet_texts,
+                    &self.rules.extras.names,
+                    &mut details,
+                );
                 alerts.push(self.alert(rule, action, packet, details));
             }
             if action == Action::Pass {
@@ -115,7 +137,9 @@ impl Inspector {
             (_, PacketVerdict::Reject(whom)) | (Action::Reject(whom), _) => PacketVerdict::Reject(whom),
             _ => PacketVerdict::Drop(DropReason::Rule),
         };
-        if !matches!(judgement.flow, FlowVerdict::Drop { .. }) && (on_flow || self.mode.live && rule.tests_only_header()) {
+        if !matches!(judgement.flow, FlowVerdict::Drop { .. })
+            && (on_flow || self.mode.live && rule.tests_only_header())
+        {
             judgement.flow = FlowVerdict::Drop { sid };
         }
     }
@@ -126,7 +150,9 @@ impl Inspector {
             match limit {
                 Limit::Suppress { sources, destinations } => {
                     let ends = [(sources, &tuple.src), (destinations, &tuple.dst)];
-                    if ends.iter().any(|(group, end)| group.as_ref().is_some_and(|group| group.has_address(end, tuple.ipv6))) {
+                    if ends.iter().any(|(group, end)| {
+                        group.as_ref().is_some_and(|group| group.has_address(end, tuple.ipv6))
+                    }) {
                         return Ruling::Silent;
                     }
                 }
@@ -140,12 +166,20 @@ impl Inspector {
         ruling
     }
 
-    fn tally(&self, limit: (RuleId, u8), rate: &Rate, packet: &Packet, memory: &mut Option<Box<Memory>>) -> Ruling {
+    fn tally(
+        &self,
+        limit: (RuleId, u8),
+        rate: &Rate,
+        packet: &Packet,
+        memory: &mut Option<Box<Memory>>,
+    ) -> Ruling {
         if rate.track == Track::Flow {
             let tallies = packet.flow.map(|_| &mut memory.get_or_insert_default().tallies);
-            return tallies.map_or(Ruling::Void, |tallies| Memory::entry(tallies, limit).add(rate, packet.time));
+            return tallies
+                .map_or(Ruling::Void, |tallies| Memory::entry(tallies, limit).add(rate, packet.time));
         }
-        let (key, mut ruling) = ((limit.0, limit.1, Hosts::tracked(rate.track, packet.tuple())), Ruling::Stands);
+        let (key, mut ruling) =
+            ((limit.0, limit.1, Hosts::tracked(rate.track, packet.tuple())), Ruling::Stands);
         let stored = self.rules.shared.tallies.update(key, packet.time, |tally| {
             let mut tally = tally.unwrap_or_default();
             ruling = tally.add(rate, packet.time);

@@ -19,7 +19,11 @@ pub enum Check {
     ByteJump(Box<ByteJump>),
     /// `byte_extract` and `byte_math`.
     Extract(Box<Extract>),
-    IsDataAt { at: Operand, relative: bool, negated: bool },
+    IsDataAt {
+        at: Operand,
+        relative: bool,
+        negated: bool,
+    },
     Size(Number),
     Base64(Box<Base64>),
     Entropy(Box<Entropy>),
@@ -62,7 +66,9 @@ impl Check {
     pub fn is_unsteady(&self) -> bool {
         match self {
             Self::Content(content) => content.negated || content.ends_buffer,
-            Self::Pcre(_) | Self::IsDataAt { .. } | Self::ByteJump(_) | Self::Entropy(_) => !self.is_relative(),
+            Self::Pcre(_) | Self::IsDataAt { .. } | Self::ByteJump(_) | Self::Entropy(_) => {
+                !self.is_relative()
+            }
             _ => false,
         }
     }

@@ -17,17 +17,31 @@ pub enum Condition {
     SameAddress,
     /// `None` stands for any option.
     IpOption(Option<u8>),
-    Checksum { transport: bool, valid: bool },
+    Checksum {
+        transport: bool,
+        valid: bool,
+    },
     /// A Sun RPC call: program, then version and procedure where given.
     Rpc([Option<u32>; 3]),
     /// `protocols` may hold [`ProtocolSet::FAILED`] and [`ProtocolSet::UNKNOWN`].
-    Protocol { protocols: ProtocolSet, negated: bool, view: ProtocolView },
+    Protocol {
+        protocols: ProtocolSet,
+        negated: bool,
+        view: ProtocolView,
+    },
     /// One of the bits is in this state.
-    Flowbits { any_of: Box<[Name]>, set: bool },
+    Flowbits {
+        any_of: Box<[Name]>,
+        set: bool,
+    },
     CounterIsSet(Name, bool),
     Counter(Name, Comparison, Amount),
     Text(TextVariable, Box<[u8]>),
-    Xbit { name: Name, scope: BitScope, set: bool },
+    Xbit {
+        name: Name,
+        scope: BitScope,
+        set: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

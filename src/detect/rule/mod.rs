@@ -63,9 +63,7 @@ impl Rule {
 
     /// Whether it blocks, or a rate filter can make it do so.
     pub fn may_block(&self) -> bool {
-        let blocks = |limit: &Limit| {
-            matches!(limit, Limit::Rate(Rate { kind: RateKind::Filter { action, .. }, .. }) if action.blocks())
-        };
+        let blocks = |limit: &Limit| matches!(limit, Limit::Rate(Rate { kind: RateKind::Filter { action, .. }, .. }) if action.blocks());
         self.action.blocks() || self.limits.iter().any(blocks)
     }
 

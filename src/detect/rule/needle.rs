@@ -50,6 +50,15 @@ impl Needle {
         &self.bytes
     }
 
+    /// A guess at how seldom it occurs. A repeated byte adds little.
+    pub fn strength(&self) -> u32 {
+        let mut seen = [false; 256];
+        let worth = |&byte: &u8| {
+            if std::mem::replace(&mut seen[usize::from(byte)], true) { 1 } else { 2 + rarity(byte) }
+        };
+        self.bytes.iter().map(worth).map(u32::from).sum()
+    }
+
     pub fn nocase(&self) -> bool {
         self.nocase
     }
@@ -90,7 +99,9 @@ impl Needle {
             }
             None
         };
-        (0..places / LANES).find_map(|block| search_block(block * LANES)).or_else(|| search_block(places - LANES))
+        (0..places / LANES)
+            .find_map(|block| search_block(block * LANES))
+            .or_else(|| search_block(places - LANES))
     }
 }
 

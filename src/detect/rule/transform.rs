@@ -27,9 +27,17 @@ pub enum Transform {
     HeaderLowercase,
     StripPseudoHeaders,
     /// Zero bytes means all.
-    FromBase64 { bytes: usize, offset: usize, mode: Base64Mode },
-    Gunzip { most: u64 },
-    Inflate { most: u64 },
+    FromBase64 {
+        bytes: usize,
+        offset: usize,
+        mode: Base64Mode,
+    },
+    Gunzip {
+        most: u64,
+    },
+    Inflate {
+        most: u64,
+    },
     /// A file's type in words, from its first bytes.
     Magic,
 }
@@ -76,7 +84,9 @@ impl Transform {
                 out.push(b'.');
                 out.extend_from_slice(input);
             }
-            Self::Domain => out.extend_from_slice(psl::domain(input).as_ref().map_or(input, |d| d.as_bytes())),
+            Self::Domain => {
+                out.extend_from_slice(psl::domain(input).as_ref().map_or(input, |d| d.as_bytes()))
+            }
             Self::TopLevelDomain => {
                 out.extend_from_slice(psl::suffix(input).as_ref().map_or(input, |suffix| suffix.as_bytes()));
             }
@@ -108,7 +118,9 @@ impl Transform {
             }
             // What was decompressed before an error is still worth inspecting.
             Self::Gunzip { most } => _ = flate2::bufread::GzDecoder::new(input).take(*most).read_to_end(out),
-            Self::Inflate { most } => _ = flate2::bufread::ZlibDecoder::new(input).take(*most).read_to_end(out),
+            Self::Inflate { most } => {
+                _ = flate2::bufread::ZlibDecoder::new(input).take(*most).read_to_end(out)
+            }
             Self::Magic => super::magic::describe(input, out),
         }
         Ok(())
@@ -129,7 +141,9 @@ fn url_decode(mut input: &[u8], out: &mut Vec<u8>) {
     while let [byte, rest @ ..] = input {
         let mut decoded = [if *byte == b'+' { b' ' } else { *byte }];
         input = match rest.split_at_checked(2) {
-            Some((digits, after)) if *byte == b'%' && hex::decode_to_slice(digits, &mut decoded).is_ok() => after,
+            Some((digits, after)) if *byte == b'%' && hex::decode_to_slice(digits, &mut decoded).is_ok() => {
+                after
+            }
             _ => rest,
         };
         out.push(decoded[0]);
@@ -145,9 +159,8 @@ pub fn decode_base64(input: &[u8], mode: Base64Mode, out: &mut Vec<u8>) {
     );
     let in_alphabet = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/');
     // One digit alone holds no whole byte.
-    let mut decode = |digits: &[u8]| {
-        LENIENT.decode_vec(&digits[..digits.len() - usize::from(digits.len() % 4 == 1)], out)
-    };
+    let mut decode =
+        |digits: &[u8]| LENIENT.decode_vec(&digits[..digits.len() - usize::from(digits.len() % 4 == 1)], out);
     let result = match mode {
         Base64Mode::Rfc4648 => decode(&input[..input.iter().take_while(|byte| in_alphabet(byte)).count()]),
         Base64Mode::Rfc2045 => decode(&input.iter().copied().filter(in_alphabet).collect::<Vec<_>>()),

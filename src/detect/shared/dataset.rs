@@ -27,9 +27,10 @@ impl DatasetKind {
     pub fn decode(self, text: &str) -> Result<Vec<u8>, String> {
         let (value, expected) = match self {
             Self::String => (STANDARD.decode(text).ok(), "base64 text"),
-            Self::Digest(len) => {
-                (hex::decode(text).ok().filter(|digest| digest.len() == len), "a hexadecimal hash of this type")
-            }
+            Self::Digest(len) => (
+                hex::decode(text).ok().filter(|digest| digest.len() == len),
+                "a hexadecimal hash of this type",
+            ),
             Self::Ipv4 => (text.parse().ok().map(|ip: Ipv4Addr| ip.octets().into()), "an IPv4 address"),
             Self::Ip => {
                 let octets = |ip: IpAddr| match ip.to_canonical() {
@@ -105,7 +106,8 @@ impl Dataset {
             return Some(false);
         }
         let mut contents = self.contents.write().unwrap_or_else(PoisonError::into_inner);
-        contents.added = Some(contents.added + value.len() as u64 + ENTRY_COST).filter(|&sum| sum <= self.memcap)?;
+        contents.added =
+            Some(contents.added + value.len() as u64 + ENTRY_COST).filter(|&sum| sum <= self.memcap)?;
         Some(contents.entries.insert(value.into(), Entry::default()).is_none())
     }
 

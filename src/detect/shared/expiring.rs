@@ -35,7 +35,9 @@ impl<K, V> Default for Expiring<K, V> {
 
 impl<K: Hash + Eq, V: Copy> Expiring<K, V> {
     fn shard(&self, key: &K) -> MutexGuard<'_, Shard<K, V>> {
-        self.shards[self.hasher.hash_one(key) as usize % SHARDS].lock().unwrap_or_else(PoisonError::into_inner)
+        self.shards[self.hasher.hash_one(key) as usize % SHARDS]
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn contains(&self, key: &K, now: Timestamp) -> bool {

@@ -82,7 +82,8 @@ mod tests {
             (RateKind::Filter { action: Action::Drop, timeout: 4 }, "AADDDDDA"),
         ];
         for (kind, expected) in cases {
-            let (rate, mut tally) = (Rate { kind, track: Track::Rule, count: 2, seconds: 5 }, Tally::default());
+            let (rate, mut tally) =
+                (Rate { kind, track: Track::Rule, count: 2, seconds: 5 }, Tally::default());
             let letter = |second| match tally.add(&rate, Timestamp::from_secs(second)) {
                 Ruling::Stands => 'A',
                 Ruling::Silent => 's',
