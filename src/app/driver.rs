@@ -191,14 +191,14 @@ impl App {
             for earlier in [direction.reverse(), direction] {
                 if !self.undetected[earlier.index()].is_empty() {
                     let waiting = mem::take(&mut self.undetected[earlier.index()]);
-                    self.parse(earlier, &waiting);
+                    self.parse(earlier, &waiting, needs);
                 }
             }
-            bytes = &bytes[self.parse(direction, bytes)..];
+            bytes = &bytes[self.parse(direction, bytes, needs)..];
         }
     }
 
-    fn parse(&mut self, direction: Direction, bytes: &[u8]) -> usize {
+    fn parse(&mut self, direction: Direction, bytes: &[u8], needs: &Needs) -> usize {
         let side = self.orient(direction);
         let Some(parser) = &mut self.parser else { return 0 };
         let used = parser.feed(side, bytes, &mut self.ledger);
@@ -209,6 +209,7 @@ impl App {
             match handover {
                 Handover::Tls => self.expects_tls = true,
                 Handover::Tunnel(port) => self.ports[1] = port.unwrap_or(self.ports[1]),
+                Handover::To(protocol) => self.adopt(ProtocolId::of(protocol), needs),
             }
             return used;
         }

@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::{COMPLETE, Field, FieldId, Kind, Record, Side};
+use super::{COMPLETE, Direction, Field, FieldId, Kind, Ledger, Record, Side};
 
 pub(super) const DATA: FieldId = 1;
 pub(super) const NAME: FieldId = 2;
@@ -98,6 +98,48 @@ impl File {
             sha1.into_iter().for_each(|digest| side.put(SHA1, &digest.finalize()));
             sha256.into_iter().for_each(|digest| side.put(SHA256, &digest.finalize()));
         }
+    }
+}
+
+/// A file that is a transaction of its own, and whose pieces say where they belong.
+pub(super) struct Transfer {
+    transaction: u64,
+    direction: Direction,
+    file: File,
+}
+
+impl Transfer {
+    pub fn open(direction: Direction, name: &[u8], ledger: &mut Ledger) -> Self {
+        let transaction = ledger.open_one_way(direction);
+        let file = File::open(transaction.side_mut(direction), name, None).expect("it is the first");
+        Self { transaction: transaction.id, direction, file }
+    }
+
+    pub fn side<'a>(&self, ledger: &'a mut Ledger) -> &'a mut Side {
+        ledger.side(self.transaction, self.direction)
+    }
+
+    pub fn position(&self) -> u64 {
+        self.file.size
+    }
+
+    /// Rules see pieces in the order of their arrival, so one out of place leaves the file without
+    /// digests. True if it lies before the end of an earlier one.
+    pub fn write_at(&mut self, offset: u64, bytes: &[u8], ledger: &mut Ledger) -> bool {
+        let (before, side) = (self.file.size, self.side(ledger));
+        if offset != before {
+            self.file.skip(0);
+        }
+        self.file.size = 0;
+        self.file.write(side, bytes);
+        self.file.size = before.max(offset.saturating_add(bytes.len() as u64));
+        offset < before
+    }
+
+    pub fn close(self, whole: bool, ledger: &mut Ledger) {
+        let side = self.side(ledger);
+        self.file.close(side, whole);
+        side.reach(COMPLETE);
     }
 }
 

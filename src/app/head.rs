@@ -10,7 +10,7 @@ use super::Reader;
 
 /// The most bytes of a line or a block of headers.
 pub(super) const MAX_HEAD: usize = 1 << 20;
-const MAX_HEADERS: usize = 1024;
+pub(super) const MAX_HEADERS: usize = 1024;
 
 /// Collects text that arrives in pieces. What arrives in one is not copied.
 #[derive(Debug, Default)]
@@ -194,6 +194,10 @@ impl<'a> Headers<'a> {
         self.flaws.missing_colon |= parts.is_none();
         self.flaws.bad_name |= parts.is_some() && (name.is_empty() || name.len() < written.len());
         self.list.push(Header { name, value: trim(value).into() });
+    }
+
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &[u8]> {
+        self.list.iter().filter(move |header| is(header.name, name)).map(|header| &*header.value)
     }
 
     #[inline]

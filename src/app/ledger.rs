@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use super::{COMPLETE, Direction, FieldId, FieldSet, Phase, ProtocolId, Side, Transaction};
+use super::{COMPLETE, Direction, FieldId, FieldSet, Phase, Protocol, ProtocolId, Side, Transaction};
 
 /// The most transactions of a flow that wait for their other half; the oldest is then closed.
 pub(super) const MAX_OPEN: usize = 512;
@@ -16,6 +16,7 @@ pub(super) enum Handover {
     Tls,
     /// Anything, on its way to this port.
     Tunnel(Option<u16>),
+    To(&'static Protocol),
 }
 
 /// A frame whose end has not arrived.
@@ -138,6 +139,16 @@ impl Ledger {
             self.extend_frame(&mut frame, bytes);
             self.close_frame(&mut frame);
         }
+    }
+
+    /// Adds the frames of a whole message, its header and its data.
+    #[inline]
+    pub fn frames(&mut self, direction: Direction, fields: [FieldId; 3], bytes: &[u8], header: usize) {
+        let (header, data) = bytes.split_at(header.min(bytes.len()));
+        fields
+            .into_iter()
+            .zip([bytes, header, data])
+            .for_each(|(field, part)| self.frame(direction, field, part));
     }
 
     #[inline]

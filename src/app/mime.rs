@@ -14,9 +14,9 @@ const MAX_PADDING: usize = 256;
 /// What a protocol may want to know besides the files.
 pub(super) enum Piece<'a, 'b> {
     /// A part's headers, and the name of its file.
-    Head(&'a Headers<'b>),
+    Head(&'a Headers<'b>, Option<&'a [u8]>),
     /// Decoded content that is no file.
-    Text,
+    Text(&'a [u8]),
     End,
     BadEncoding,
 }
@@ -152,7 +152,7 @@ impl Mime {
             .or_else(|| head::parameter(disposition, "filename*"))
             .or_else(|| head::parameter(disposition, "filename*0"))
             .or_else(|| head::parameter(content_type, "name").filter(|_| !self.is_form));
-        notice(Piece::Head(headers), side);
+        notice(Piece::Head(headers, name), side);
         let boundary = head::parameter(content_type, "boundary");
         if let Some(boundary) = boundary.filter(|_| head::starts_with(content_type, "multipart/")) {
             if self.boundaries.len() < MAX_DEPTH {
@@ -238,7 +238,7 @@ impl Mime {
         let (decoded, valid) = self.encoding.decode(bytes, &mut self.decoded);
         match &mut self.file {
             Some(file) => file.write(side, decoded),
-            None => notice(Piece::Text, side),
+            None => notice(Piece::Text(decoded), side),
         }
         if !valid {
             notice(Piece::BadEncoding, side);

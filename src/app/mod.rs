@@ -5,17 +5,21 @@
 //! is listed in each protocol's [`Protocol`] table, and only what [`Needs`] asks for is built.
 
 mod argument;
+mod dcerpc;
 mod dns;
 mod driver;
 mod file;
 mod framing;
 mod head;
 mod http;
+mod http2;
 mod ledger;
 mod mime;
+mod quic;
 mod reader;
 mod recognised;
 mod record;
+mod smb;
 mod ssh;
 mod table;
 #[cfg(test)]
@@ -38,15 +42,17 @@ use crate::model::Direction::{ToClient, ToServer};
 /// Every protocol, in the order in which detection tries them.
 pub static PROTOCOLS: &[&Protocol] = &[
     &tls::TLS,
+    &http2::HTTP2,
     &http::HTTP,
     &ssh::SSH,
     &recognised::SMTP,
     &recognised::FTP,
     &recognised::FTP_DATA,
     &recognised::IMAP,
-    &recognised::SMB,
-    &recognised::DCERPC,
+    &smb::SMB,
+    &dcerpc::DCERPC,
     &dns::MDNS,
+    &quic::QUIC,
     &dns::DNS,
 ];
 
@@ -67,6 +73,10 @@ impl ProtocolId {
     /// What a rule means by the name: `http` covers HTTP/2, and `dcerpc` covers SMB, which carries it.
     pub fn all_named(name: &str) -> impl Iterator<Item = Self> {
         Self::all().filter(move |id| id.get().names.iter().any(|known| known.eq_ignore_ascii_case(name)))
+    }
+
+    fn of(protocol: &'static Protocol) -> Self {
+        Self::all().find(|id| std::ptr::eq(id.get(), protocol)).expect("every protocol is registered")
     }
 
     #[inline]

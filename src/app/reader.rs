@@ -45,6 +45,28 @@ impl<'a> Reader<'a> {
         self.array().map(u32::from_be_bytes)
     }
 
+    #[inline]
+    pub fn u16_le(&mut self) -> Option<u16> {
+        self.array().map(u16::from_le_bytes)
+    }
+
+    #[inline]
+    pub fn u32_le(&mut self) -> Option<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    #[inline]
+    pub fn u64_le(&mut self) -> Option<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    /// Passes over bytes, for another read to follow.
+    #[inline]
+    pub fn skip(&mut self, len: usize) -> &mut Self {
+        self.take_up_to(len);
+        self
+    }
+
     /// A big-endian number of `width` bytes.
     #[inline]
     pub fn number(&mut self, width: usize) -> Option<u64> {

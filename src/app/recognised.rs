@@ -14,10 +14,3 @@ pub(super) static FTP_DATA: Protocol = Protocol::over_tcp(&["ftp-data"], |_| Gue
 pub(super) static IMAP: Protocol = Protocol::over_tcp(&["imap"], |opening: &Opening| {
     opening.starts(ToClient, &["* OK "]).or(opening.starts(ToServer, &["1 CAPABILITY"]))
 });
-
-pub(super) static SMB: Protocol = Protocol::over_tcp(&["smb"], |opening| {
-    Guess::when(matches!(opening.bytes, [0, _, _, _, 0xfd..=0xff, b'S', b'M', b'B', ..]))
-});
-
-pub(super) static DCERPC: Protocol =
-    Protocol::over_tcp(&["dcerpc"], |opening| Guess::when(matches!(opening.bytes, [5, 0, 0..=20, ..])));

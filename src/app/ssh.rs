@@ -85,9 +85,7 @@ impl Messages for Ssh {
                     NEWKEYS => side.reach(COMPLETE),
                     _ => {}
                 }
-                for (field, frame) in [(RECORD_HEADER, header), (RECORD_DATA, data), (RECORD, bytes)] {
-                    ledger.frame(direction, field, frame);
-                }
+                ledger.frames(direction, [RECORD, RECORD_HEADER, RECORD_DATA], bytes, HEADER);
                 if header[HEADER - 1] == NEWKEYS { State::Encrypted } else { state }
             }
             State::Encrypted => state,

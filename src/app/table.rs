@@ -29,7 +29,7 @@ pub enum Kind {
 }
 
 /// Something in a transaction that rules can read.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Field {
     /// The keyword, then its other spellings. Several protocols may have the same.
     pub names: &'static [&'static str],
@@ -244,7 +244,14 @@ pub(super) const fn event_code(name: &str) -> u64 {
 /// Declares a protocol's `FIELDS`, and a [`FieldId`] constant for each.
 ///
 /// Events come first, any other spellings after a `|`. `files` takes the directions that carry them.
+/// `shares` takes another protocol's fields, up to the one given, under the same numbers.
 macro_rules! fields {
+    (events [$($event:literal $(| $alias:literal)*)*]; shares $base:expr, $last:expr; $($id:ident = $field:expr;)+) => {
+        pub(super) static FIELDS: &[$crate::app::Field] = &$crate::app::table::splice::<
+            { $last as usize + 1 + [$($id),*].len() },
+        >($base, &[fields!(@events $($event $(| $alias)*)*), $($field),*]);
+        fields!(@numbers $last; $($id)*);
+    };
     (events [$($event:literal $(| $alias:literal)*)*]; files $sides:expr; $($rest:tt)*) => {
         fields!(@ [$($event $(| $alias)*)*] [
             $crate::app::file::field($crate::app::file::DATA, $sides),
@@ -260,22 +267,38 @@ macro_rules! fields {
     };
     (@ [$($event:literal $(| $alias:literal)*)*] [$($shared:expr,)*] $last:expr; $($id:ident = $field:expr;)+) => {
         pub(super) static FIELDS: &[$crate::app::Field] = &[
-            $crate::app::Field::new(
-                $crate::app::Kind::Number(&[$(
-                    ($event, $crate::app::event_code($event)),
-                    $(($alias, $crate::app::event_code($event)),)*
-                )*]),
-                &["app-layer-event"],
-            ),
+            fields!(@events $($event $(| $alias)*)*),
             $($shared,)*
             $($field),*
         ];
+        fields!(@numbers $last; $($id)*);
+    };
+    (@events $($event:literal $(| $alias:literal)*)*) => {
+        $crate::app::Field::new(
+            $crate::app::Kind::Number(&[$(
+                ($event, $crate::app::event_code($event)),
+                $(($alias, $crate::app::event_code($event)),)*
+            )*]),
+            &["app-layer-event"],
+        )
+    };
+    (@numbers $last:expr; $($id:ident)+) => {
         #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
         enum Order { $($id),* }
         $(pub(super) const $id: $crate::app::FieldId = $last + 1 + Order::$id as $crate::app::FieldId;)*
     };
 }
 pub(super) use fields;
+
+/// The events that start `own`, as many further fields of `base` as there is room for, and the rest of `own`.
+pub(super) const fn splice<const N: usize>(base: &[Field], own: &[Field]) -> [Field; N] {
+    let (mut all, mut id, shared) = ([own[0]; N], 1, N - own.len());
+    while id < N {
+        all[id] = if id <= shared { base[id] } else { own[id - shared] };
+        id += 1;
+    }
+    all
+}
 
 pub(super) const fn buffer(names: &'static [&'static str]) -> Field {
     Field::new(Kind::Buffer, names)

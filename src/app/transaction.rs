@@ -344,7 +344,8 @@ impl Transaction {
         let mut record = Record::default();
         (parsing.describe)(self, &mut record);
         if !record.is_empty() {
-            details.insert(protocol.name().into(), record.into());
+            let key = if protocol.names.contains(&"http") { "http" } else { protocol.name() };
+            details.insert(key.replace('-', "_"), record.into());
         }
         if protocol.fields.iter().any(|field| field.per_file) {
             details.extend(file::describe(self.side(direction)).map(|files| ("files".into(), files)));

@@ -139,7 +139,7 @@ impl Sink {
 }
 
 fn check_part(piece: Piece, side: &mut Side) {
-    if let Piece::Head(headers) = piece {
+    if let Piece::Head(headers, _) = piece {
         side.raise_if(headers.flaws.missing_colon || headers.flaws.bad_name, "multipart_invalid_header");
     }
 }

@@ -75,7 +75,8 @@ pub fn response_line(line: &[u8], side: &mut Side) -> u16 {
 }
 
 /// Joins the values of headers that have the same name, as a server would.
-pub fn merge(direction: Direction, headers: &mut Headers, side: &mut Side) {
+/// `notice` is given the events of a request and of a response.
+pub fn merge(headers: &mut Headers, mut notice: impl FnMut(&'static str, &'static str)) {
     let key = |name: &[u8]| {
         name.iter().fold(0_u32, |key, byte| key.wrapping_mul(31).wrapping_add((byte | 0x20).into()))
     };
@@ -93,18 +94,13 @@ pub fn merge(direction: Direction, headers: &mut Headers, side: &mut Side) {
             continue;
         };
         *repeats += 1;
-        side.raise_if(
-            *repeats > 1,
-            either(direction, "request_header_repetition", "response_header_repetition"),
-        );
+        if *repeats > 1 {
+            notice("request_header_repetition", "response_header_repetition");
+        }
         if !is(header.name, "content-length") {
             first.value.to_mut().extend(b", ".iter().chain(header.value.iter()));
         } else if first.value != header.value {
-            side.raise(either(
-                direction,
-                "duplicate_content_length_field_in_request",
-                "duplicate_content_length_field_in_response",
-            ));
+            notice("duplicate_content_length_field_in_request", "duplicate_content_length_field_in_response");
         }
     }
     headers.list.extend(merged.into_iter().map(|entry| entry.2));
@@ -133,7 +129,7 @@ fn own_field(direction: Direction, name: &[u8]) -> Option<(FieldId, bool)> {
 }
 
 #[inline]
-fn write_header(out: &mut Vec<u8>, header: &Header, end: &[u8]) {
+pub fn write_header(out: &mut Vec<u8>, header: &Header, end: &[u8]) {
     out.reserve(header.name.len() + header.value.len() + 4);
     out.extend_from_slice(header.name);
     out.extend_from_slice(b": ");
@@ -184,14 +180,14 @@ pub fn start(direction: Direction, headers: &Headers, side: &mut Side) {
     });
 }
 
-/// Takes the `Host` header. A host in the target comes first.
-pub fn host(value: &[u8], side: &mut Side) {
+/// Takes the `Host` header, without any user and as it was written. A host in the target comes first.
+pub fn host(value: &[u8], raw: &[u8], side: &mut Side) {
     let authority = Authority::parse(value);
     match side.bytes(HOST) {
         Some(host) => side.raise_if(!host.eq_ignore_ascii_case(authority.host), "host_header_ambiguous"),
         None => {
             side.keep_built(HOST, |out| out.extend(authority.host.iter().map(u8::to_ascii_lowercase)));
-            side.keep(RAW_HOST, value);
+            side.keep(RAW_HOST, raw);
         }
     }
 }
@@ -246,7 +242,7 @@ pub fn check_headers(direction: Direction, headers: &Headers, server_port: u16, 
 }
 
 /// Whether a `Content-Range` is other than `UNIT FIRST-LAST/SIZE`, in rising order.
-fn is_bad_range(value: &[u8]) -> bool {
+pub fn is_bad_range(value: &[u8]) -> bool {
     let Some((range, size)) = head::split(word(value).1, b'/') else { return true };
     let size = if size == b"*" { Some(u64::MAX) } else { leading_number(size, 10) };
     let bounds = head::split(range, b'-')

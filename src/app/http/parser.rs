@@ -9,7 +9,7 @@ use super::message::{self, either};
 use super::*;
 use crate::app::head::{Gather, Headers, MAX_HEAD, contains, is, starts_with};
 use crate::app::ledger::{MAX_OPEN, OpenFrame};
-use crate::app::{COMPLETE, Direction, Handover, Ledger, Parser, Phase, Reader, Side};
+use crate::app::{COMPLETE, Direction, Handover, Ledger, Parser, Phase, Reader, Side, http2};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
@@ -318,7 +318,7 @@ impl Http {
             side.exceed(either(direction, "request_field_too_long", "response_field_too_long"));
         }
         let mut headers = Headers::parse(block);
-        message::merge(direction, &mut headers, side);
+        message::merge(&mut headers, |request, response| side.raise(either(direction, request, response)));
         message::header_fields(direction, &headers, side);
         message::each_header(direction, &headers, side);
         if half.state == State::Head || !headers.list.is_empty() {
@@ -330,7 +330,7 @@ impl Http {
         message::start(direction, &headers, side);
         message::check_headers(direction, &headers, server_port, side);
         if let Some(host) = headers.get("host").filter(|_| direction == ToServer) {
-            message::host(host, side);
+            message::host(host, host, side);
         }
         side.reach(HEAD);
         half.content = Content::new(direction, &headers, side);
@@ -350,6 +350,7 @@ impl Http {
             (_, 101) if half.state == State::UntilClose || half.state == State::Ending => {
                 match headers.get("upgrade").unwrap_or_default() {
                     upgrade if starts_with(upgrade, "TLS/") => ledger.handover = Some(Handover::Tls),
+                    upgrade if is(upgrade, "h2c") => ledger.handover = Some(Handover::To(&http2::HTTP2)),
                     _ => ledger.phase = Phase::Finished,
                 }
             }

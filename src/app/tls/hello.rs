@@ -3,8 +3,8 @@
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
-use crate::app::Reader;
-use crate::app::record::push_hex;
+use crate::app::record::{push_hex, push_md5};
+use crate::app::{FieldId, Reader, Side};
 
 pub const SERVER_NAME: u16 = 0;
 const GROUPS: u16 = 10;
@@ -106,8 +106,13 @@ impl<'a> Hello<'a> {
         std::iter::from_fn(move || list.counted(1))
     }
 
-    /// JA3 for a client, JA3S for a server, before hashing.
-    pub fn write_ja3(&self, out: &mut Vec<u8>) {
+    /// JA3 for a client, JA3S for a server.
+    pub fn put_ja3(&self, [hash, text]: [FieldId; 2], side: &mut Side) {
+        side.build(text, |out| self.write_ja3(out));
+        side.build(hash, |out| push_md5(out, |out| self.write_ja3(out)));
+    }
+
+    fn write_ja3(&self, out: &mut Vec<u8>) {
         push_decimals(out, [self.legacy_version]);
         out.push(b',');
         push_decimals(out, values(self.ciphers));

@@ -9,7 +9,6 @@ pub(super) mod tests;
 use hello::Hello;
 
 use super::framing::Cutter;
-use super::record::push_md5;
 use super::*;
 
 pub(super) static TLS: Protocol = Protocol::over_tcp(&["tls", "ssl"], probe)
@@ -162,8 +161,7 @@ fn read_hello(direction: Direction, hello: &Hello, side: &mut Side) {
     if side.wants(ALPN) {
         hello.protocols().for_each(|name| side.put(ALPN, name));
     }
-    side.build([JA3_STRING, JA3S_STRING][direction.index()], |out| hello.write_ja3(out));
-    side.build([JA3, JA3S][direction.index()], |out| push_md5(out, |out| hello.write_ja3(out)));
+    hello.put_ja3([[JA3, JA3_STRING], [JA3S, JA3S_STRING]][direction.index()], side);
     side.build(JA4, |out| hello.write_ja4('t', out));
     if let Some((kind, name)) = hello.server_name().filter(|_| direction == ToServer) {
         side.keep(SNI, name);
@@ -228,9 +226,7 @@ impl Messages for Tls {
             APPLICATION_DATA if !self.handshake.early_data => self.end_handshake(ledger),
             _ => self.rest(direction, data, 0, ledger),
         }
-        for (field, frame) in [(PDU, bytes), (PDU_HEADER, header), (PDU_DATA, data)] {
-            ledger.frame(direction, field, frame);
-        }
+        ledger.frames(direction, [PDU, PDU_HEADER, PDU_DATA], bytes, HEADER);
     }
 
     fn rest(&mut self, direction: Direction, bytes: &[u8], _: u64, ledger: &mut Ledger) {

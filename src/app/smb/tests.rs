@@ -1,0 +1,99 @@
+use super::*;
+use crate::app::dcerpc::tests::packet;
+use crate::app::testing::{Flow, counted, tcp};
+
+fn wide(text: &str) -> Vec<u8> {
+    text.encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
+/// Zeros, but for these bytes at these offsets.
+fn layout(len: usize, parts: &[(usize, &[u8])]) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    parts.iter().for_each(|(at, part)| bytes[*at..at + part.len()].copy_from_slice(part));
+    bytes
+}
+
+fn two(direction: Direction, command: u8, body: Vec<u8>, data: &[u8]) -> (Direction, Vec<u8>) {
+    let header = layout(64, &[(0, b"\xfeSMB"), (12, &[command]), (16, &[direction as u8]), (24, &[command])]);
+    (direction, counted(4, &[&header, &body, data].concat()))
+}
+
+fn one(direction: Direction, command: u8, words: Vec<u8>, data: &[u8]) -> (Direction, Vec<u8>) {
+    let header = layout(
+        33,
+        &[(0, b"\xffSMB"), (4, &[command]), (9, &[(direction as u8) << 7]), (32, &[words.len() as u8 / 2])],
+    );
+    (direction, counted(4, &[&header[..], &words, &[data.len() as u8, 0], data].concat()))
+}
+
+fn play(messages: &[(Direction, Vec<u8>)]) -> testing::Seen {
+    tcp(445, &messages.iter().map(|(direction, bytes)| (*direction, &bytes[..])).collect::<Vec<_>>())
+}
+
+fn create(name: &str, size: u8) -> [(Direction, Vec<u8>); 2] {
+    [
+        two(ToServer, 5, layout(56, &[(44, &[120, 0, 2 * name.len() as u8])]), &wide(name)),
+        two(ToClient, 5, layout(88, &[(48, &[size]), (64, &[7])]), b""),
+    ]
+}
+
+fn write(offset: u8, data: &[u8]) -> (Direction, Vec<u8>) {
+    two(ToServer, 9, layout(48, &[(2, &[112, 0, data.len() as u8]), (8, &[offset]), (16, &[7])]), data)
+}
+
+#[test]
+fn reads_logins_shares_and_files() {
+    let login =
+        layout(64, &[(0, b"NTLMSSP\0\x03"), (28, &[4, 0, 4, 0, 64]), (36, &[6, 0, 6, 0, 68]), (60, &[1])]);
+    let start = [
+        two(ToServer, 1, layout(24, &[(12, &[88, 0, 74])]), &[login, wide("HQann")].concat()),
+        two(ToServer, 3, layout(8, &[(4, &[72, 0, 16])]), &wide(r"\\a\docs")),
+    ];
+    let transfers = [
+        two(ToServer, 8, layout(48, &[(16, &[7])]), b""),
+        two(ToClient, 8, layout(16, &[(2, &[80, 0, 99])]), &[b'r'; 99]),
+        write(0, b"one "),
+        write(4, b"two"),
+        two(ToServer, 6, layout(24, &[(8, &[7])]), b""),
+    ];
+    let seen = play(&[&start[..], &create("a.txt", 99), &transfers].concat());
+    assert_eq!([seen.request("smb.ntlmssp_user"), seen.request("smb.ntlmssp_domain")], [["ann"], ["HQ"]]);
+    assert_eq!([seen.request("smb.share"), seen.response("file.name")], [[r"\\a\docs"], ["a.txt"]]);
+    assert_eq!(
+        [seen.request("file.data"), seen.request("filesize"), seen.response("filesize")],
+        [["one two"], ["7"], ["99"]]
+    );
+    assert_eq!(seen.records[&2]["smb"]["command"], "SMB2_COMMAND_CREATE");
+    assert_eq!(seen.events(), [""; 0]);
+}
+
+#[test]
+fn a_pipe_carries_calls_however_it_is_written() {
+    let call = packet(0, 3, b"\0\0\0\0\0\0\x1f\0stub");
+    let seen = play(&[&create("srvsvc", 0)[..], &[write(0, &call[..9]), write(0, &call[9..])]].concat());
+    assert_eq!([seen.request("operation"), seen.request("dcerpc.stub_data")], [["31"], ["stub"]]);
+    assert_eq!(seen.request("file.name"), [""; 0]);
+}
+
+#[test]
+fn reads_version_1() {
+    let seen = play(&[
+        one(ToServer, 0x75, layout(8, &[(0, &[0xff]), (6, &[1])]), b"\0\\\\a\\IPC$\0?????\0"),
+        one(ToServer, 0xa2, layout(48, &[(0, &[0xff])]), b"a.exe\0"),
+        one(ToClient, 0xa2, layout(68, &[(0, &[0xff]), (5, &[9])]), b""),
+        one(ToServer, 0x2f, layout(24, &[(0, &[0xff]), (4, &[9]), (20, &[90, 0, 59])]), &[b'w'; 90]),
+        one(ToServer, 0x04, layout(6, &[(0, &[9])]), b""),
+    ]);
+    assert_eq!([seen.request("smb.named_pipe"), seen.request("file.name")], [[r"\\a\IPC$"], ["a.exe"]]);
+    assert_eq!(seen.request("file.data"), ["w".repeat(90)]);
+}
+
+#[test]
+fn resumes_after_a_gap_and_reports_overlaps() {
+    let flow = Flow::tcp(445)
+        .send(ToServer, &write(0, b"one ").1)
+        .lose(ToServer, 30)
+        .send(ToServer, b"the end of something");
+    let seen = flow.play(&[(ToServer, &write(2, b"two").1)]);
+    assert_eq!([seen.request("file.data"), seen.events()], [["one two"], ["file_overlap"]]);
+}
