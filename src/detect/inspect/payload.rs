@@ -240,7 +240,8 @@ impl Trial<'_> {
         resume: &mut Resume,
     ) -> Option<Found> {
         let payload = self.scene.packet.payload;
-        let mut in_packet = !payload.is_empty() && rule.reads != PayloadUse::StreamOnly;
+        let repeated = self.scene.packet.traits.contains(Traits::REPEATED);
+        let mut in_packet = !payload.is_empty() && (rule.reads != PayloadUse::StreamOnly || repeated);
         if let Some(StreamView { chunk, has_packet, .. }) =
             stream.filter(|_| rule.reads != PayloadUse::Packet)
         {

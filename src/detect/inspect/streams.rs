@@ -60,6 +60,7 @@ impl Inspector {
         });
         let mut packet = bare_packet(subject.frame, subject.headers, subject.time, subject.rebuilt);
         packet.traits |= standing;
+        packet.traits.set(Traits::REPEATED, admission == Some(Admission::Repeated));
         packet.stream_sizes = state.stream_sizes();
         self.work.refusal = match admission {
             Some(Admission::Refused) => Some(DropReason::Rule),

@@ -50,6 +50,8 @@ impl Trial<'_> {
         let (rule, packet, findings) = (self.rules.rule(id), self.scene.packet, &mut self.evaluator.findings);
         findings.texts.iter().for_each(|(variable, text)| self.scene.keep_text(*variable, text));
         rule.effects.iter().for_each(|effect| _ = self.scene.apply(effect));
+        // The data of a SYN may never become part of the stream.
+        let found = if packet.traits.contains(Traits::SYN) { Found::InPacket } else { found };
         if rule.reads == PayloadUse::Packet {
             let in_frame = |(at, bytes)| (packet.headers.end - packet.payload.len() + at, bytes);
             self.replacements.extend(findings.replacements.drain(..).map(in_frame));

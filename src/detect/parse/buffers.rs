@@ -143,7 +143,13 @@ pub fn transform(draft: &mut Draft, transform: Transform) -> Parsed {
         Target::Payload => {
             draft.target = Target::Named(Part { transforms: vec![transform], ..Part::new(Source::Payload) })
         }
-        Target::Part(_) => return Err("a transform goes straight after its sticky buffer".into()),
+        &mut Target::Part(index) => {
+            let Part { source, ref transforms, side, decoded_by: None, .. } = draft.parts[index] else {
+                return Err("`base64_data` cannot be transformed; use `from_base64`".into());
+            };
+            let transforms = [transforms, &[transform][..]].concat();
+            draft.target = Target::Named(Part { transforms, side, ..Part::new(source) });
+        }
     }
     Ok(())
 }

@@ -138,7 +138,7 @@ pub fn pcre(draft: &mut Draft, value: &str) -> Parsed {
     let captures = captures(draft, &regex, source, tail)?;
     let sees_end = ["$", "\\z", "\\Z", "\\b", "(?!"].iter().any(|mark| source.contains(mark));
     let check = Check::Pcre(Box::new(Pcre { regex, relative, negated, sees_end, captures }));
-    let Some(buffer) = buffer else { return draft.add(check) };
+    let Some(buffer) = buffer.filter(|_| !draft.is_sticky()) else { return draft.add(check) };
     let part = draft.field_named(buffer)?;
     let part = draft.add_part(part);
     draft.steps.push((part, check));

@@ -7,6 +7,8 @@ use super::header::ACTIONS;
 use super::values::{Parsed, choice, integer, items, setting, unknown};
 use crate::detect::rule::{Limit, Rate, RateKind, Track};
 
+const MAX_LIMITS: usize = 8;
+
 const TRACKS: [(&str, Track); 5] = [
     ("by_src", Track::Source),
     ("by_dst", Track::Destination),
@@ -52,8 +54,7 @@ fn typed_rate(mut settings: Settings) -> Parsed<Limit> {
 
 fn add(draft: &mut Draft, limit: Limit) -> Parsed {
     draft.limits.push(limit);
-    if draft.limits.len() > 1 {
-        Err("a rule has one `threshold` or `detection_filter` at most".into())
+    if draft.limits.len() > MAX_LIMITS { Err(format!("a rule may have {MAX_LIMITS} thresholds at most"))
     } else {
         Ok(())
     }

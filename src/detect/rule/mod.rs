@@ -172,6 +172,8 @@ bitflags::bitflags! {
         const REAL = 1 << 12;
         /// Its flow has a flowbit.
         const MARKED = 1 << 13;
+        /// All of its payload is in the stream already.
+        const REPEATED = 1 << 14;
     }
 }
 
