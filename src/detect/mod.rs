@@ -5,6 +5,7 @@
 
 mod compile;
 mod eval;
+mod events;
 mod inspect;
 pub mod literal;
 mod load;

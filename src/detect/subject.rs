@@ -64,7 +64,11 @@ pub enum Reject {
 pub enum FlowVerdict {
     #[default]
     Inspect,
-    /// A `bypass` or `pass` rule ended inspection.
+    /// A `pass` rule ended inspection, but not that of packets tunnelled inside.
+    Pass {
+        sid: u32,
+    },
+    /// A `bypass` rule ended inspection.
     Bypass {
         sid: u32,
     },

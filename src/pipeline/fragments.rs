@@ -77,7 +77,12 @@ impl Run<'_> {
         sorted: &Sorted,
         zone: u32,
     ) -> Outcome<Option<(Vec<u8>, Fragmented)>> {
-        match self.state.defragmenter.add(frame.bytes, &sorted.headers, zone, frame.time) {
+        let overlaps = self.state.defragmenter.counters().overlaps;
+        let outcome = self.state.defragmenter.add(frame.bytes, &sorted.headers, zone, frame.time);
+        if self.state.defragmenter.counters().overlaps > overlaps {
+            self.judge_overlap(frame, &sorted.headers);
+        }
+        match outcome {
             defrag::Outcome::Held => Ok(None),
             defrag::Outcome::Refused(reason) => Err(reason.into()),
             defrag::Outcome::Complete(Whole { frame, largest, id, .. }) => {

@@ -99,13 +99,34 @@ impl<'a> Run<'a> {
         let alerts = &mut state.output.alerts;
         let earlier = alerts.len();
         let judgement = state.inspector.inspect(subject, session, alerts);
-        for alert in &mut alerts[earlier..] {
+        self.attribute_alerts(frame, earlier);
+        judgement
+    }
+
+    /// Shows the rules a frame that holds no sound IP packet. Its fate does not depend on them.
+    #[cold]
+    pub(super) fn judge_undecoded(&mut self, frame: &Frame) {
+        let earlier = self.state.output.alerts.len();
+        self.state.inspector.inspect_undecoded(frame.bytes, frame.time, &mut self.state.output.alerts);
+        self.attribute_alerts(frame, earlier);
+    }
+
+    /// The same for a fragment that repeats bytes of an earlier one.
+    #[cold]
+    pub(super) fn judge_overlap(&mut self, frame: &Frame, headers: &Headers) {
+        let earlier = self.state.output.alerts.len();
+        self.state.inspector.inspect_overlap(headers, frame.time, &mut self.state.output.alerts);
+        self.attribute_alerts(frame, earlier);
+    }
+
+    #[inline]
+    fn attribute_alerts(&mut self, frame: &Frame, earlier: usize) {
+        for alert in &mut self.state.output.alerts[earlier..] {
             alert.source = match self.network {
                 Some(_) => AlertSource::Port(frame.origin.port),
                 None => AlertSource::Capture(frame.origin.number),
             };
         }
-        judgement
     }
 
     fn end_inspection(&mut self, flow: Flow, verdict: FlowVerdict) {
@@ -114,6 +135,8 @@ impl<'a> Run<'a> {
         if let FlowVerdict::Bypass { sid } | FlowVerdict::Drop { sid } = verdict {
             record.sid.set(sid);
             record.lower(FLOW_TUNNEL);
+        } else if let FlowVerdict::Pass { sid } = verdict {
+            record.sid.set(sid);
         }
         record.set_path(if matches!(verdict, FlowVerdict::Drop { .. }) { Path::Drop } else { Path::Local });
         if let Some(network) = self.network {

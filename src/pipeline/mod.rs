@@ -204,8 +204,12 @@ impl Pipeline {
                 run.state.flows.prefetch_state(slot);
             }
         }
-        for (frame, sorted) in frames.iter_mut().zip(sorted.iter()).filter(|(_, sorted)| !sorted.done) {
-            frame.fate = run.handle(frame, sorted);
+        for (frame, sorted) in frames.iter_mut().zip(sorted.iter()) {
+            if sorted.done {
+                run.judge_undecoded(frame);
+            } else {
+                frame.fate = run.handle(frame, sorted);
+            }
         }
     }
 

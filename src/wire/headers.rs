@@ -112,6 +112,13 @@ impl Headers {
         Ok(headers)
     }
 
+    /// Decodes only the IP header, of a packet whose transport header is broken. The result has the
+    /// form of a fragment, since nothing past that header can be trusted.
+    pub fn decode_network(frame: &[u8], start: usize, ipv6: bool) -> Option<Self> {
+        let headers = ip::decode(frame, start, ipv6).ok().filter(|headers| headers.end <= frame.len())?;
+        Some(Self { fragment: Some(Fragment { id: 0, offset: 0, more: false, named_at: 0 }), ..headers })
+    }
+
     /// The packet that an ICMP error quotes. Only eight bytes of its transport header are certain,
     /// and its `end` is where the quote ends.
     pub fn quoted(&self, frame: &[u8]) -> Option<Self> {

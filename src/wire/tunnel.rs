@@ -4,9 +4,9 @@ use super::ether_type::{IPV4, IPV6, QINQ, QINQ_OLD, VLAN};
 use super::{Headers, Malformed, be16};
 use crate::model::protocol::UDP;
 
-const IP_IN_IP: u8 = 4;
-const IPV6_IN_IP: u8 = 41;
-const GRE: u8 = 47;
+pub const IP_IN_IP: u8 = 4;
+pub const IPV6_IN_IP: u8 = 41;
+pub const GRE: u8 = 47;
 const MPLS_IN_IP: u8 = 137;
 
 const TEREDO_PORT: u16 = 3544;
@@ -14,17 +14,17 @@ const VXLAN_PORT: u16 = 4789;
 const GENEVE_PORT: u16 = 6081;
 
 const ERSPAN_3: u16 = 0x22eb;
-const BRIDGED: u16 = 0x6558;
-const PPP: u16 = 0x880b;
-const MPLS: u16 = 0x8847;
-const MPLS_MULTICAST: u16 = 0x8848;
-const PPPOE_SESSION: u16 = 0x8864;
-const ERSPAN: u16 = 0x88be;
-const BACKBONE: u16 = 0x88e7;
-const FABRIC_PATH: u16 = 0x8903;
-const VN_TAG: u16 = 0x8926;
-const E_TAG: u16 = 0x893f;
-const SERVICE_HEADER: u16 = 0x894f;
+pub const BRIDGED: u16 = 0x6558;
+pub const PPP: u16 = 0x880b;
+pub const MPLS: u16 = 0x8847;
+pub const MPLS_MULTICAST: u16 = 0x8848;
+pub const PPPOE_SESSION: u16 = 0x8864;
+pub const ERSPAN: u16 = 0x88be;
+pub const BACKBONE: u16 = 0x88e7;
+pub const FABRIC_PATH: u16 = 0x8903;
+pub const VN_TAG: u16 = 0x8926;
+pub const E_TAG: u16 = 0x893f;
+pub const SERVICE_HEADER: u16 = 0x894f;
 
 /// An EtherType, and where its payload starts.
 type Layer = (u16, usize);

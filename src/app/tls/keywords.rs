@@ -13,7 +13,11 @@ pub static PREDICATES: &[Predicate] = &[
     Predicate { names: &["ssl_state"], field: STATE, compile: state },
     Predicate { names: &["tls.subject"], field: SUBJECT, compile: substring },
     Predicate { names: &["tls.issuerdn"], field: ISSUER, compile: substring },
-    Predicate { names: &["tls.fingerprint"], field: FINGERPRINT, compile: substring },
+    Predicate {
+        names: &["tls.fingerprint"],
+        field: FINGERPRINT,
+        compile: |text| substring(&text.to_ascii_lowercase()),
+    },
     Predicate { names: &["tls_cert_notbefore"], field: NOT_BEFORE, compile: dates },
     Predicate { names: &["tls_cert_notafter"], field: NOT_AFTER, compile: dates },
     Predicate { names: &["tls_cert_valid"], field: VALIDITY, compile: |_| Ok(Box::new(is_valid)) },

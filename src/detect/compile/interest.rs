@@ -45,7 +45,10 @@ impl Interest {
         interest.0[need as usize] = rule.protocols;
         // Payload rules need the protocol too, to tell where encryption begins.
         let tcp_payload = requires(Traits::PAYLOAD) && rule.transports.has(crate::model::protocol::TCP);
-        let asks = rule.conditions.iter().any(|condition| matches!(condition, Condition::Protocol { .. }));
+        let asks = rule
+            .conditions
+            .iter()
+            .any(|condition| matches!(condition, Condition::Protocol { .. } | Condition::Event(_)));
         if rule.protocols != ProtocolSet::ANY || asks {
             interest.0[Need::Reassembly as usize] = ProtocolSet::ANY;
         } else if tcp_payload || rule.reads == PayloadUse::StreamOnly {

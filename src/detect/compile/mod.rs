@@ -18,7 +18,8 @@ use packets::PacketIndex;
 pub use scanner::{Candidates, Scanner};
 use transactions::TransactionIndex;
 
-use super::rule::{Kind, Rule};
+use super::events::{DETECTION, Events, STREAM};
+use super::rule::{Condition, Kind, Rule};
 use super::shared::{Dataset, Shared};
 use crate::app::{Needs, ProtocolId};
 use crate::config::Stream;
@@ -65,6 +66,9 @@ pub struct RuleSet {
     /// By protocol and direction.
     transactions: Vec<[TransactionIndex; 2]>,
     pub(super) needs: Needs,
+    /// Whether a rule asks for events of headers, and of connections.
+    pub(super) surveys_headers: bool,
+    pub(super) watches_connections: bool,
     pub(super) stream: Stream,
     pub(super) limits: Limits,
     pub(super) shared: Shared,
@@ -86,6 +90,12 @@ impl RuleSet {
             PacketIndex::new(numbered().filter(wanted))
         };
         let mut needs = Needs::default();
+        let asks_for = |layers: fn(&str) -> bool| {
+            let wanted = Events::of_layers(layers);
+            let mut conditions = rules.iter().flat_map(|rule| &rule.conditions);
+            conditions.any(|condition| matches!(condition, Condition::Event(event) if event.meets(&wanted)))
+        };
+        needs.detection_events = asks_for(|layer| layer == DETECTION);
         let transactions = ProtocolId::all().map(|protocol| {
             let rules = || numbered().filter(|(_, rule)| rule.kind == Kind::Transaction);
             Direction::BOTH.map(|direction| TransactionIndex::new(rules(), protocol, direction, &mut needs))
@@ -100,6 +110,8 @@ impl RuleSet {
             packets: std::array::from_fn(|class| Direction::BOTH.map(|direction| packets(class, direction))),
             transactions,
             needs,
+            surveys_headers: asks_for(|layer| layer != STREAM && layer != DETECTION),
+            watches_connections: asks_for(|layer| layer == STREAM),
             stream: stream.clone(),
             limits: Limits::new(&stream.reassembly),
             shared: Shared::default(),

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Memory, Packet};
 use crate::app::Detection;
+use crate::detect::events::Events;
 use crate::detect::rule::{
     Amount, Condition, CounterChange, Effect, Name, ProtocolSet, ProtocolView, TextScope, TextVariable,
 };
@@ -21,6 +22,7 @@ pub struct Scene<'a> {
     pub memory: &'a mut Option<Box<Memory>>,
     pub packet_texts: &'a mut Vec<(Name, Box<[u8]>)>,
     pub shared: &'a Shared,
+    pub events: &'a Events,
     pub transaction: Option<u64>,
 }
 
@@ -59,6 +61,7 @@ impl Scene<'_> {
             Condition::Vlan(test, among) => {
                 among.holds(&packet.vlans().collect::<SmallVec<[u64; 8]>>(), &test)
             }
+            Condition::Event(ref event) => self.events.meets(event),
             Condition::SameAddress => packet.tuple().src == packet.tuple().dst,
             Condition::IpOption(wanted) => {
                 packet.ip_options().any(|kind| wanted.is_none_or(|wanted| wanted == kind))

@@ -5,6 +5,7 @@ mod payload;
 mod session;
 mod streams;
 mod transactions;
+mod undecoded;
 mod verdict;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use verdict::Match;
 
 use super::compile::{Candidates, Interest, Need, RuleId};
 use super::eval::{Evaluator, Packet, Scene};
+use super::events::{self, Events};
 use super::rule::{Name, Traits};
 use super::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, RuleSet, Subject};
 use crate::app::Phase;
@@ -47,6 +49,8 @@ struct Work {
     refusal: Option<DropReason>,
     /// A drop or reject rule matched the payload, or could not be decided.
     payload_blocked: bool,
+    /// Those that the rules have not been shown yet.
+    events: Events,
     attempts: Vec<transactions::Attempt>,
 }
 
@@ -65,6 +69,12 @@ struct Trial<'a> {
 
 impl Work {
     #[inline]
+    fn forget_packet(&mut self) {
+        self.packet_texts.clear();
+        (self.refusal, self.payload_blocked, self.events) = Default::default();
+    }
+
+    #[inline]
     fn trial<'a>(
         &'a mut self,
         rules: &'a RuleSet,
@@ -80,9 +90,10 @@ impl Work {
             replacements,
             refusal,
             attempts,
+            events,
             ..
         } = self;
-        let scene = Scene { packet, memory, packet_texts, shared: &rules.shared, transaction: None };
+        let scene = Scene { packet, memory, packet_texts, shared: &rules.shared, events, transaction: None };
         Trial { rules, scene, evaluator, candidates, prompted, matches, replacements, refusal, attempts }
     }
 }
@@ -144,6 +155,9 @@ impl Inspector {
         alerts: &mut Vec<Alert>,
     ) -> Judgement {
         let tuple = &subject.headers.tuple;
+        if self.rules.surveys_headers {
+            events::survey_ip(&subject.frame[subject.headers.network..], tuple.ipv6, &mut self.work.events);
+        }
         let has_flows = tuple.has_ports() || tuple.is_icmp() || tuple.protocol == ESP || self.mode.live;
         let mut judgement = match subject.flow.filter(|_| has_flows) {
             Some(flow) if !flow.related => self.inspect_in_flow(&mut subject, &flow, session, alerts),
@@ -158,7 +172,7 @@ impl Inspector {
         if !self.work.replacements.is_empty() {
             self.replace(&mut subject);
         }
-        self.work.packet_texts.clear();
+        self.work.forget_packet();
         judgement
     }
 
@@ -247,7 +261,7 @@ impl Inspector {
     /// is refused, as Suricata inline does with one that it may not pick up.
     #[inline]
     fn follow(
-        &self,
+        &mut self,
         subject: &Subject,
         state: &mut State,
         direction: Direction,
@@ -255,6 +269,10 @@ impl Inspector {
     ) -> Option<bool> {
         let Some(segment) = subject.headers.tcp(subject.frame) else { return Some(false) };
         state.connected = !step.midstream || self.mode.live || self.rules.stream.midstream;
+        if self.rules.watches_connections {
+            let connection = state.connection.get_or_insert_default();
+            connection.watch(direction, &segment, step, state.connected, &mut self.work.events);
+        }
         if !state.connected {
             let refused =
                 self.mode.blocking && segment.has(ACK | FIN) && !segment.has(RST) && subject.checksum_ok;
@@ -282,8 +300,7 @@ impl Inspector {
         if let Some(mut state) = session.0.take().filter(|state| state.generation == self.rules.generation) {
             self.drain(&mut state, tuple, flow, now, alerts);
         }
-        self.work.refusal = None;
-        self.work.packet_texts.clear();
+        self.work.forget_packet();
     }
 
     /// In words, with a rule as an example.

@@ -91,6 +91,7 @@ impl Trial<'_> {
         let (payload, candidates) = (packet.payload, &mut *self.candidates);
         let index = self.rules.for_packets(packet.tuple().protocol, packet.direction);
         let mut traits = packet.traits;
+        traits.set(Traits::EVENT, !self.scene.events.is_empty());
         if let Some(StreamView { chunk, has_packet, .. }) = stream.as_deref() {
             // Rules of the protocol that was just found have not seen the bytes before.
             let from = if traits.contains(Traits::DETECTED) { 0 } else { chunk.fresh };
@@ -156,7 +157,7 @@ impl Trial<'_> {
     /// Whether the conditions hold, for a packet with these further traits.
     #[inline]
     pub(super) fn admits(&self, rule: &Rule, further: Traits) -> bool {
-        (self.scene.packet.traits | further | Traits::MARKED).contains(rule.requires)
+        (self.scene.packet.traits | further | Traits::MARKED | Traits::EVENT).contains(rule.requires)
             && rule.conditions.iter().all(|condition| self.scene.holds(condition))
     }
 

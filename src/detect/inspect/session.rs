@@ -6,6 +6,7 @@ use crate::app::{App, Detection, Phase};
 use crate::detect::RuleSet;
 use crate::detect::compile::{Interest, Need};
 use crate::detect::eval::{Memory, Protocols};
+use crate::detect::events::Connection;
 use crate::detect::rule::ProtocolSet;
 use crate::flow::stream::Reassembler;
 use crate::model::{Direction, Tuple};
@@ -29,6 +30,7 @@ pub(super) struct State {
     pub known: Known,
     pub memory: Option<Box<Memory>>,
     pub deep: Option<Box<Deep>>,
+    pub connection: Option<Box<Connection>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -89,6 +91,7 @@ impl State {
             known: Known::default(),
             memory: None,
             deep: None,
+            connection: None,
         })
     }
 

@@ -3,20 +3,21 @@
 use super::payload::StreamView;
 use super::session::{Deep, Known, State};
 use super::{Inspector, bare_packet, in_flow};
-use crate::app::{App, Detection, Phase};
+use crate::app::{App, DETECTION_EVENTS, Detection, Phase};
 use crate::detect::compile::Need;
 use crate::detect::eval::Packet;
+use crate::detect::events::{DETECTION, Events, STREAM};
 use crate::detect::rule::Traits;
 use crate::detect::shared::Overrun;
 use crate::detect::{FlowContext, FlowVerdict, Judgement, PacketVerdict, Subject};
 use crate::flow::stream::Admission;
 use crate::flow::tcp;
 use crate::model::{Alert, Direction, DropReason, FlowSummary, Timestamp, Tuple};
-use crate::wire::Headers;
 use crate::wire::tcp::{ACK, SYN};
+use crate::wire::{Headers, checksum};
 
 /// The stand-in for a packet, where data is judged without one.
-fn without_wire(packet: Packet) -> Packet {
+pub(super) fn without_wire(packet: Packet) -> Packet {
     let traits = packet.traits - Traits::REAL - Traits::PAYLOAD - Traits::SYN;
     Packet { frame: &[], payload: &[], traits, ..packet }
 }
@@ -55,9 +56,14 @@ impl Inspector {
         alerts: &mut Vec<Alert>,
     ) -> Judgement {
         let direction = flow.summary.direction;
+        let watched =
+            self.rules.watches_connections.then(|| checksum::sum(subject.headers.payload(subject.frame)));
         let admission = flow.tcp.zip(state.deep.as_mut()).map(|(step, deep)| {
             deep.streams.admit(direction, subject.frame, subject.headers, step, &self.rules.limits)
         });
+        let rewritten =
+            watched.is_some_and(|sum| sum != checksum::sum(subject.headers.payload(subject.frame)));
+        self.work.events.raise_if(rewritten, STREAM, "reassembly_overlap_different_data");
         let mut packet = bare_packet(subject.frame, subject.headers, subject.time, subject.rebuilt);
         packet.traits |= standing;
         packet.traits.set(Traits::REPEATED, admission == Some(Admission::Repeated));
@@ -77,7 +83,7 @@ impl Inspector {
         let affordable = self.advance(packet, &flow.summary, state, admission, first, false);
         let packet = in_flow(packet, &flow.summary, &state.known, Phase::Open);
         let mut judgement = self.conclude(&packet, &mut state.memory, alerts);
-        let payload_blocked = std::mem::take(&mut self.work.payload_blocked) || self.work.refusal.is_some();
+        let payload_blocked = self.work.payload_blocked || self.work.refusal.is_some();
         let Some(deep) = &mut state.deep else { return judgement };
         if !affordable && self.mode.blocking {
             let packet = PacketVerdict::Drop(DropReason::InspectionLimit);
@@ -130,6 +136,7 @@ impl Inspector {
             let (phase, detection) = (known.phase, app.detection_in(direction));
             if let Some(chunk) = chunk.filter(|chunk| chunk.gap > 0) {
                 app.gap(direction, chunk.gap);
+                work.events.raise_if(rules.watches_connections && !ending, STREAM, "reassembly_seq_gap");
             }
             let bytes =
                 chunk.map_or(if admission.is_some() { &[] } else { bare.payload }, |chunk| chunk.new_bytes());
@@ -137,6 +144,15 @@ impl Inspector {
                 affordable &= app.feed(direction, bytes, &rules.needs, &rules.limits);
                 *known = Known::of(app);
             }
+            if rules.needs.detection_events {
+                let raised = app.take_events();
+                (0..).zip(DETECTION_EVENTS).for_each(|(bit, name)| {
+                    _ = work.events.raise_if(raised >> bit & 1 != 0, DETECTION, name)
+                });
+            }
+            let at_depth =
+                chunk.is_some_and(|chunk| chunk.offset + chunk.bytes.len() as u64 >= rules.limits.depth);
+            work.events.raise_if(at_depth && rules.watches_connections, STREAM, "reassembly_depth_reached");
             let mut packet = in_flow(bare, flow, known, phase);
             let detected = app.detection_in(direction);
             packet.traits.set(Traits::DETECTED, detected != detection && detected != Detection::Pending);
@@ -149,7 +165,7 @@ impl Inspector {
             trial.try_packet(stream.as_mut(), first && !tried);
             trial.try_transactions(app, stream.as_ref(), &mut progress.pending);
             app.settle(direction);
-            (bare, tried) = (without_wire(bare), true);
+            (bare, tried, work.events) = (without_wire(bare), true, Events::default());
         }
         let at_depth = admission.is_some() && streams.reached_depth(direction, &rules.limits);
         if ending || !closed[direction.index()] && (at_depth || streams.has_ended(direction)) {
@@ -194,6 +210,5 @@ impl Inspector {
             self.advance(packet, &flow, state, admission, false, true);
             self.conclude(&in_flow(packet, &flow, &state.known, Phase::Open), &mut state.memory, alerts);
         }
-        self.work.payload_blocked = false;
     }
 }

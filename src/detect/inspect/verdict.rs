@@ -129,8 +129,12 @@ impl Inspector {
     fn act(&self, rule: &Rule, action: Action, found: Found, judgement: &mut Judgement) {
         let sid = rule.signature.sid;
         let on_flow = rule.kind != Kind::Packet || found == Found::InStream;
-        if action == Action::Pass && on_flow && judgement.packet == PacketVerdict::Accept {
-            judgement.flow = FlowVerdict::Bypass { sid };
+        if action == Action::Pass
+            && on_flow
+            && judgement.packet == PacketVerdict::Accept
+            && judgement.flow == FlowVerdict::Inspect
+        {
+            judgement.flow = FlowVerdict::Pass { sid };
         }
         if !action.blocks() || !self.mode.blocking {
             return;

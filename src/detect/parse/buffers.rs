@@ -6,6 +6,7 @@ use super::draft::{Draft, Part, Target};
 use super::header::application_protocols;
 use super::values::{Parsed, choice, items, negation, number, number_among, quoted, unknown, unquoted};
 use crate::app::Kind;
+use crate::detect::events::DETECTION;
 use crate::detect::rule::{
     Absent, Among, AppKeyword, Base64Mode, Capture, Check, Demand, Needle, Number, PacketPart, PayloadUse,
     ProtocolSet, Source, Traits, Transform, Transports,
@@ -79,7 +80,9 @@ pub fn frame(draft: &mut Draft, value: &str) -> Parsed {
 }
 
 pub fn event(draft: &mut Draft, value: &str) -> Parsed {
-    let (protocol, name) = unquoted(value).split_once('.').ok_or("an event is written PROTOCOL.NAME")?;
+    let Some((protocol, name)) = unquoted(value).split_once('.') else {
+        return super::packet::event(draft, DETECTION, unquoted(value));
+    };
     let protocols = application_protocols(protocol)?;
     draft.keep_protocols(protocols)?;
     let mut part = draft.field_named("app-layer-event")?;

@@ -37,7 +37,7 @@ impl Draft<'_> {
             requires -= Traits::PAYLOAD;
         } else if payload.is_some() {
             requires |= Traits::PAYLOAD;
-        } else {
+        } else if !requires.contains(Traits::EVENT) {
             requires |= if kind == Kind::Detection { Traits::DETECTED } else { Traits::REAL };
         }
         self.signature.priority = self.priority.unwrap_or(self.signature.priority);

@@ -10,6 +10,7 @@ use super::packet::{self, checksum, field, flow_number, flow_total};
 use super::values::{Parsed, integer, unknown, unquoted};
 use super::{bytes, content, datasets, limits, meta, state};
 use crate::app::Kind;
+use crate::detect::events;
 use crate::detect::rule::{
     AppKeyword, Check, Condition, Effect, PacketPart, Property, ProtocolSet, TextScope, Traits, Transform,
 };
@@ -178,7 +179,15 @@ const FILES: &[Keyword] = &[
     ("filesha256", Value::Needed, |d, v| datasets::file_hashes(d, v, "file.sha256", 32)),
 ];
 
-const EVENTS: &[Keyword] = &[("app-layer-event", Value::Needed, buffers::event)];
+const EVENTS: &[Keyword] = &[
+    ("app-layer-event", Value::Needed, buffers::event),
+    ("decode-event engine-event", Value::Needed, |d, v| {
+        let name = unquoted(v).trim_start_matches("decoder.");
+        let (layer, name) = name.split_once('.').unwrap_or(("", name));
+        packet::event(d, layer, name)
+    }),
+    ("stream-event", Value::Needed, |d, v| packet::event(d, events::STREAM, unquoted(v))),
+];
 
 /// They tune Suricata's search, or ask for logs that this engine does not have.
 const WITHOUT_EFFECT: &[Keyword] = &[

@@ -54,7 +54,8 @@ fn typed_rate(mut settings: Settings) -> Parsed<Limit> {
 
 fn add(draft: &mut Draft, limit: Limit) -> Parsed {
     draft.limits.push(limit);
-    if draft.limits.len() > MAX_LIMITS { Err(format!("a rule may have {MAX_LIMITS} thresholds at most"))
+    if draft.limits.len() > MAX_LIMITS {
+        Err(format!("a rule may have {MAX_LIMITS} thresholds at most"))
     } else {
         Ok(())
     }

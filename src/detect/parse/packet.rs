@@ -3,8 +3,9 @@
 use super::draft::Draft;
 use super::header::application_protocols;
 use super::values::{
-    Parsed, choice, compared, comparison, integer, items, negation, number, number_among, unquoted,
+    Parsed, choice, compared, comparison, integer, items, negation, number, number_among, unknown, unquoted,
 };
+use crate::detect::events::{self, Events};
 use crate::detect::rule::{
     Comparison, Condition, Number, PayloadUse, Property, ProtocolSet, ProtocolView, Traits, Transports,
 };
@@ -139,6 +140,15 @@ pub fn checksum(draft: &mut Draft, value: &str, family: Traits, transport: Optio
     draft.keep_transports(transport.map_or(Transports::ANY, |number| Transports::of(&[number])))?;
     let valid = choice(&[("valid", true), ("invalid", false)], unquoted(value))?;
     test(draft, Condition::Checksum { transport: transport.is_some(), valid })
+}
+
+pub fn event(draft: &mut Draft, layer: &str, name: &str) -> Parsed {
+    let missing = || match events::names().any(|known| known.0 == layer) {
+        true => unknown("event", name, events::names().filter(|known| known.0 == layer).map(|known| known.1)),
+        false => unknown("layer", layer, events::names().map(|known| known.0)),
+    };
+    draft.conditions.push(Condition::Event(Events::named(layer, name).ok_or_else(missing)?));
+    draft.require(Traits::EVENT)
 }
 
 pub fn rpc(draft: &mut Draft, value: &str) -> Parsed {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Among, Comparison, Group, Number, ProtocolSet};
+use crate::detect::events::Events;
 use crate::model::Direction;
 
 /// The index of a flowbit's, xbit's or variable's name.
@@ -15,6 +16,7 @@ pub enum Condition {
     Either([Property; 2], Number),
     Vlan(Number, Among),
     SameAddress,
+    Event(Events),
     /// `None` stands for any option.
     IpOption(Option<u8>),
     Checksum {

@@ -174,6 +174,8 @@ bitflags::bitflags! {
         const MARKED = 1 << 13;
         /// All of its payload is in the stream already.
         const REPEATED = 1 << 14;
+        /// It raised an event.
+        const EVENT = 1 << 15;
     }
 }
 

@@ -11,7 +11,7 @@ use crate::model::{Alert, AlertAction, Direction};
 pub(super) struct Body<'a> {
     alert: Rule<'a>,
     #[serde(flatten)]
-    details: &'a Map<String, Value>,
+    details: Details<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     app_proto: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -31,6 +31,17 @@ struct Rule<'a> {
     severity: u8,
     #[serde(skip_serializing_if = "Map::is_empty")]
     metadata: Map<String, Value>,
+    #[serde(flatten)]
+    findings: Option<&'a Value>,
+}
+
+/// An alert's further fields, but for those that go inside `alert`.
+struct Details<'a>(&'a Map<String, Value>);
+
+impl Serialize for Details<'_> {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_map(self.0.iter().filter(|(name, _)| *name != "alert"))
+    }
 }
 
 #[derive(Serialize)]
@@ -49,7 +60,7 @@ pub(super) fn body<'a>(alert: &'a Alert, format: &Format) -> Body<'a> {
         let totals = Totals::new(summary.packets, summary.bytes);
         Flow { totals, start: format.time(summary.start), ends: Ends::of(&opening) }
     });
-    let (details, app_proto) = (&alert.details, alert.app_proto);
+    let (details, app_proto) = (Details(&alert.details), alert.app_proto);
     Body { alert: rule(alert), details, app_proto, direction: direction_name(alert.flow), flow }
 }
 
@@ -71,5 +82,6 @@ fn rule(alert: &Alert) -> Rule<'_> {
         category: signature.category.as_deref().unwrap_or_default(),
         severity: signature.priority,
         metadata,
+        findings: alert.details.get("alert"),
     }
 }
