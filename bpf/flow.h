@@ -146,10 +146,10 @@ __noinline __u32 find_ticket(const struct tuple *tuple)
 	if (!shared || !tuple)
 		return 0;
 	hash = hash_tuple(shared, tuple);
-	home = hash >> 32;
-	tag = hash >> (32 + ITEM_SLOT_BITS);
+	home = (hash >> 32) * shared->bucket_count >> 32;
+	tag = (__u32)hash >> ITEM_SLOT_BITS;
 	for (__u32 step = 0; step < SEARCHED_BUCKETS; step++) {
-		const struct flow_bucket *bucket = array_item(&buckets, (home + step) & shared->bucket_mask);
+		const struct flow_bucket *bucket = array_item(&buckets, home + step);
 
 		if (!bucket)
 			return 0;
@@ -216,16 +216,37 @@ static __always_inline bool before(__u32 a, __u32 b)
 	return (__s32)(a - b) < 0;
 }
 
+static __always_inline __u32 slack_of(const struct flow_side *side)
+{
+	__u32 window = (__u32)side->tcp_window << (side->tcp_scale & 15);
+
+	return window < TCP_MIN_SLACK ? TCP_MIN_SLACK : window;
+}
+
+/* For a packet that passes with nobody following it: the workers then take the connection up afresh. */
+static __always_inline void lose_track(const struct flow *flow)
+{
+	flow->own->tcp_flags = 0;
+	flow->other->tcp_flags = 0;
+}
+
+/* Whether the flow's record says to drop this packet. */
+static __always_inline bool is_dropped(const struct flow *flow, const struct packet *packet, __u8 place)
+{
+	return flow->record->path == FLOW_PATH_DROP &&
+	       (!(flow->record->flags & FLOW_REFUSED) || entry_for(flow, packet, place).place);
+}
+
 /*
  * Whether a packet may skip the worker as far as TCP goes; if so its numbers are recorded. This is
- * `Tracker::fits` and `Tracker::advance` of src/flow/tcp.rs.
+ * `Tracker::vet` and `Tracker::advance` of src/flow/tcp.rs.
  */
 static __always_inline bool follow_tcp(void *start, void *end, const struct settings *shared,
 				       const struct packet *packet, const struct flow *flow)
 {
 	struct flow_side *sender = flow->own, *receiver = flow->other;
 	__u8 flags = packet->tcp_flags;
-	__u32 seq, seq_end, limit;
+	__u32 seq, seq_end, ack, limit;
 	struct tcphdr *tcp;
 	__u16 window;
 
@@ -240,20 +261,22 @@ static __always_inline bool follow_tcp(void *start, void *end, const struct sett
 	seq = bpf_ntohl(tcp->seq);
 	seq_end = seq + packet->transport_len - packet->transport_header_len + (flags & TCP_FIN);
 	if (receiver->tcp_flags & TCP_PEER_SEEN) {
-		__u32 slack = (__u32)receiver->tcp_window << (receiver->tcp_scale & 15);
+		__u32 slack = slack_of(receiver);
 
-		if (slack < TCP_MIN_SLACK)
-			slack = TCP_MIN_SLACK;
 		limit = sender->tcp_flags & TCP_PEER_LIMITED ? sender->tcp_limit : sender->tcp_end + slack;
 		if (before(limit, seq) || before(seq_end, sender->tcp_end - slack))
 			return false;
 	}
+	ack = bpf_ntohl(tcp->ack_seq);
+	if (flags & TCP_ACK && sender->tcp_flags & receiver->tcp_flags & TCP_PEER_SENT_SYN &&
+	    (before(receiver->tcp_end, ack) || before(ack, receiver->tcp_end - slack_of(sender))))
+		return false;
 	window = bpf_ntohs(tcp->window);
 	if (before(sender->tcp_end, seq_end))
 		sender->tcp_end = seq_end;
 	if (sender->tcp_window < window)
 		sender->tcp_window = window;
-	limit = bpf_ntohl(tcp->ack_seq) + ((__u32)window << (sender->tcp_scale & 15)) + 1;
+	limit = ack + ((__u32)window << (sender->tcp_scale & 15)) + 1;
 	if (flags & TCP_ACK && (!(receiver->tcp_flags & TCP_PEER_LIMITED) || before(receiver->tcp_limit, limit))) {
 		receiver->tcp_limit = limit;
 		receiver->tcp_flags |= TCP_PEER_LIMITED;
@@ -266,10 +289,11 @@ static __always_inline void account(const struct settings *shared, const struct 
 				    __u32 packets, __u32 bytes)
 {
 	__u32 now = (bpf_ktime_get_coarse_ns() + shared->clock_offset) / 1000000000;
+	__u64 carry;
 
 	if (flow->record->last_seen < now)
 		flow->record->last_seen = now;
-	__sync_fetch_and_add(&flow->own->xdp_packets, packets);
-	__sync_fetch_and_add(&flow->own->xdp_bytes, bytes);
+	carry = ((__u64)__sync_fetch_and_add(&flow->own->xdp_packets, packets) + packets) >> 32;
+	__sync_fetch_and_add(&flow->own->xdp_bytes, carry << COUNT_BYTE_BITS | bytes);
 	count(action, packets, bytes);
 }

@@ -28,6 +28,7 @@ typedef volatile __u64 shared_u64;
 struct flow_entry {
 	__u8 action;
 	__u8 place;
+	/* Zero until the way is planned. */
 	__u16 mtu;
 	__u16 vlans[2];
 };
@@ -51,13 +52,17 @@ struct flow_side {
 	shared_u8 tcp_flags;
 	shared_u64 entry;
 	shared_u64 hop;
-	shared_u64 xdp_packets;
+	/* Each count has 96 bits: the top byte of its `bytes` continues its `packets`. */
 	shared_u64 xdp_bytes;
-	shared_u64 worker_packets;
 	shared_u64 worker_bytes;
+	shared_u32 xdp_packets;
+	shared_u32 worker_packets;
 };
 
+#define COUNT_BYTE_BITS 56
+
 #define TCP_PEER_SEEN 1
+#define TCP_PEER_SENT_SYN 2
 #define TCP_PEER_LIMITED 16
 #define TCP_MIN_SLACK 66000
 
@@ -76,6 +81,19 @@ struct flow_side {
 #define FLOW_HOST_NAT 0x40
 /* Conntrack has been given an entry that takes the flow up wherever it stands. */
 #define FLOW_INTRODUCED 0x80
+/* The source rules have been asked, and leave it as it is. */
+#define FLOW_EXEMPT 0x100
+/* The policy refused its first packet. The record stands only for that direction and place. */
+#define FLOW_REFUSED 0x200
+/* It is on the drop path, or off the inspect path, because the policy says so. */
+#define FLOW_DENIED 0x400
+#define FLOW_ACCEPTED 0x800
+/* It counts towards the mapping of its client, that of its server, or a limit of the policy. */
+#define FLOW_HOLDS_CLIENT 0x1000
+#define FLOW_HOLDS_SERVER 0x2000
+#define FLOW_HOLDS_LIMIT 0x4000
+/* It was picked up by a packet from its server, which is what the policy judged. */
+#define FLOW_OPENED_BY_SERVER 0x8000
 
 struct flow_record {
 	/* Keeps equal tuples apart. Routed traffic is zone zero. */
@@ -86,14 +104,18 @@ struct flow_record {
 	shared_u64 started;
 	/* The rule that dropped or bypassed the flow. */
 	shared_u32 sid;
-	/* The version of the routes that the entries were made from. */
-	shared_u32 generation;
-	shared_u16 owner;
+	/* The policy rules that it matched; see src/policy/trail.rs. */
+	shared_u32 trail;
+	shared_u32 mark;
+	/* The interface that its first packet came in by; zero for the host's own. */
+	shared_u32 ingress;
+	/* The version of the routes and rules that the verdict and the entries were made from. */
+	shared_u16 generation;
 	shared_u16 flags;
+	shared_u8 owner;
 	shared_u8 protocol;
 	shared_u8 path;
 	shared_u8 tcp_state;
-	shared_u8 reserved;
 	struct flow_side sides[2];
 };
 
@@ -112,13 +134,16 @@ struct flow_bucket {
 
 #define HASH_KEYS 7
 
-#define PORT_MASQUERADES 0x01
+/* Some sources are translated as they leave by it. */
+#define PORT_HIDES 0x01
 #define PORT_TAKES_REDIRECT 0x02
 #define PORT_TAKES_MULTI_BUFFER 0x04
 /* A virtual device, whose senders may leave checksums unfinished. */
 #define PORT_UNFINISHED_CHECKSUMS 0x08
 /* The driver has no XDP, so the stack runs the program. */
 #define PORT_GENERIC_XDP 0x10
+/* Global IPv6 addresses are among those sources. */
+#define PORT_HIDES_GLOBAL 0x20
 
 struct port {
 	shared_u32 ifindex;
@@ -129,7 +154,7 @@ struct port {
 
 struct settings {
 	shared_u32 version;
-	shared_u32 bucket_mask;
+	shared_u32 bucket_count;
 	shared_u64 hash_keys[HASH_KEYS];
 	/* Added to CLOCK_MONOTONIC, it gives the wall time as it was set when these maps were made. */
 	shared_u64 clock_offset;
@@ -137,6 +162,13 @@ struct settings {
 	shared_u64 alive_until;
 	/* Identifies the rules that the stored verdicts came from. */
 	shared_u64 rules_fingerprint;
+	/* The bits of a packet's mark that its flow's mark replaces. */
+	shared_u32 mark_mask;
+	/* The latest that were handed out, so that the next process can take others. */
+	shared_u16 generation;
+	shared_u8 edition;
+	/* The configuration has a policy, which `detach` would take away. */
+	shared_u8 has_policy;
 	/* The end of the helper veth pair that has no AF_XDP sockets. */
 	shared_u32 helper_ifindex;
 	shared_u8 fail_open;
@@ -188,9 +220,8 @@ struct egress_note {
 	shared_u8 port;
 	/* A worker has inspected it already. */
 	shared_u8 judged;
-	/* The host made it, as opposed to forwarding it. */
-	shared_u8 local;
-	shared_u8 reserved;
+	/* The interface that it came into the host by; zero if the host made it. */
+	shared_u32 ingress;
 };
 
 /* Where a frame goes that a worker sends through the helper. */

@@ -61,6 +61,11 @@ static __always_inline void translate_skb(struct __sk_buff *skb, const struct pa
 	mend_in_tc(skb, packet, translate(TC_START(skb), TC_END(skb), packet, flow, source, destination));
 }
 
+static __always_inline void mark(struct __sk_buff *skb, const struct settings *shared, const struct flow *flow)
+{
+	skb->mark = (skb->mark & ~shared->mark_mask) | flow->record->mark;
+}
+
 /* Sees what XDP passed, after GRO, and what the workers handed over. */
 SEC("tcx/ingress")
 int port_ingress(struct __sk_buff *skb)
@@ -100,20 +105,21 @@ int port_ingress(struct __sk_buff *skb)
 	if (entry.action != ENTRY_WORKER) {
 		skb->tc_index = judged_stamp(shared, &packet);
 		bpf_set_hash(skb, flow.ticket * TICKET_FACTOR);
+		mark(skb, shared, &flow);
 	}
 	translate_skb(skb, &packet, &flow, false, translates_destination(&flow));
 	return TCX_NEXT;
 }
 
-/* Whether the port's masquerade applies to this source. `Masquerade::covers` in src/nat is its twin. */
-static __always_inline bool must_masquerade(const struct port *port, enum kind kind, const struct packet *packet)
+/* Whether a source rule of the port may apply to this packet. Only a worker can tell for sure. */
+static __always_inline bool may_need_hiding(const struct port *port, enum kind kind, const struct packet *packet)
 {
 	const struct tuple *tuple = &packet->tuple;
-	bool unique_local = (*(__u8 *)tuple->src & 0xfe) == 0xfc;
+	bool ipv6_too = (*(__u8 *)tuple->src & 0xfe) == 0xfc || port->flags & PORT_HIDES_GLOBAL;
 
-	if (!(port->flags & PORT_MASQUERADES) || kind == KIND_NOT_IP || packet->vlans.both)
+	if (!(port->flags & PORT_HIDES) || kind == KIND_NOT_IP)
 		return false;
-	return (tuple->ipv6 ? unique_local : tuple->src[0] != 0) && !is_local(tuple->src, tuple->ipv6);
+	return (tuple->ipv6 ? ipv6_too : tuple->src[0] != 0) && !is_local(tuple->src, tuple->ipv6);
 }
 
 /*
@@ -134,7 +140,7 @@ static __always_inline bool leaves_as_recorded(const struct port *port, const st
 	/* What the host translated keeps its source, and so does an answer to something from outside. */
 	if (!is_source(flow->own, tuple->src, tuple->src_port) || (flow->to_client && flow->other->worker_packets))
 		return true;
-	return !must_masquerade(port, KIND_PLAIN, packet);
+	return flow->record->flags & FLOW_EXEMPT || !may_need_hiding(port, KIND_PLAIN, packet);
 }
 
 static __always_inline int send_to_worker(struct __sk_buff *skb, const struct settings *shared, __u8 place,
@@ -153,7 +159,7 @@ static __always_inline int send_to_worker(struct __sk_buff *skb, const struct se
 	note->replaced = *in_frame;
 	note->port = place - 1;
 	note->judged = judged;
-	note->local = !skb->ingress_ifindex;
+	note->ingress = skb->ingress_ifindex;
 	*in_frame = serial;
 	skb->tc_index = stamp(shared, STAMP_CAUGHT);
 	return bpf_redirect(shared->helper_ifindex, 0);
@@ -191,7 +197,7 @@ int port_egress(struct __sk_buff *skb)
 	if (judged)
 		ticket = skb->hash * TICKET_INVERSE;
 	known = kind == KIND_PLAIN && (judged ? open_ticket(ticket, &flow) : find_flow(&packet, &flow));
-	if (known && !judged && flow.record->path == FLOW_PATH_DROP) {
+	if (known && !judged && is_dropped(&flow, &packet, place | PLACE_EGRESS)) {
 		account(shared, &flow, ACTION_DROP, packets, bytes);
 		return TCX_DROP;
 	}
@@ -201,8 +207,10 @@ int port_egress(struct __sk_buff *skb)
 		if (!judged && entry_for(&flow, &packet, place | PLACE_EGRESS).action == ENTRY_KERNEL &&
 		    follow_tcp(TC_START(skb), TC_END(skb), shared, &packet, &flow)) {
 			account(shared, &flow, ACTION_KERNEL, packets, bytes);
+			mark(skb, shared, &flow);
 			passes = true;
 		} else if (!judged && !alive && (shared->fail_open || !forwarded)) {
+			lose_track(&flow);
 			count(ACTION_PASS, packets, bytes);
 			passes = true;
 		}
@@ -215,7 +223,7 @@ int port_egress(struct __sk_buff *skb)
 		count(ACTION_WORKER, packets, bytes);
 		return send_to_worker(skb, shared, place, judged, ticket);
 	}
-	if ((judged || shared->fail_open || !forwarded) && !must_masquerade(port, kind, &packet)) {
+	if ((judged || shared->fail_open || !forwarded) && !may_need_hiding(port, kind, &packet)) {
 		count(ACTION_PASS, packets, bytes);
 		return TCX_NEXT;
 	}
@@ -241,6 +249,10 @@ int helper_ingress(struct __sk_buff *skb)
 	skb->mark = handback.mark;
 	skb->priority = handback.priority;
 	if (handback.target == HANDBACK_STACK) {
+		struct flow flow;
+
+		if (open_ticket(handback.ticket, &flow))
+			mark(skb, shared, &flow);
 		bpf_set_hash(skb, handback.ticket * TICKET_FACTOR);
 		if (port->flags & PORT_GENERIC_XDP) {
 			skb->tc_index = stamp(shared, STAMP_DETOUR);

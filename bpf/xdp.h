@@ -60,7 +60,7 @@ int port_xdp(struct xdp_md *ctx)
 	const struct settings *shared = array_item(&settings, 0);
 	__u32 len = XDP_END(ctx) - XDP_START(ctx);
 	struct packet packet = {};
-	bool translated = false;
+	bool known, translated = false;
 	struct flow flow;
 	enum kind kind;
 	__u8 place;
@@ -78,10 +78,11 @@ int port_xdp(struct xdp_md *ctx)
 		count(ACTION_PASS, 1, len);
 		return XDP_PASS;
 	}
-	if (kind == KIND_PLAIN && find_flow(&packet, &flow)) {
+	known = kind == KIND_PLAIN && find_flow(&packet, &flow);
+	if (known) {
 		int verdict;
 
-		if (flow.record->path == FLOW_PATH_DROP) {
+		if (is_dropped(&flow, &packet, place)) {
 			account(shared, &flow, ACTION_DROP, 1, len);
 			return XDP_DROP;
 		}
@@ -96,6 +97,8 @@ int port_xdp(struct xdp_md *ctx)
 		return XDP_REDIRECT;
 	}
 	if (passes_unjudged(shared, kind, &packet, translated)) {
+		if (known)
+			lose_track(&flow);
 		count(ACTION_PASS, 1, len);
 		return XDP_PASS;
 	}

@@ -3,6 +3,7 @@
 //! docs/architecture.md describes the way of a packet and the order of these modules.
 
 pub mod app;
+pub mod classify;
 pub mod cli;
 pub mod config;
 pub mod daemon;
@@ -16,6 +17,7 @@ pub mod nat;
 pub mod offload;
 pub mod output;
 pub mod pipeline;
+pub mod policy;
 pub mod replay;
 pub mod ring;
 pub mod route;

@@ -69,8 +69,16 @@ pub enum Command {
     Status(Listing),
     /// List the flows
     Flows(Listing),
+    /// Show the packets and bytes that each policy rule has evaluated and matched
+    Policy(Listing),
+    /// Show how the outside addresses are used, or who had a port
+    Nat(super::nat::Nat),
     /// Remove all that a stopped xskfw left on the ports, so that traffic flows unfiltered
-    Detach,
+    Detach {
+        /// Even if it ran with a policy
+        #[arg(long)]
+        force: bool,
+    },
     /// Show the firewall at work, on namespaces of its own
     Demo,
     /// Send test traffic between hosts of your own, for a bounded time

@@ -1,6 +1,5 @@
 //! `xskfw flows`.
 
-use std::io::{self, BufWriter, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 
@@ -11,8 +10,6 @@ use crate::config::Config;
 use crate::daemon::control::Request;
 use crate::daemon::report::{Counts, FlowReport};
 
-/// A longer listing is printed in parts, each with its own heading.
-const PART: usize = 10_000;
 const TITLES: [&str; 8] = [
     "PROTO",
     "CLIENT",
@@ -25,23 +22,7 @@ const TITLES: [&str; 8] = [
 ];
 
 pub fn run(config: &Config, json: bool) -> Result<ExitCode> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    let mut table = Table::new(TITLES);
-    super::ask(config, &Request::Flows, |line| {
-        if json {
-            return Ok(writeln!(out, "{line}")?);
-        }
-        if table.len() == PART {
-            writeln!(out, "{}", std::mem::replace(&mut table, Table::new(TITLES)))?;
-        }
-        add(&mut table, &serde_json::from_str(line)?);
-        Ok(())
-    })?;
-    if !json {
-        write!(out, "{table}")?;
-    }
-    out.flush()?;
-    Ok(ExitCode::SUCCESS)
+    super::list(config, &Request::Flows, json, TITLES, add)
 }
 
 fn add(table: &mut Table<8>, flow: &FlowReport) {
@@ -50,7 +31,10 @@ fn add(table: &mut Table<8>, flow: &FlowReport) {
         |ip: IpAddr, port| if has_ports { SocketAddr::new(ip, port).to_string() } else { ip.to_string() };
     let packets = |counts: &Counts| format!("{}/{}", counts.worker_packets, counts.xdp_packets);
     let notes = [
-        flow.nat.as_ref().map(|nat| format!("leaves as {}", end(nat.src_ip, nat.src_port))),
+        flow.nat.and_then(|nat| Some(format!("leaves as {}", end(nat.src_ip?, nat.src_port?)))),
+        flow.nat.and_then(|nat| Some(format!("reached as {}", end(nat.dest_ip?, nat.dest_port?)))),
+        flow.rule.as_ref().map(|rule| format!("policy {rule}")),
+        (flow.mark != 0).then(|| format!("mark {:#x}", flow.mark)),
         flow.sid.map(|sid| format!("sid {sid}")),
         flow.why.clone(),
     ];

@@ -6,11 +6,13 @@ mod demo;
 mod flows;
 mod load;
 mod manual;
+mod nat;
+mod policy;
 mod replay;
 mod status;
 mod table;
 
-use std::io::ErrorKind;
+use std::io::{BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{anyhow, ensure};
@@ -36,7 +38,9 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     match (&arguments.command, &arguments.replay) {
         (Some(Command::Status(listing)), _) => status::run(&config, listing.json),
         (Some(Command::Flows(listing)), _) => flows::run(&config, listing.json),
-        (Some(Command::Detach), _) => detach(&config),
+        (Some(Command::Policy(listing)), _) => policy::run(&config, listing.json),
+        (Some(Command::Nat(question)), _) => nat::run(&config, question),
+        (Some(Command::Detach { force }), _) => detach(&config, *force),
         (Some(Command::Manual), _) => manual::page(),
         (Some(Command::Completions { shell }), _) => manual::completions(*shell),
         (Some(Command::Demo), _) => demo::run(),
@@ -53,8 +57,8 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn detach(config: &Config) -> anyhow::Result<ExitCode> {
-    match daemon::detach(&config.paths.pins)?.join(", ") {
+fn detach(config: &Config, force: bool) -> anyhow::Result<ExitCode> {
+    match daemon::detach(&config.paths.pins, force)?.join(", ") {
         ports if ports.is_empty() => println!("Nothing was attached."),
         ports => println!("Detached from {}. The host forwards unfiltered again.", printable(&ports)),
     }
@@ -73,4 +77,31 @@ fn ask(
         }
         error
     })
+}
+
+/// Prints an answer as it comes, or as a table. A long one is printed in parts, each with its own heading.
+fn list<T: serde::de::DeserializeOwned, const N: usize>(
+    config: &Config,
+    request: &control::Request,
+    json: bool,
+    titles: [&'static str; N],
+    add: impl Fn(&mut table::Table<N>, &T),
+) -> anyhow::Result<ExitCode> {
+    const PART: usize = 10_000;
+    let (mut out, mut table) = (BufWriter::new(std::io::stdout().lock()), table::Table::new(titles));
+    ask(config, request, |line| {
+        if json {
+            return Ok(writeln!(out, "{line}")?);
+        }
+        if table.len() == PART {
+            writeln!(out, "{}", std::mem::replace(&mut table, table::Table::new(titles)))?;
+        }
+        add(&mut table, &serde_json::from_str(line)?);
+        Ok(())
+    })?;
+    if !json {
+        write!(out, "{table}")?;
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
 }

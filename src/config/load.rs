@@ -1,22 +1,23 @@
 //! Reads the configuration file and applies `--set` overrides.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use toml::{Table, Value};
 
 use super::Config;
+use super::source::{Source, nearest, read_text};
 use crate::model::printable;
 
 /// A larger file is refused.
-const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FILE_MIB: u64 = 16;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
-    #[error("cannot read the configuration {}: {cause}", path.display())]
+    #[error("cannot read {}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: std::io::Error },
-    #[error("{} is larger than the 16 MiB that a configuration may have", .0.display())]
-    TooLarge(PathBuf),
+    #[error("{} is larger than the {limit} MiB that such a file may have", path.display())]
+    TooLarge { path: PathBuf, limit: u64 },
     #[error("{}:{line}: {problem}\n{line:5} | {text}", path.display())]
     InFile { path: PathBuf, line: usize, text: String, problem: String },
     #[error("--set {setting}: {problem}")]
@@ -25,40 +26,45 @@ pub enum ConfigError {
     Contradiction(String),
 }
 
+impl ConfigError {
+    pub fn in_file(path: &Path, line: usize, text: &str, problem: &str) -> Self {
+        let text = printable(&format!("{:.200}", text.trim())).into();
+        Self::InFile { path: path.into(), line, text, problem: printable(problem).into() }
+    }
+}
+
 /// Relative paths in the file count from its folder, and those in overrides from the current one.
 pub fn load(file: Option<&Path>, overrides: &[String]) -> Result<Config, ConfigError> {
-    let (mut table, mut config) = file.map(read).transpose()?.unwrap_or_default();
+    let source = file.map(|path| Ok(Source::new(path, read_text(path, MAX_FILE_MIB)?))).transpose()?;
+    parse(source, file.and_then(Path::parent).unwrap_or(Path::new("")), overrides)
+}
+
+impl std::str::FromStr for Config {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        parse(Some(Source::new(Path::new("configuration"), text.into())), Path::new(""), &[])
+    }
+}
+
+fn parse(source: Option<Source>, folder: &Path, overrides: &[String]) -> Result<Config, ConfigError> {
+    let (mut table, mut config) =
+        source.as_ref().map(|source| read(source, folder)).transpose()?.unwrap_or_default();
     for setting in overrides {
         config = apply(&mut table, setting)
             .map_err(|problem| ConfigError::InOverride { setting: setting.clone(), problem })?;
     }
-    Ok(config)
+    Ok(Config { source: source.map(Arc::new), ..config })
 }
 
-fn read(path: &Path) -> Result<(Table, Config), ConfigError> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| ConfigError::Unreadable { path: path.into(), cause })?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(ConfigError::TooLarge(path.into()));
-    }
-    let text = String::from_utf8_lossy(&bytes);
+fn read(source: &Source, folder: &Path) -> Result<(Table, Config), ConfigError> {
     let locate = |error: toml::de::Error| {
-        let offset = error.span().map_or(0, |span| span.start).min(text.len());
-        let line = text.as_bytes()[..offset].iter().filter(|&&byte| byte == b'\n').count();
-        let shown: String = text.lines().nth(line).unwrap_or_default().trim().chars().take(200).collect();
-        ConfigError::InFile {
-            path: path.into(),
-            line: line + 1,
-            text: printable(&shown).into(),
-            problem: explain(error.message()),
-        }
+        source.complain_at(error.span().map_or(0, |span| span.start), &explain(error.message()))
     };
-    toml::from_str::<Config>(&text).map_err(locate)?;
-    let mut table: Table = toml::from_str(&text).map_err(locate)?;
-    anchor_paths(&mut table, path.parent().unwrap_or(Path::new("")));
-    let config = table.clone().try_into().map_err(locate)?;
+    let mut table: Table = toml::from_str(source.text()).map_err(locate)?;
+    anchor_paths(&mut table, folder);
+    // Only an error from the text itself knows its line.
+    let config = table.clone().try_into().or_else(|_| toml::from_str(source.text())).map_err(locate)?;
     Ok((table, config))
 }
 
@@ -73,7 +79,11 @@ fn anchor_paths(table: &mut Table, folder: &Path) {
         }
     }
     for (key, value) in table.iter_mut() {
-        if key == "paths" || key.ends_with("files") || key.ends_with("-file") || key.ends_with("-path") {
+        if key == "zones" {
+            continue;
+        }
+        let names_files = key.ends_with("files") || key.ends_with("-file") || key.ends_with("-path");
+        if key == "paths" || (names_files && !value.is_table()) {
             anchor(value, folder);
         } else if let Value::Table(inner) = value {
             anchor_paths(inner, folder);
@@ -119,7 +129,7 @@ fn explain(message: &str) -> String {
     let mut names = message.split('`').skip(1).step_by(2);
     if message.starts_with("unknown field")
         && let Some(unknown) = names.next()
-        && let Some(nearest) = names.min_by_key(|known| strsim::damerau_levenshtein(unknown, known))
+        && let Some(nearest) = nearest(unknown, names)
     {
         return format!("unknown key `{}`; the nearest known key is `{nearest}`", printable(unknown));
     }

@@ -4,8 +4,12 @@ mod check;
 mod eve;
 mod inspection;
 mod load;
+mod source;
+mod traffic;
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use strum::Display;
@@ -13,6 +17,8 @@ use strum::Display;
 pub use eve::{Eve, EveType};
 pub use inspection::*;
 pub use load::{ConfigError, load};
+pub use source::{Spot, nearest, read_text};
+pub use traffic::*;
 
 /// Everything that the configuration file and `--set` can say. docs/configuration.md explains each key.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -25,6 +31,10 @@ pub struct Config {
     pub masquerade: Vec<String>,
     pub alert_only: bool,
     pub fail_open: bool,
+    pub zones: BTreeMap<String, Words>,
+    pub sets: BTreeMap<String, AddressSet>,
+    pub policy: Option<PolicySettings>,
+    pub nat: NatSettings,
     pub bypass: Bypass,
     pub eve: Eve,
     pub flows: Flows,
@@ -35,6 +45,8 @@ pub struct Config {
     pub threshold_file: Option<PathBuf>,
     pub classification_file: Option<PathBuf>,
     pub reference_config_file: Option<PathBuf>,
+    #[serde(skip)]
+    pub source: Option<Arc<source::Source>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display)]
@@ -48,9 +60,13 @@ pub enum Forwarding {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Bypass {
     pub path: BypassPath,
+    pub mark: u32,
+    pub mask: Option<u32>,
+    pub drop_mark: u32,
+    pub extra_marks: Words,
 }
 
 /// Where a flow goes once it needs no more inspection.
@@ -88,6 +104,8 @@ pub struct Timeouts {
     pub unanswered: u32,
     pub answered: u32,
     pub icmp: u32,
+    pub nat_udp: u32,
+    pub nat_transitory: u32,
 }
 
 impl Default for Timeouts {
@@ -100,6 +118,8 @@ impl Default for Timeouts {
             unanswered: 30,
             answered: 300,
             icmp: 60,
+            nat_udp: 300,
+            nat_transitory: 240,
         }
     }
 }
@@ -111,6 +131,12 @@ pub struct Paths {
     pub logs: Option<PathBuf>,
     pub run: PathBuf,
     pub pins: PathBuf,
+}
+
+impl Paths {
+    pub fn live_logs(&self) -> &Path {
+        self.logs.as_deref().unwrap_or(Path::new("/var/log/xskfw"))
+    }
 }
 
 impl Default for Paths {

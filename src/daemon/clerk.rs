@@ -48,5 +48,5 @@ pub fn introduce<'a>(flows: impl Iterator<Item = &'a FlowRecord>, timeouts: &Tim
     {
         say(format_args!("warning: conntrack refuses open flows, so the host's rules may cut them: {error}"));
     }
-    flows.iter().for_each(|flow| flow.raise(FLOW_INTRODUCED));
+    flows.iter().for_each(|flow| flow.note_introduced());
 }

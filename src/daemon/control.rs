@@ -17,7 +17,7 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::Firewall;
-use super::report::{FlowReport, Status};
+use super::report::{FlowReport, Status, policy_lines};
 use crate::model::Path as FlowPath;
 
 const SOCKET: &str = "control";
@@ -32,6 +32,9 @@ const LOT: usize = 512;
 pub enum Request {
     Status,
     Flows,
+    Policy,
+    Nat,
+    Mappings,
 }
 
 /// Nothing listens on the control socket.
@@ -132,9 +135,19 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
     if ![0, geteuid().as_raw()].contains(&getsockopt(client, sockopt::PeerCredentials)?.uid()) {
         return writeln!(out, "!the control socket is for root only");
     }
+    let mappings = firewall.network.load().mappings.clone();
     match serde_json::from_slice(&line) {
         Ok(Request::Status) => send(&mut out, &Status::of(firewall))?,
         Ok(Request::Flows) => list_flows(&mut out, firewall)?,
+        Ok(Request::Policy) => match policy_lines(firewall) {
+            Some(lines) => lines.iter().try_for_each(|line| send(&mut out, line))?,
+            None => return writeln!(out, "!the configuration has no [policy], so everything is inspected"),
+        },
+        Ok(Request::Nat) => mappings.usage().iter().try_for_each(|usage| send(&mut out, usage))?,
+        Ok(Request::Mappings) => {
+            let mut all = mappings.usage().into_iter().flat_map(|usage| mappings.list(usage.outside_ip));
+            all.try_for_each(|mapping| send(&mut out, &mapping))?;
+        }
         Err(_) => {
             return writeln!(out, "!the running xskfw does not know this request; is it another version?");
         }
@@ -165,9 +178,12 @@ fn list_flows(out: &mut impl Write, firewall: &Firewall) -> io::Result<()> {
             });
             reasons.extend(answers.into_iter().flatten());
         }
-        let now = maps.now();
+        let (now, network) = (maps.now(), firewall.network.load_full());
         for (slot, record) in lot {
-            send(out, &FlowReport::of(record, reasons.remove(&slot.index()), now))?;
+            send(
+                out,
+                &FlowReport::of(record, reasons.remove(&slot.index()), network.rulebook.policy.as_ref(), now),
+            )?;
         }
     }
     Ok(())

@@ -10,13 +10,15 @@ use super::forwarding::{self, Choice};
 use super::ports::Port;
 use super::report::{PortStatus, Rate};
 use super::{Firewall, clerk, say};
+use crate::classify::Interface;
 use crate::config::{Config, Forwarding};
 use crate::host::Monitor;
 use crate::host::link::{self, XdpFeatures};
 use crate::model::Path;
 use crate::model::layout::*;
+use crate::nat::Mappings;
 use crate::offload::{Action, Hook, Maps};
-use crate::pipeline::{self, Network};
+use crate::pipeline::{Network, Rulebook};
 
 /// How often rates are taken, and the ports asked about what they do not announce.
 const SAMPLE: Duration = Duration::from_millis(500);
@@ -40,7 +42,8 @@ pub struct Follower {
     monitor: Monitor,
     ports: Vec<Port>,
     pins_last: bool,
-    generation: u32,
+    pub rulebook: Arc<Rulebook>,
+    pub mappings: Arc<Mappings>,
     direct: Vec<bool>,
     host_filters: bool,
     sampled: Option<(Instant, Vec<ActionCount>)>,
@@ -48,18 +51,22 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(mut monitor: Monitor, ports: Vec<Port>, pins_last: bool) -> Result<Self> {
-        if ports.iter().any(|port| port.masquerades) {
+    pub fn new(
+        mut monitor: Monitor,
+        ports: Vec<Port>,
+        rulebook: Arc<Rulebook>,
+        pins_last: bool,
+    ) -> Result<Self> {
+        if !rulebook.nat.is_empty() {
             monitor.watch_ports().context("cannot list the host's sockets")?;
         }
-        // Records that an earlier process left hold its generations.
-        let generation = fastrand::u32(..);
         let direct = vec![true; ports.len()];
         Ok(Self {
             monitor,
             ports,
             pins_last,
-            generation,
+            rulebook,
+            mappings: Arc::default(),
             direct,
             host_filters: false,
             sampled: None,
@@ -84,7 +91,7 @@ impl Follower {
         let changes = self.monitor.wait(patience)?;
         let old = firewall.view.load_full();
         if changes.any || self.failing {
-            self.generation = self.generation.wrapping_add((changes.stale || self.failing).into());
+            maps.settings().generation.add((changes.stale || self.failing).into());
             let (view, network) = self.survey(config, maps)?;
             if view.forwarding != old.forwarding {
                 say(format_args!("now {}", view.forwarding));
@@ -94,6 +101,7 @@ impl Follower {
             self.hand_out(config, maps, &network, |network| {
                 crew.ask_all(move |pipeline| pipeline.set_network(network.clone()));
             });
+            firewall.network.store(network);
             firewall.view.store(Arc::new(View { rates: old.rates.clone(), ..view }));
         }
         if self.sampled.as_ref().is_none_or(|(time, _)| time.elapsed() >= SAMPLE) {
@@ -109,10 +117,13 @@ impl Follower {
         let local =
             host.routing.local_addresses().flat_map(|net| net.hosts().take(LOCAL_ADDRESSES_PER_ROUTE));
         maps.set_local_addresses(local).context("cannot list the host's addresses for the programs")?;
-        maps.settings().translates.set((host.translates || !config.masquerade.is_empty()).into());
+        let (shared, rulebook) = (maps.settings(), &self.rulebook);
+        shared.translates.set((host.translates || !rulebook.nat.is_empty()).into());
+        shared.mark_mask.set(rulebook.marking.mask);
+        shared.has_policy.set(rulebook.policy.is_some().into());
 
         let (direct, choice) = forwarding::choose(config.forwarding, &self.ports, host);
-        let mut warnings = forwarding::warnings(config.forwarding, &self.ports, host);
+        let mut warnings = forwarding::warnings(config.forwarding, &self.ports, host, &rulebook.nat);
         if !self.pins_last {
             warnings.push(format!(
                 "{} goes with this process, so the ports will forward unfiltered once it ends. Mount the BPF file \
@@ -120,22 +131,20 @@ impl Follower {
                 config.paths.pins.display()
             ));
         }
-        let port = |(port, direct): (&Port, bool)| pipeline::Port {
-            ifindex: port.link.ifindex,
-            mac: host.routing.link(port.link.ifindex).and_then(|link| link.mac).unwrap_or_default(),
-            direct,
-            masquerades: port.masquerades,
-            unfinished_checksums: port.is_virtual(),
-        };
+        let ifindexes: Vec<_> = self.ports.iter().map(|port| port.link.ifindex).collect();
         let busy_ports = host.busy_ports.clone();
-        let network = Network {
-            generation: self.generation,
-            ports: self.ports.iter().zip(direct).map(port).collect(),
-            routing: host.routing.clone(),
+        let mut network = Network {
+            generation: shared.generation.get(),
+            mappings: self.mappings.clone(),
             forced_direct: config.forwarding == Forwarding::Direct,
             host_filters: !host.duties.is_empty(),
+            host_reroutes: host.reroutes && direct.contains(&false),
             is_busy: Arc::new(move |protocol, port| busy_ports.contains(protocol, port)),
+            ..Network::new(host.routing.clone(), &ifindexes, rulebook.clone())
         };
+        for ((seen, port), direct) in network.ports.iter_mut().zip(&self.ports).zip(direct) {
+            (seen.direct, seen.unfinished_checksums) = (direct, port.is_virtual());
+        }
         Ok((
             View { forwarding: choice, ports: self.tell_ports(maps), warnings, rates: Vec::new() },
             Arc::new(network),
@@ -178,8 +187,11 @@ impl Follower {
             let link = self.monitor.state().routing.link(ifindex);
             let features = link::xdp_features(ifindex).unwrap_or_default();
             let takes_redirect = port.xdp == Hook::Xdp && features.contains(XdpFeatures::TAKES_REDIRECT);
+            let name = link.map_or(&port.link.name, |link| &link.name);
+            let (hides, hides_global) = self.rulebook.nat.hides_behind(Interface::named(name));
             let flags = [
-                (PORT_MASQUERADES, port.masquerades),
+                (PORT_HIDES, hides),
+                (PORT_HIDES_GLOBAL, hides_global),
                 (PORT_TAKES_REDIRECT, takes_redirect),
                 (PORT_TAKES_MULTI_BUFFER, features.contains(XdpFeatures::TAKES_MULTI_BUFFER_REDIRECT)),
                 (PORT_UNFINISHED_CHECKSUMS, port.is_virtual()),

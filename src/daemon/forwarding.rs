@@ -5,8 +5,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::ports::Port;
+use crate::classify::Interface;
 use crate::config::Forwarding;
 use crate::host::HostState;
+use crate::nat;
 
 /// How transit traffic is forwarded, and why.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,18 +66,16 @@ pub fn choose(configured: Forwarding, ports: &[Port], host: &HostState) -> (Vec<
     (direct, choice)
 }
 
-pub fn warnings(configured: Forwarding, ports: &[Port], host: &HostState) -> Vec<String> {
+pub fn warnings(configured: Forwarding, ports: &[Port], host: &HostState, nat: &nat::Rules) -> Vec<String> {
     let mut warnings = Vec::new();
     let forced = configured == Forwarding::Direct;
-    for Port { link, masquerades, .. } in ports {
-        let name = &link.name;
-        for rule in
-            host.source_nat.iter().filter(|rule| *masquerades && !forced && rule.applies_to(link.ifindex))
-        {
+    for Port { link, .. } in ports {
+        let (name, (hides, _)) = (&link.name, nat.hides_behind(Interface::named(&link.name)));
+        for rule in host.source_nat.iter().filter(|rule| hides && !forced && rule.applies_to(link.ifindex)) {
             warnings.push(format!(
-                "NAT conflict on {name}: both xskfw's masquerade and the host's {} would translate the same flows. \
+                "NAT conflict on {name}: both xskfw's source NAT and the host's {} would translate the same flows. \
                  The host's rule comes first, and those flows cannot be offloaded. Remove that rule, or leave out \
-                 --masquerade {name}.",
+                 --masquerade {name} and any [[nat.source]] for it.",
                 rule.description
             ));
         }

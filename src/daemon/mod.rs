@@ -5,6 +5,7 @@ pub mod control;
 mod crew;
 mod follow;
 mod forwarding;
+mod journal;
 mod logger;
 mod ports;
 mod preflight;
@@ -18,13 +19,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwap;
 
 use crate::config::Config;
 use crate::detect::RuleSet;
 use crate::host::link;
 use crate::offload::{Maps, Pins};
+use crate::pipeline::Network;
 
 /// How long the main thread follows the host before it looks for a signal.
 const TURN: Duration = Duration::from_millis(100);
@@ -36,6 +38,7 @@ struct Firewall {
     rules: Arc<RuleSet>,
     crew: crew::Crew,
     log_losses: Arc<logger::Losses>,
+    network: ArcSwap<Network>,
     view: ArcSwap<follow::View>,
 }
 
@@ -83,12 +86,16 @@ pub fn holds_ports(config: &Config) -> bool {
 }
 
 /// Undoes all that a stopped xskfw left, and returns the names of the ports that it held.
-pub fn detach(folder: &Path) -> Result<Vec<String>> {
+pub fn detach(folder: &Path, force: bool) -> Result<Vec<String>> {
     preflight::check_privilege()?;
     if !folder.exists() {
         return Ok(Vec::new());
     }
     let pins = Pins::claim(folder)?;
+    ensure!(
+        force || !pins.settings().is_some_and(|settings| settings[0].has_policy.get() != 0),
+        "xskfw ran with a [policy], and without it the host would forward everything; to allow that, add --force"
+    );
     link::delete(&pins.helper_names()[0]).context("cannot delete the helper veth pair")?;
     let freed = pins.remove().with_context(|| format!("cannot remove the pins in {}", folder.display()))?;
     Ok(link::all()?.into_iter().filter(|link| freed.contains(&link.ifindex)).map(|link| link.name).collect())

@@ -24,7 +24,6 @@ pub struct Port {
     pub queues: u32,
     pub xdp: Hook,
     pub zero_copy: bool,
-    pub masquerades: bool,
 }
 
 pub fn find(config: &Config) -> Result<Vec<Port>> {
@@ -85,7 +84,6 @@ impl Port {
             queues: has,
             xdp: if native { Hook::Xdp } else { Hook::GenericXdp },
             zero_copy: native && features.contains(XdpFeatures::ZERO_COPY),
-            masquerades: config.masquerade.iter().any(|masquerading| masquerading == name),
         })
     }
 

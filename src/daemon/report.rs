@@ -9,10 +9,12 @@ use strum::IntoEnumIterator;
 
 use super::Firewall;
 pub use super::forwarding::Choice;
-use crate::model::layout::{FLOW_NAT_CLIENT, FlowRecord, FlowSide};
+use crate::flow::Translation;
+use crate::model::layout::{FlowRecord, FlowSide};
 use crate::model::{Direction, DropReason, Path, Timestamp, protocol};
 use crate::offload::Action;
 use crate::output::protocol_name;
+use crate::policy::{Ledger, Line, Policy, Trail};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -146,20 +148,16 @@ pub struct FlowReport {
     /// Seconds since the first packet, and since the last.
     pub age: u64,
     pub idle: u64,
-    /// The client as the server sees it.
     pub nat: Option<Translation>,
-    /// The rule that dropped or bypassed it.
+    /// The policy rule that decided on it.
+    pub rule: Option<String>,
+    pub mark: u32,
+    /// The signature that dropped or bypassed it.
     pub sid: Option<u32>,
     /// Why it is still inspected.
     pub why: Option<String>,
     pub to_server: Counts,
     pub to_client: Counts,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Translation {
-    pub src_ip: IpAddr,
-    pub src_port: u16,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -172,18 +170,19 @@ pub struct Counts {
 
 impl From<&FlowSide> for Counts {
     fn from(side: &FlowSide) -> Self {
-        Self {
-            worker_packets: side.worker_packets.get(),
-            worker_bytes: side.worker_bytes.get(),
-            xdp_packets: side.xdp_packets.get(),
-            xdp_bytes: side.xdp_bytes.get(),
-        }
+        let ((worker_packets, worker_bytes), (xdp_packets, xdp_bytes)) = (side.in_worker(), side.in_xdp());
+        Self { worker_packets, worker_bytes, xdp_packets, xdp_bytes }
     }
 }
 
 impl FlowReport {
-    pub(super) fn of(record: &FlowRecord, why: Option<String>, now: Timestamp) -> Self {
-        let (inside, answer) = (record.inside_tuple(Direction::ToServer), record.tuple(Direction::ToClient));
+    pub(super) fn of(
+        record: &FlowRecord,
+        why: Option<String>,
+        policy: Option<&Policy>,
+        now: Timestamp,
+    ) -> Self {
+        let inside = record.inside_tuple(Direction::ToServer);
         let state = match inside.protocol {
             protocol::TCP => record.tcp_state().into(),
             _ if record.is_answered() => "established",
@@ -199,13 +198,25 @@ impl FlowReport {
             state: state.into(),
             age: now.since(Timestamp(record.started.get())).as_secs(),
             idle: now.secs().saturating_sub(record.last_seen.get().into()),
-            nat: record
-                .has(FLOW_NAT_CLIENT)
-                .then(|| Translation { src_ip: answer.dst_ip(), src_port: answer.dst_port }),
+            nat: record.translation(),
+            rule: policy
+                .and_then(|policy| Some(policy.decisive(Trail(record.trail.get()))?.name.to_string())),
+            mark: record.mark.get(),
             sid: Some(record.sid.get()).filter(|&sid| sid != 0),
             why,
             to_server: record.side(Direction::ToServer).into(),
             to_client: record.side(Direction::ToClient).into(),
         }
     }
+}
+
+/// Nothing if there is no policy.
+pub(super) fn policy_lines(firewall: &Firewall) -> Option<Vec<Line>> {
+    let network = firewall.network.load_full();
+    let (policy, mut ledger) = (network.rulebook.policy.as_ref()?, Ledger::default());
+    firewall.crew.ask_all(|pipeline| pipeline.ledger().clone()).iter().for_each(|part| ledger.merge(part));
+    for (_, record) in firewall.maps.index.flows() {
+        ledger.add(Trail(record.trail.get()), record.ingress.get(), crate::pipeline::totals(record));
+    }
+    Some(ledger.lines(policy, |ifindex| network.interface(ifindex).to_string()))
 }

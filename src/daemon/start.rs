@@ -1,6 +1,5 @@
 //! Brings the firewall up. Until the programs are pinned, each step is undone by dropping what it made.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,21 +9,21 @@ use ipnet::IpNet;
 
 use super::crew::{Crew, Outlets, Threads};
 use super::follow::Follower;
+use super::journal::Scribe;
 use super::ports::{self, HELPER_MTU, Port};
 use super::{Firewall, clerk, control, logger, preflight, say};
+use crate::classify::Interface;
 use crate::config::Config;
 use crate::detect::{self, LoadOptions, Mode, RuleSet};
 use crate::flow::FlowTable;
 use crate::host::{Monitor, link};
 use crate::model::Path as FlowPath;
-use crate::model::layout::{FlowSide, MAX_PORTS};
+use crate::model::layout::{FLOW_ACCEPTED, FLOW_DENIED, FLOW_REFUSED, MAX_PORTS, Settings};
 use crate::offload::{Maps, Pins, Programs};
 use crate::output::Logs;
-use crate::pipeline::{Options, Pipeline};
+use crate::pipeline::{Options, Pipeline, Rulebook};
 use crate::ring::{self, Device, Rings};
 use crate::route::{Link, Routing};
-
-const LOG_FOLDER: &str = "/var/log/xskfw";
 
 /// The fields are in the order in which they must go.
 pub struct Running {
@@ -32,6 +31,7 @@ pub struct Running {
     threads: Threads,
     follower: Follower,
     firewall: Arc<Firewall>,
+    _scribe: Option<Scribe>,
     _logger: logger::Logger,
     _helper: Helper,
     _pins: Pins,
@@ -86,9 +86,11 @@ pub fn start(config: Config) -> Result<Running> {
     let rules = load_rules(&config, mode, &ports, &monitor.state().routing)?;
 
     let pins = Pins::claim(&config.paths.pins)?;
+    let edition = pins.settings().map_or(0, |settings| next_edition(&settings[0]));
+    let rulebook = load_rulebook(&config, edition, &ports)?;
     let listener = control::Listener::bind(&config.paths.run)?;
     let names = ports.iter().map(|port| port.link.name.clone()).collect();
-    let logs = Logs::open(config.paths.logs.as_deref().unwrap_or(Path::new(LOG_FOLDER)), &config.eve, names)?;
+    let logs = Logs::open(config.paths.live_logs(), &config.eve, names)?;
     let (programs, maps) = Programs::load(config.flows.max, Some(&pins))?;
     let maps = Arc::new(maps);
     let helper = Helper::create(&pins, &programs, cpus.len() as u32)
@@ -101,9 +103,19 @@ pub fn start(config: Config) -> Result<Running> {
     let (logger, log) = logger::Logger::start(logs, maps.clone())?;
     let log_losses = log.losses.clone();
     let requests = clerk::start(maps.index.clone(), config.flows.timeouts)?;
-    let mut follower = Follower::new(monitor, ports.clone(), pins.outlive_this_process())?;
+    shared.edition.set(edition);
+    shared.generation.add(1);
+    let mut follower = Follower::new(monitor, ports.clone(), rulebook, pins.outlive_this_process())?;
     let (view, network) = follower.survey(&config, &maps)?;
     let mut pipelines = make_pipelines(&config, mode, &rules, &maps, cpus.len() as u16);
+    let logs_mappings = network.rulebook.nat.plans().any(|plan| plan.logs);
+    let scribe = logs_mappings
+        .then(|| Scribe::start(config.paths.live_logs(), network.mappings.clone(), maps.clone()));
+    let scribe = scribe.transpose()?;
+    if maps.inherited {
+        pipelines.iter_mut().for_each(|pipeline| pipeline.restore_mappings(&network, maps.now()));
+    }
+    scribe.iter().for_each(Scribe::stop_waiting);
     follower.hand_out(&config, &maps, &network, |network| {
         pipelines.iter_mut().for_each(|pipeline| pipeline.set_network(network.clone()));
     });
@@ -121,8 +133,15 @@ pub fn start(config: Config) -> Result<Running> {
     shared.fail_open.set(config.fail_open.into());
 
     view.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-    let firewall =
-        Arc::new(Firewall { config, maps, rules, crew, log_losses, view: ArcSwap::from_pointee(view) });
+    let firewall = Arc::new(Firewall {
+        config,
+        maps,
+        rules,
+        crew,
+        log_losses,
+        network: ArcSwap::new(network),
+        view: ArcSwap::from_pointee(view),
+    });
     follower.follow(&firewall, Duration::ZERO);
     let control = listener.serve(firewall.clone())?;
     say(readiness(&firewall, &ports, cpus.len()));
@@ -131,6 +150,7 @@ pub fn start(config: Config) -> Result<Running> {
         threads,
         follower,
         firewall,
+        _scribe: scribe,
         _logger: logger,
         _helper: helper,
         _pins: pins,
@@ -150,6 +170,23 @@ fn readiness(firewall: &Firewall, ports: &[Port], workers: usize) -> String {
         rules.len(),
         rules.skipped(),
     )
+}
+
+fn next_edition(settings: &Settings) -> u8 {
+    settings.edition.get() % 254 + 1
+}
+
+fn load_rulebook(config: &Config, edition: u8, ports: &[Port]) -> Result<Arc<Rulebook>> {
+    let rulebook = Rulebook::compile(config, edition.into())?;
+    rulebook.idle_rules(config).iter().for_each(|problem| say(format_args!("warning: {problem}")));
+    let held: Vec<_> = ports.iter().map(|port| Interface::named(&port.link.name)).collect();
+    if let Some(line) = rulebook.nat.stray_rule(&held) {
+        let rule = line.map_or("a NAT rule".into(), |line| format!("the NAT rule on line {line}"));
+        bail!(
+            "{rule} names no interface that xskfw holds, so it would never apply; add its port to `interfaces`"
+        );
+    }
+    Ok(Arc::new(rulebook))
 }
 
 fn load_rules(config: &Config, mode: Mode, ports: &[Port], routing: &Routing) -> Result<Arc<RuleSet>> {
@@ -198,9 +235,10 @@ fn make_pipelines(
     let fingerprint = rules.fingerprint() ^ u64::from(mode.blocking);
     if maps.inherited && maps.settings().rules_fingerprint.get() != fingerprint {
         for (_, record) in maps.index.flows() {
-            if !(record.path() == FlowPath::Drop && mode.blocking && rules.drops(record.sid.get())) {
-                record.sides.iter().for_each(FlowSide::clear_entry);
-                record.set_path(FlowPath::Inspect);
+            let still_dropped =
+                record.path() == FlowPath::Drop && mode.blocking && rules.drops(record.sid.get());
+            if !still_dropped && !record.has(FLOW_ACCEPTED | FLOW_DENIED | FLOW_REFUSED) {
+                record.inspect_afresh();
             }
         }
     }

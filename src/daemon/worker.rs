@@ -237,7 +237,7 @@ fn read_note(maps: &Maps, frame: &mut [u8]) -> Option<Origin> {
         priority: note.priority.get(),
         ticket: note.ticket.get(),
         judged: note.judged.get() != 0,
-        local: note.local.get() != 0,
+        ingress: note.ingress.get(),
     };
     let origin = Origin { port: note.port.acquire(), egress: Some(egress), ..Origin::default() };
     // Whoever reuses a note writes the serial first.

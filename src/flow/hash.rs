@@ -18,7 +18,7 @@ impl TupleHasher {
         Self { keys: std::array::from_fn(|index| secret.hash_one(index) | 1) }
     }
 
-    /// Only the high half is well mixed.
+    /// The lowest bits are poorly mixed.
     #[inline]
     pub fn hash(&self, tuple: &Tuple, zone: u32) -> u64 {
         let ends = self.end(tuple.src, tuple.src_port).wrapping_add(self.end(tuple.dst, tuple.dst_port));

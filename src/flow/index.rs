@@ -16,7 +16,7 @@ use crate::model::{Direction, Tuple};
 /// The most flows that an item can name.
 pub const MAX_FLOWS: u32 = SLOT_MASK;
 const SLOT_MASK: u32 = (1 << ITEM_SLOT_BITS) - 1;
-/// With buckets about half full, so many full ones in a row do not occur.
+/// With buckets at most two thirds full, so many full ones in a row do not occur.
 const SEARCHED_BUCKETS: usize = 16;
 const LOCKS: usize = 1024;
 
@@ -64,13 +64,19 @@ pub struct FlowIndex {
 }
 
 impl FlowIndex {
-    /// Enough that a table full of translated flows fills about half of each.
+    /// Enough that a table full of translated flows fills about two thirds of each. The last few are nobody's
+    /// home, and take only what spills.
     pub fn buckets_for(flows: u32) -> u32 {
-        flows.div_ceil(4).next_power_of_two().max(SEARCHED_BUCKETS as u32)
+        flows.div_ceil(5) + SEARCHED_BUCKETS as u32
+    }
+
+    #[inline]
+    pub fn home_count(buckets: usize) -> u32 {
+        (buckets - SEARCHED_BUCKETS) as u32
     }
 
     pub fn new(records: Region<FlowRecord>, buckets: Region<FlowBucket>, hasher: TupleHasher) -> Self {
-        assert!(buckets.len().is_power_of_two() && records.len() <= MAX_FLOWS as usize);
+        assert!(buckets.len() > SEARCHED_BUCKETS && records.len() <= MAX_FLOWS as usize);
         Self { records, buckets, hasher, locks: (0..LOCKS).map(|_| Lock::default()).collect() }
     }
 
@@ -105,12 +111,13 @@ impl FlowIndex {
 
     #[inline]
     fn bucket(&self, hash: u64, step: usize) -> &FlowBucket {
-        &self.buckets[((hash >> 32) as usize + step) & (self.buckets.len() - 1)]
+        &self.buckets
+            [(((hash >> 32) * u64::from(Self::home_count(self.buckets.len()))) >> 32) as usize + step]
     }
 
     #[inline]
     fn tag(hash: u64) -> u32 {
-        (hash >> 32) as u32 & !SLOT_MASK
+        hash as u32 & !SLOT_MASK
     }
 
     /// The slots in a bucket whose items have this hash's tag.
@@ -188,7 +195,7 @@ impl FlowIndex {
         if *answer != record.tuple(Direction::ToServer).reverse() {
             self.place(hash, slot)?;
         }
-        record.sides[1].clear_entry();
+        record.sides[1].recall();
         record.sides[1].set_tuple(answer);
         if let Some(hash) = replaced {
             self.unplace(hash, slot);

@@ -11,4 +11,5 @@ mod table;
 
 pub use hash::TupleHasher;
 pub use index::{FlowIndex, Found, MAX_FLOWS, Refusal, Slot};
+pub use record::Translation;
 pub use table::FlowTable;

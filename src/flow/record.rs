@@ -1,18 +1,40 @@
 //! Typed access to a flow's shared record.
 
+use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
 
 use super::tcp::{Peer, State, Tracker};
 use crate::config::Timeouts;
 use crate::model::layout::*;
 use crate::model::shared::SharedU64;
 use crate::model::{Address, Direction, Path, Timestamp, Tuple, protocol};
+use crate::wire::tunnel;
+
+/// How long XDP goes on dropping for the policy after the last packet.
+const REFUSAL_SECONDS: u32 = 10;
+const DNS_PORT: u16 = 53;
 
 const _: () = assert!(
     TCP_PEER_SEEN == Peer::SEEN
+        && TCP_PEER_SENT_SYN == Peer::SENT_SYN
         && TCP_PEER_LIMITED == Peer::LIMITED
         && TCP_MIN_SLACK == super::tcp::MIN_SLACK
 );
+
+/// The outside addresses of a flow: the client as the server sees it, and the server as the client does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Translation {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub src_ip: Option<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub src_port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dest_ip: Option<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dest_port: Option<u16>,
+}
 
 #[inline]
 fn load(address: &[SharedU64; 2]) -> Address {
@@ -24,6 +46,11 @@ fn store(stored: &[SharedU64; 2], address: Address) {
     let [first, second] = bytemuck::cast(address.0);
     stored[0].set(first);
     stored[1].set(second);
+}
+
+#[inline]
+fn unpack(packets: u32, bytes: u64) -> (u64, u64) {
+    (bytes >> COUNT_BYTE_BITS << 32 | u64::from(packets), bytes & ((1 << COUNT_BYTE_BITS) - 1))
 }
 
 impl FlowSide {
@@ -61,20 +88,50 @@ impl FlowSide {
         self.entry.publish(bytemuck::cast(entry));
     }
 
-    /// Sends this direction back to the worker. That is always safe.
     #[inline]
     pub fn clear_entry(&self) {
         self.entry.set(0);
     }
 
+    /// Notes where this direction arrives, and leaves its way to be planned.
+    #[inline]
+    pub fn expect_at(&self, place: u8, vlans: [u16; 2]) {
+        self.entry.publish(bytemuck::cast(FlowEntry { action: ENTRY_WORKER, place, mtu: 0, vlans }));
+    }
+
+    /// Sends this direction back to the worker. That is always safe.
+    #[inline]
+    pub fn recall(&self) {
+        let FlowEntry { place, vlans, .. } = self.entry();
+        self.expect_at(place, vlans);
+    }
+
+    #[inline]
+    pub fn count_in_worker(&self, bytes: usize) {
+        let (packets, carry) = self.worker_packets.get().overflowing_add(1);
+        self.worker_packets.set(packets);
+        self.worker_bytes.add(u64::from(carry) << COUNT_BYTE_BITS | bytes as u64);
+    }
+
+    /// Packets and bytes.
+    #[inline]
+    pub fn in_worker(&self) -> (u64, u64) {
+        unpack(self.worker_packets.get(), self.worker_bytes.get())
+    }
+
+    #[inline]
+    pub fn in_xdp(&self) -> (u64, u64) {
+        unpack(self.xdp_packets.get(), self.xdp_bytes.get())
+    }
+
     #[inline]
     pub fn packets(&self) -> u64 {
-        self.worker_packets.get() + self.xdp_packets.get()
+        self.in_worker().0 + self.in_xdp().0
     }
 
     #[inline]
     pub fn bytes(&self) -> u64 {
-        self.worker_bytes.get() + self.xdp_bytes.get()
+        self.in_worker().1 + self.in_xdp().1
     }
 
     #[inline]
@@ -96,25 +153,43 @@ impl FlowSide {
         self.tcp_scale.set(peer.scale);
         self.tcp_flags.set(peer.flags);
     }
+
+    /// Leaves alone what has not changed, since the programs may be advancing it.
+    #[inline]
+    fn update_peer(&self, old: Peer, new: Peer) {
+        if old.end != new.end {
+            self.tcp_end.set(new.end);
+        }
+        if old.limit != new.limit {
+            self.tcp_limit.set(new.limit);
+        }
+        if (old.window, old.scale, old.flags) != (new.window, new.scale, new.flags) {
+            self.tcp_window.set(new.window);
+            self.tcp_scale.set(new.scale);
+            self.tcp_flags.set(new.flags);
+        }
+    }
 }
 
 impl FlowRecord {
     /// Makes this the record of a new, untranslated flow.
     #[inline]
-    pub(super) fn open(&self, to_server: &Tuple, zone: u32, owner: u16, now: Timestamp) {
+    pub(super) fn open(&self, to_server: &Tuple, zone: u32, owner: u8, now: Timestamp) {
         for (side, tuple) in self.sides.iter().zip([to_server, &to_server.reverse()]) {
             side.set_tuple(tuple);
             side.set_peer(Peer::default());
-            for word in [&side.entry, &side.hop, &side.xdp_packets, &side.xdp_bytes] {
+            for word in [&side.entry, &side.hop, &side.worker_bytes, &side.xdp_bytes] {
                 word.set(0);
             }
             side.worker_packets.set(0);
-            side.worker_bytes.set(0);
+            side.xdp_packets.set(0);
         }
         self.zone.set(zone);
         self.last_seen.set(now.secs() as u32);
         self.started.set(now.0);
         self.sid.set(0);
+        self.trail.set(0);
+        self.mark.set(0);
         self.owner.set(owner);
         self.protocol.set(to_server.protocol);
         self.set_path(Path::Inspect);
@@ -122,7 +197,7 @@ impl FlowRecord {
         self.flags.publish(FLOW_IN_USE | if to_server.ipv6 { FLOW_IPV6 } else { 0 });
     }
 
-    /// Makes this a copy of another table's record, without its entries.
+    /// Makes this a copy of another table's record, back with the workers.
     pub(super) fn copy_from(&self, other: &Self) {
         self.open(
             &other.tuple(Direction::ToServer),
@@ -131,6 +206,7 @@ impl FlowRecord {
             Timestamp(other.started.get()),
         );
         for (side, theirs) in self.sides.iter().zip(&other.sides) {
+            side.expect_at(theirs.entry().place, theirs.entry().vlans);
             side.xdp_packets.set(theirs.xdp_packets.get());
             side.xdp_bytes.set(theirs.xdp_bytes.get());
             side.worker_packets.set(theirs.worker_packets.get());
@@ -139,6 +215,9 @@ impl FlowRecord {
         self.set_tracker(&other.tracker());
         self.last_seen.set(other.last_seen.get());
         self.sid.set(other.sid.get());
+        self.mark.set(other.mark.get());
+        self.ingress.set(other.ingress.get());
+        self.generation.set(other.generation.get());
         self.set_path(other.path());
         self.flags.publish(other.flags.get());
     }
@@ -188,15 +267,40 @@ impl FlowRecord {
         self.flags.get() & flags != 0
     }
 
+    /// For the owner. It may undo another thread's `FLOW_INTRODUCED`, which then is only earned again.
     #[inline]
-    pub fn raise(&self, flag: u16) {
-        if !self.has(flag) {
-            self.flags.atomic().fetch_or(flag, Relaxed);
-        }
+    pub fn raise(&self, flags: u16) {
+        self.flags.set(self.flags.get() | flags);
     }
 
-    pub fn lower(&self, flag: u16) {
-        self.flags.atomic().fetch_and(!flag, Relaxed);
+    #[inline]
+    pub fn lower(&self, flags: u16) {
+        self.flags.set(self.flags.get() & !flags);
+    }
+
+    pub fn note_introduced(&self) {
+        self.flags.atomic().fetch_or(FLOW_INTRODUCED, Relaxed);
+    }
+
+    /// The direction of its first packet.
+    #[inline]
+    pub fn opener(&self) -> Direction {
+        if self.has(FLOW_OPENED_BY_SERVER) { Direction::ToClient } else { Direction::ToServer }
+    }
+
+    /// Whether it is a TCP connection that both ends have closed, or one has reset.
+    #[inline]
+    pub fn is_closing(&self) -> bool {
+        self.tcp_state() >= State::Closed
+    }
+
+    /// Puts the flow under inspection, with the flows inside it if it may be a tunnel.
+    pub fn inspect_afresh(&self) {
+        self.sides.iter().for_each(FlowSide::recall);
+        self.set_path(Path::Inspect);
+        if tunnel::may_carry(&self.tuple(self.opener())) {
+            self.raise(FLOW_TUNNEL);
+        }
     }
 
     #[inline]
@@ -215,6 +319,17 @@ impl FlowRecord {
     pub fn new_destination(&self, direction: Direction) -> Option<(Address, u16)> {
         let flag = if direction == Direction::ToServer { FLOW_NAT_SERVER } else { FLOW_NAT_CLIENT };
         self.has(flag).then(|| self.side(direction.reverse()).source())
+    }
+
+    pub fn translation(&self) -> Option<Translation> {
+        let (asking, answer) = (self.tuple(Direction::ToServer), self.tuple(Direction::ToClient));
+        let (client, server) = (self.has(FLOW_NAT_CLIENT), self.has(FLOW_NAT_SERVER));
+        (client || server).then(|| Translation {
+            src_ip: client.then(|| answer.dst_ip()),
+            src_port: client.then_some(answer.dst_port),
+            dest_ip: server.then(|| asking.dst_ip()),
+            dest_port: server.then_some(asking.dst_port),
+        })
     }
 
     #[inline]
@@ -244,12 +359,27 @@ impl FlowRecord {
         self.sides[1].set_peer(tracker.peers[1]);
     }
 
+    #[inline]
+    pub fn update_tracker(&self, old: &Tracker, new: &Tracker) {
+        self.tcp_state.set(new.state as u8);
+        self.sides[0].update_peer(old.peers[0], new.peers[0]);
+        self.sides[1].update_peer(old.peers[1], new.peers[1]);
+    }
+
     pub fn is_answered(&self) -> bool {
         self.side(Direction::ToClient).packets() > 0
     }
 
     pub fn timeout(&self, timeouts: &Timeouts) -> u32 {
+        let mapped = self.has(FLOW_NAT_CLIENT);
         match (self.protocol.get(), self.tcp_state()) {
+            _ if self.has(FLOW_REFUSED) => REFUSAL_SECONDS,
+            (protocol::TCP, State::SynSent | State::SynReceived | State::Reset) if mapped => {
+                timeouts.nat_transitory
+            }
+            // A resolver takes a new port for each question, and would soon hold them all.
+            (protocol::UDP, _) if mapped && self.sides[0].dst_port.get() == DNS_PORT => timeouts.unanswered,
+            (protocol::UDP, _) if mapped => timeouts.nat_udp,
             (protocol::TCP, State::Established) if self.is_answered() || self.path() == Path::Drop => {
                 timeouts.tcp_established
             }

@@ -9,6 +9,7 @@ use crate::model::{Direction, Timestamp, Tuple};
 
 /// Slots move between the workers in lots of at most this many.
 const LOT: usize = 256;
+const PAGE: usize = 256;
 
 /// The slots that no worker holds.
 struct Spare {
@@ -20,7 +21,7 @@ struct Spare {
 pub struct FlowTable<State> {
     index: Arc<FlowIndex>,
     spare: Arc<Mutex<Spare>>,
-    worker: u16,
+    worker: u8,
     lot: usize,
     free: Vec<Slot>,
     /// May name a slot whose flow has ended; the sweep then frees it. The delay also lets a BPF program
@@ -28,23 +29,26 @@ pub struct FlowTable<State> {
     owned: Vec<Slot>,
     live: usize,
     cursor: usize,
-    states: Vec<State>,
+    /// Made page by page, since a flow that is never inspected needs none.
+    states: Vec<Option<Box<[State; PAGE]>>>,
+    workers: usize,
 }
 
 impl<State: Default> FlowTable<State> {
     /// One table per worker, for an index that holds no flows.
     pub fn create(index: &Arc<FlowIndex>, workers: u16) -> Vec<Self> {
         let spare = Arc::new(Mutex::new(Spare { untouched: 0, returned: Vec::new() }));
-        let table = |worker| Self {
+        let table = |worker: u16| Self {
             index: index.clone(),
             spare: spare.clone(),
-            worker,
+            worker: worker as u8,
+            workers: workers.into(),
             lot: (index.capacity() as usize / 64 / usize::from(workers)).clamp(1, LOT),
             free: Vec::new(),
             owned: Vec::new(),
             live: 0,
             cursor: 0,
-            states: Vec::new(),
+            states: (0..index.capacity().div_ceil(PAGE as u32)).map(|_| None).collect(),
         };
         (0..workers).map(table).collect()
     }
@@ -57,7 +61,7 @@ impl<State: Default> FlowTable<State> {
         for (slot, record) in index.flows() {
             spare.returned.extend((spare.untouched..slot.0).map(Slot));
             spare.untouched = slot.0 + 1;
-            record.owner.set(record.owner.get() % workers);
+            record.owner.set((u16::from(record.owner.get()) % workers) as u8);
             tables[usize::from(record.owner.get())].own(slot);
         }
         *tables[0].spare() = spare;
@@ -79,13 +83,26 @@ impl<State: Default> FlowTable<State> {
 
     #[inline]
     pub fn state(&mut self, slot: Slot) -> &mut State {
-        &mut self.states[slot.index()]
+        let blank = || Box::new(std::array::from_fn(|_| State::default()));
+        &mut self.states[slot.index() / PAGE].get_or_insert_with(blank)[slot.index() % PAGE]
+    }
+
+    #[inline]
+    pub fn forget_state(&mut self, slot: Slot) -> State {
+        let page = self.states[slot.index() / PAGE].as_mut();
+        page.map(|page| std::mem::take(&mut page[slot.index() % PAGE])).unwrap_or_default()
+    }
+
+    /// Whether this worker has used half of its share of the slots.
+    #[inline]
+    pub fn is_half_full(&self) -> bool {
+        self.owned.len() * self.workers * 2 >= self.index.capacity() as usize
     }
 
     #[inline]
     pub fn prefetch_state(&self, slot: Slot) {
-        if let Some(state) = self.states.get(slot.index()) {
-            prefetch(state);
+        if let Some(page) = &self.states[slot.index() / PAGE] {
+            prefetch(&page[slot.index() % PAGE]);
         }
     }
 
@@ -118,9 +135,6 @@ impl<State: Default> FlowTable<State> {
     }
 
     fn own(&mut self, slot: Slot) {
-        if self.states.len() <= slot.index() {
-            self.states.resize_with(slot.index() + LOT, State::default);
-        }
         self.owned.push(slot);
         self.live += 1;
     }
@@ -129,7 +143,12 @@ impl<State: Default> FlowTable<State> {
     pub fn close(&mut self, slot: Slot) -> State {
         self.index.remove(slot);
         self.live -= 1;
-        std::mem::take(self.state(slot))
+        self.forget_state(slot)
+    }
+
+    /// Frees at once the slot of the newest flow, which has ended before any program could follow it.
+    pub fn take_back(&mut self, slot: Slot) {
+        self.free.extend(self.owned.pop_if(|newest| *newest == slot));
     }
 
     /// How many calls of [`Self::next_in_turn`] make a full round.

@@ -1,6 +1,6 @@
 //! Follows a TCP connection's state and the sequence numbers that each end may send.
 //!
-//! The BPF programs apply [`Tracker::fits`] and [`Tracker::advance`] to plain segments too, on the
+//! The BPF programs apply [`Tracker::vet`] and [`Tracker::advance`] to plain segments too, on the
 //! same stored numbers.
 
 use strum::{FromRepr, IntoStaticStr};
@@ -50,6 +50,8 @@ impl Peer {
     pub const OFFERS_SCALE: u8 = 8;
     /// The other end has acknowledged something, so `limit` holds.
     pub const LIMITED: u8 = 16;
+    /// It has sent a SYN into the established connection.
+    const RESTARTS: u8 = 32;
 
     #[inline]
     pub fn has(&self, flag: u8) -> bool {
@@ -80,7 +82,66 @@ pub struct Step {
     pub midstream: bool,
 }
 
+/// What a firewall should do with a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fit {
+    /// Track it.
+    Sound,
+    /// Only the receiver can tell: deliver it, but believe nothing that it says.
+    Doubtful,
+    Invalid,
+}
+
 impl Tracker {
+    /// The checks that a firewall makes beyond those of [`Self::track`].
+    #[inline]
+    pub fn vet(&self, direction: Direction, segment: &Segment) -> Fit {
+        let (sender, receiver) = (&self.peers[direction.index()], &self.peers[direction.reverse().index()]);
+        let flags = segment.flags() & (SYN | ACK | FIN | RST);
+        if ![ACK, SYN, SYN | ACK, FIN | ACK, RST, RST | ACK].contains(&flags) {
+            return Fit::Invalid;
+        }
+        if flags == ACK && self.state == State::SynSent && !sender.has(Peer::SEEN) {
+            // The server still knows an earlier connection, and the client will reset that (RFC 5961).
+            return if Self::acknowledges(receiver, segment.ack()) { Fit::Sound } else { Fit::Doubtful };
+        }
+        if flags & SYN != 0 || !sender.has(Peer::SEEN) {
+            return Fit::Sound;
+        }
+        let (ack, newest) = (segment.ack(), receiver.end);
+        let acknowledges = !before(newest, ack) && !before(ack, newest.wrapping_sub(sender.slack()));
+        if flags & RST != 0 {
+            let exact = sender.end.wrapping_sub(segment.seq()) <= 1 || self.state < State::Established;
+            return if exact || !self.fits(direction, segment) { Fit::Sound } else { Fit::Doubtful };
+        }
+        if acknowledges || sender.flags & receiver.flags & Peer::SENT_SYN == 0 {
+            Fit::Sound
+        } else {
+            Fit::Invalid
+        }
+    }
+
+    /// Starts again if both ends have agreed on a new connection without closing this one. Returns whether so.
+    pub fn follow_restart(&mut self, direction: Direction, segment: &Segment) -> bool {
+        let (sender, receiver) = (direction.index(), direction.reverse().index());
+        if self.state < State::Established {
+            return false;
+        }
+        if !segment.has(ACK) {
+            self.peers[sender].flags |= Peer::RESTARTS;
+            return false;
+        }
+        let is_repeat =
+            self.fits(direction, segment) && Self::acknowledges(&self.peers[receiver], segment.ack());
+        if is_repeat || !self.peers[receiver].has(Peer::RESTARTS) {
+            return false;
+        }
+        *self = Self { state: State::SynSent, ..Self::default() };
+        self.peers[receiver] =
+            Peer { end: segment.ack(), scale: MAX_SCALE, flags: Peer::SEEN, ..Peer::default() };
+        true
+    }
+
     /// Whether this segment opens a new connection on the tuple of one that is over.
     pub fn is_reopened_by(&self, direction: Direction, segment: &Segment) -> bool {
         self.state >= State::Closed && segment.flags() & (SYN | ACK | RST) == SYN && {

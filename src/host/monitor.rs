@@ -44,6 +44,8 @@ pub struct HostState {
     pub routing: Routing,
     pub duties: Vec<Duty>,
     pub source_nat: Vec<HostNat>,
+    /// Whether routing rules may send a packet another way than the main table does.
+    pub reroutes: bool,
     /// Whether the host has a NAT rule of any kind.
     pub translates: bool,
     /// Empty until [`Monitor::watch_ports`].
@@ -196,6 +198,7 @@ impl Monitor {
         let mut duties_changed = links_changed;
         if self.outdated.contains(Outdated::POLICY) {
             let mut duties = duty::policy_routing(&mut self.requests)?;
+            self.state.reroutes = !duties.is_empty();
             duties.extend(duty::traffic_control(&mut self.requests, &self.state.routing)?);
             self.announced_duties = duties;
             duties_changed = true;

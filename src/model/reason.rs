@@ -11,7 +11,15 @@ pub enum DropReason {
     Rule,
     /// A rule dropped the packet's flow earlier.
     DroppedFlow,
-    /// The segment does not fit its TCP connection, so it cannot be inspected.
+    /// The policy refuses the connection.
+    Policy,
+    /// Its source holds too many connections, or opens them too fast.
+    PolicyLimit,
+    /// No packet that is routed can have this source.
+    Martian,
+    /// Its source lies behind another zone.
+    Spoofed,
+    /// The segment does not fit its TCP connection.
     InvalidSegment,
     /// The checksum is wrong, so the packet cannot be inspected.
     BadChecksum,
@@ -26,6 +34,12 @@ pub enum DropReason {
     /// The masquerading port has no address of the packet's family.
     NatNoAddress,
     NatNoPort,
+    /// The subscriber has all the ports or connections that it may.
+    NatLimit,
+    /// It is addressed to a port of a pool that nobody holds.
+    NatNoMapping,
+    /// The mapping's filtering keeps its sender out.
+    NatFiltered,
     /// The packet has no port or identifier to translate, or belongs to no mapping.
     NatUntranslatable,
     /// The workers fell behind, and the kernel found no room in a socket.

@@ -57,7 +57,7 @@ impl Maps {
         let shared = &settings[0];
         if !inherited {
             shared.version.set(LAYOUT_VERSION);
-            shared.bucket_mask.set(buckets.len() as u32 - 1);
+            shared.bucket_count.set(FlowIndex::home_count(buckets.len()));
             shared.hash_keys.iter().zip(TupleHasher::random().keys).for_each(|(stored, key)| stored.set(key));
             shared.clock_offset.set(wall().wrapping_sub(monotonic()));
             // The few numbers from here up are this instance's stamps, and zero is none.
@@ -81,6 +81,9 @@ impl Maps {
         ours.clock_offset.set(theirs.clock_offset.get());
         ours.rules_fingerprint.set(theirs.rules_fingerprint.get());
         ours.stamp.set(theirs.stamp.get());
+        ours.generation.set(theirs.generation.get());
+        ours.edition.set(theirs.edition.get());
+        self.set_ports(&earlier.ports());
         self.inherited = true;
         self.index.copy_from(&earlier.index).map_err(|_| {
             anyhow!(
@@ -131,7 +134,14 @@ impl Maps {
             return;
         }
         // Entries name ports by their position.
-        self.index.flows().flat_map(|(_, record)| &record.sides).for_each(FlowSide::clear_entry);
+        for side in self.index.flows().flat_map(|(_, record)| &record.sides) {
+            let FlowEntry { place, vlans, .. } = side.entry();
+            let device = usize::from(place & !PLACE_EGRESS).checked_sub(1).and_then(|port| old.get(port));
+            match devices.iter().position(|ifindex| Some(ifindex) == device) {
+                Some(port) => side.expect_at((port as u8 + 1) | place & PLACE_EGRESS, vlans),
+                None => side.clear_entry(),
+            }
+        }
         for (position, port) in shared.ports.iter().enumerate() {
             port.ifindex.set(devices.get(position).copied().unwrap_or(0));
         }

@@ -50,9 +50,7 @@ fn pinned_capacity(pins: &Pins) -> Result<Option<u32>> {
     if !KEPT.iter().all(|name| pins.map(name).exists()) {
         return Ok(None);
     }
-    let settings = MapHandle::from_pinned_path(pins.map("settings"))?;
-    let version =
-        Region::<Settings>::map(settings.as_fd(), 1).map_or(0, |settings| settings[0].version.get());
+    let version = pins.settings().map_or(0, |settings| settings[0].version.get());
     if version != LAYOUT_VERSION {
         bail!(
             "the pinned flows have format {version}, and this xskfw knows only {LAYOUT_VERSION}; run the xskfw \
@@ -60,6 +58,13 @@ fn pinned_capacity(pins: &Pins) -> Result<Option<u32>> {
         );
     }
     Ok(Some(MapHandle::from_pinned_path(pins.map("records"))?.max_entries()))
+}
+
+impl Pins {
+    /// The settings that an earlier process left.
+    pub fn settings(&self) -> Option<Region<Settings>> {
+        Region::map(MapHandle::from_pinned_path(self.map("settings")).ok()?.as_fd(), 1).ok()
+    }
 }
 
 impl Programs {

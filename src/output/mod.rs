@@ -2,6 +2,7 @@
 
 mod eve;
 mod fast;
+pub mod mappings;
 #[cfg(test)]
 mod tests;
 

@@ -5,31 +5,11 @@
 
 use super::plan::{Way, place};
 use super::{Egress, Fate, Flow, Frame, Network, Outcome, Run, Sorted};
-use crate::flow::Refusal;
-use crate::model::layout::{FLOW_HOST_NAT, FLOW_NAT_CLIENT, FLOW_TUNNEL};
-use crate::model::{Address, Direction, DropReason, Tuple};
-use crate::nat;
+use crate::model::layout::{FLOW_HOST_NAT, FLOW_TUNNEL};
+use crate::model::{Direction, DropReason, Tuple};
 use crate::wire::rewrite::{self, End};
-use crate::wire::{Headers, icmp};
-
-impl Network {
-    /// Whether the packet must not leave by this port with the source that it has.
-    fn hides(&self, port: u8, tuple: &Tuple, vlans: [u16; 2]) -> bool {
-        self.port(port).masquerades && vlans == [0; 2] && nat::covers(tuple.src_ip(), &self.routing)
-    }
-}
-
-impl Flow<'_> {
-    /// Whether this direction has no mapping, and cannot leave by `port` without one.
-    #[inline]
-    pub(super) fn needs_mapping(&self, network: &Network, port: u8) -> bool {
-        network.port(port).masquerades
-            && self.record.new_source(self.direction()).is_none()
-            && self.other().destination() == self.own().source()
-            && (self.direction() == Direction::ToServer || self.other().worker_packets.get() == 0)
-            && nat::covers(self.record.tuple(self.direction()).src_ip(), &network.routing)
-    }
-}
+use crate::wire::tcp::SYN;
+use crate::wire::{Headers, checksum};
 
 impl<'a> Run<'a> {
     #[inline]
@@ -42,10 +22,13 @@ impl<'a> Run<'a> {
         way: Way,
     ) -> Outcome<Fate> {
         let leaves_by = leaves_by(frame, way);
-        if let Some(port) =
-            leaves_by.filter(|&port| headers.vlans == [0; 2] && flow.needs_mapping(network, port))
+        if let Some(port) = leaves_by {
+            self.map_if_needed(network, frame, headers, flow, port)?;
+        }
+        if network.rulebook.nat.clamps_segments()
+            && headers.tcp(frame.bytes).is_some_and(|segment| segment.has(SYN))
         {
-            self.map(network, frame, headers, flow, port)?;
+            network.clamp(frame, headers, flow.record);
         }
         if flow.record.is_translated() {
             if let Some(to) = flow.record.new_destination(flow.direction()) {
@@ -79,9 +62,8 @@ impl<'a> Run<'a> {
         Ok(fate)
     }
 
-    /// Gives the flow an address and a port of `port`'s.
-    #[cold]
-    fn map(
+    #[inline]
+    fn map_if_needed(
         &mut self,
         network: &Network,
         frame: &Frame,
@@ -89,43 +71,36 @@ impl<'a> Run<'a> {
         flow: Flow,
         port: u8,
     ) -> Outcome<()> {
-        let is_request =
-            |(kind, _)| icmp::query(kind, headers.tuple.ipv6).is_some_and(|(_, request)| request);
-        if flow.direction() == Direction::ToClient || !headers.icmp(frame.bytes).is_none_or(is_request) {
-            return Err(DropReason::NatUntranslatable.into());
+        if flow.needs_mapping(network, port) {
+            let vlans = if frame.origin.egress.is_some() { headers.vlans } else { [0; 2] };
+            let mapped = self.map(network, frame, headers, flow, network.interface_on(port, vlans));
+            mapped.inspect_err(|_| self.abandon(flow.found.slot, frame.time))?;
+            self.plan_after_mapping(network, flow);
         }
-        let (inside, mut answer) =
-            (flow.record.tuple(Direction::ToServer), flow.record.tuple(Direction::ToClient));
-        let outside = network.routing.source_address(network.port(port).ifindex, answer.src_ip());
-        answer.dst = Address::from(outside.ok_or(DropReason::NatNoAddress)?);
-        for candidate in
-            nat::ports(&self.index.hasher, &inside, |port| (network.is_busy)(inside.protocol, port))
-        {
-            answer.dst_port = candidate;
-            match self.index.expect_answers(flow.found.slot, &answer) {
-                Ok(()) => {
-                    flow.record.raise(FLOW_NAT_CLIENT);
-                    self.replan(network, flow.found.slot);
-                    return Ok(());
-                }
-                Err(Refusal::Taken(_) | Refusal::Full) => {}
-            }
-        }
-        Err(DropReason::NatNoPort.into())
+        Ok(())
     }
 
-    /// The way of an ICMP error, which follows the flow that it is about.
+    /// The way of a packet that has no flow of its own. An ICMP error follows the flow that it is about.
     #[cold]
-    pub(super) fn pass_error(
+    pub(super) fn pass_alone(
         &mut self,
         frame: &mut Frame,
         sorted: &Sorted,
-        quoted: &Headers,
+        quoted: Option<&Headers>,
     ) -> Outcome<Fate> {
         let headers = &sorted.headers;
-        let flow = self.related_flow(quoted, sorted.zone)?;
+        let flow = quoted.map(|quoted| self.related_flow(quoted, sorted.zone)).transpose()?.flatten();
         // A sender can only be told about its own packets.
-        let flow = flow.filter(|_| headers.tuple.dst == quoted.tuple.src);
+        let flow = flow.filter(|_| quoted.is_some_and(|quoted| headers.tuple.dst == quoted.tuple.src));
+        let hosts_error = quoted.is_some() && frame.origin.egress.is_some_and(|egress| egress.ingress == 0);
+        if let Some(network) = self.network.filter(|_| flow.is_none() && !hosts_error) {
+            self.admit_alone(network, frame, sorted)?;
+        }
+        let is_sound =
+            |quoted| self.checksums_hold(frame, headers) && checksum::ip_is_valid(frame.bytes, quoted);
+        if flow.is_some_and(|flow| flow.record.is_translated()) && !quoted.is_some_and(is_sound) {
+            return Err(DropReason::BadChecksum.into());
+        }
         self.judge_alone(frame, sorted, flow)?;
         let Some(network) = self.network else { return Ok(Fate::Consumed) };
 
@@ -136,7 +111,7 @@ impl<'a> Run<'a> {
             false => Way::Stack,
         };
         self.check_forwardable(network, frame, headers, way)?;
-        if let Some(to) = new_destination {
+        if let Some((to, quoted)) = new_destination.zip(quoted) {
             rewrite::translate_error(frame.bytes, headers, quoted, End::Destination, to);
         }
         if let Some(port) = leaves_by(frame, way) {
@@ -159,15 +134,15 @@ impl<'a> Run<'a> {
         let flow = self.index.redeem(egress.ticket).map(|found| self.claim(found)).transpose()?;
         if let Some(quoted) = headers.quoted(frame.bytes) {
             let flow = flow.filter(|flow| flow.own().source().0 == quoted.tuple.dst);
-            translate_error_source(network, frame, headers, &quoted, flow, port)?;
+            translate_error_source(network, frame, headers, Some(&quoted), flow, port)?;
             return Ok(Some(Fate::Resume));
         }
         let Some(flow) = flow.filter(|&flow| self.recognise(flow, &headers.tuple)) else {
-            return Ok((sorted.wrapped || !network.hides(port, &headers.tuple, headers.vlans))
+            return Ok((sorted.wrapped || !network.must_hide(port, &headers.tuple, headers.vlans))
                 .then_some(Fate::Resume));
         };
-        if !sorted.wrapped && headers.vlans == [0; 2] && flow.needs_mapping(network, port) {
-            self.map(network, frame, headers, flow, port)?;
+        if !sorted.wrapped {
+            self.map_if_needed(network, frame, headers, flow, port)?;
         }
         if let Some(to) = flow.record.new_source(flow.direction()) {
             rewrite::translate(frame.bytes, headers, End::Source, to);
@@ -215,14 +190,19 @@ fn translate_error_source(
     network: &Network,
     frame: &mut Frame,
     headers: &Headers,
-    quoted: &Headers,
+    quoted: Option<&Headers>,
     flow: Option<Flow>,
     port: u8,
 ) -> Outcome<()> {
-    match flow.map(|flow| (flow.record.new_source(flow.direction()), flow.direction())) {
-        Some((Some(to), _)) => rewrite::translate_error(frame.bytes, headers, quoted, End::Source, to),
-        Some((None, Direction::ToClient)) => {}
-        _ if network.hides(port, &headers.tuple, headers.vlans) => {
+    match flow
+        .zip(quoted)
+        .map(|(flow, quoted)| (flow.record.new_source(flow.direction()), flow.direction(), quoted))
+    {
+        Some((Some(to), _, quoted)) => {
+            rewrite::translate_error(frame.bytes, headers, quoted, End::Source, to)
+        }
+        Some((None, Direction::ToClient, _)) => {}
+        _ if network.must_hide(port, &headers.tuple, headers.vlans) => {
             return Err(DropReason::NatUntranslatable.into());
         }
         _ => {}

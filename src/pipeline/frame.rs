@@ -40,8 +40,8 @@ pub struct Egress {
     pub ticket: u32,
     /// It was inspected when it arrived.
     pub judged: bool,
-    /// The host made it, as opposed to forwarding it.
-    pub local: bool,
+    /// The interface that it came into the host by; zero if the host made it.
+    pub ingress: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,11 +1,14 @@
 //! Shows a packet to the rules, and the packets tunnelled inside it, and applies their verdict.
 
+use serde_json::json;
+
 use super::track::{Seen, nested_zone, nesting};
-use super::{Fate, Flow, Frame, Outcome, Run, Sorted};
+use super::{Fate, Flow, Frame, Network, Outcome, Run, Sorted, totals};
 use crate::detect::{FlowContext, FlowVerdict, Judgement, PacketVerdict, Session, Subject};
 use crate::flow::{Found, Slot};
 use crate::model::layout::{FLOW_TUNNEL, FlowRecord, FlowSide};
-use crate::model::{AlertSource, Direction, DropReason, FlowSummary, Path, Timestamp};
+use crate::model::{Alert, AlertSource, Direction, DropReason, FlowSummary, Path, Timestamp};
+use crate::policy::Trail;
 use crate::wire::{Headers, tunnel};
 
 /// A packet inside more tunnels than this cannot be inspected.
@@ -21,6 +24,21 @@ fn summary(record: &FlowRecord, Found { slot, direction }: Found) -> FlowSummary
         direction,
         packets: record.sides.each_ref().map(FlowSide::packets),
         bytes: record.sides.each_ref().map(FlowSide::bytes),
+    }
+}
+
+/// Adds to an alert what the rules do not see: the flow's outside addresses, and its marks.
+#[cold]
+pub(super) fn add_context(alert: &mut Alert, record: &FlowRecord, network: &Network) {
+    if let Some(nat) = record.translation() {
+        alert.details.insert("nat".into(), json!(nat));
+    }
+    if record.mark.get() != 0 {
+        alert.details.insert("mark".into(), record.mark.get().into());
+    }
+    let extra = network.rulebook.marking.on(record.path()).extra;
+    if extra.iter().any(|&mark| mark != 0) {
+        alert.details.insert("extra_marks".into(), json!(extra));
     }
 }
 
@@ -48,7 +66,7 @@ impl<'a> Run<'a> {
         };
         let judgement = self.inspect(frame, headers, seen, Some((flow, false)));
         if judgement.flow != FlowVerdict::Inspect {
-            self.end_inspection(flow, judgement.flow);
+            self.end_inspection(flow, judgement.flow, frame.time);
         }
         self.enforce(frame, sorted, Some(flow), judgement.packet)
     }
@@ -68,7 +86,7 @@ impl<'a> Run<'a> {
         let related = related.filter(|flow| flow.record.path() == Path::Inspect);
         let judgement = self.inspect(frame, &headers, seen, related.map(|flow| (flow, true)));
         if let Some(flow) = related.filter(|_| matches!(judgement.flow, FlowVerdict::Drop { .. })) {
-            self.end_inspection(flow, judgement.flow);
+            self.end_inspection(flow, judgement.flow, frame.time);
         }
         self.enforce(frame, sorted, None, judgement.packet)
     }
@@ -129,9 +147,9 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn end_inspection(&mut self, flow: Flow, verdict: FlowVerdict) {
+    fn end_inspection(&mut self, flow: Flow, verdict: FlowVerdict, now: Timestamp) {
         let record = flow.record;
-        *self.state.flows.state(flow.found.slot) = Session::default();
+        self.state.flows.forget_state(flow.found.slot);
         if let FlowVerdict::Bypass { sid } | FlowVerdict::Drop { sid } = verdict {
             record.sid.set(sid);
             record.lower(FLOW_TUNNEL);
@@ -139,7 +157,8 @@ impl<'a> Run<'a> {
             record.sid.set(sid);
         }
         record.set_path(if matches!(verdict, FlowVerdict::Drop { .. }) { Path::Drop } else { Path::Local });
-        if let Some(network) = self.network {
+        if let Some(network) = self.network_in(record.zone.get()) {
+            self.follow_marks(network, flow.found.slot, now);
             self.replan(network, flow.found.slot);
         }
     }
@@ -212,6 +231,13 @@ impl<'a> Run<'a> {
     /// Ends one of this worker's flows.
     pub(super) fn end(&mut self, slot: Slot, now: Timestamp) {
         let record = self.index.record(slot);
+        if let Some(network) = self.network {
+            network.release_mappings(record, now);
+            if let Some(policy) = &network.rulebook.policy {
+                self.release_limit(policy, record);
+                self.state.ledger.add(Trail(record.trail.get()), record.ingress.get(), totals(record));
+            }
+        }
         let inspected = record.path() == Path::Inspect;
         let tuple = record.inside_tuple(Direction::ToServer);
         let summary = summary(record, Found { slot, direction: Direction::ToServer });

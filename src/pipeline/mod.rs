@@ -1,6 +1,7 @@
 //! The batch stages and the verdict. There are no sockets, clocks or threads here: workers, replay, tests and
 //! benchmarks all hand in frames and the time.
 
+mod admit;
 mod answer;
 mod deliver;
 mod fragments;
@@ -8,17 +9,21 @@ mod frame;
 mod judge;
 mod network;
 mod plan;
+mod rulebook;
 mod sweep;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
 mod track;
+mod translate;
 
 use std::sync::Arc;
 
+pub use admit::totals;
 pub use frame::{Egress, Fate, Fragmented, Frame, Made, Origin, Output, Request};
 pub use network::{Network, Port};
+pub use rulebook::Rulebook;
 
 use crate::config::{BypassPath, Config, Timeouts};
 use crate::detect::{Inspector, Mode, RuleSet, Session};
@@ -27,6 +32,7 @@ use crate::flow::{FlowIndex, FlowTable, Found, Slot};
 use crate::model::layout::{FlowRecord, FlowSide};
 use crate::model::shared::prefetch;
 use crate::model::{Direction, DropReason, Timestamp};
+use crate::policy::Ledger;
 use crate::wire::{DecodeError, Headers, checksum, tunnel};
 
 /// The most frames that one call takes.
@@ -73,6 +79,8 @@ struct State {
     defragmenter: Defragmenter,
     error_budget: answer::Budget,
     sweep: sweep::Progress,
+    /// What the flows that have ended carried.
+    ledger: Ledger,
     output: Output,
 }
 
@@ -142,6 +150,7 @@ impl Pipeline {
                 defragmenter: Defragmenter::new(defrag::MEMORY),
                 error_budget: answer::Budget::default(),
                 sweep: sweep::Progress::default(),
+                ledger: Ledger::default(),
                 output: Output::default(),
             },
             sorted: Box::new([Sorted::default(); BATCH]),
@@ -159,7 +168,23 @@ impl Pipeline {
         if self.network.as_ref().is_none_or(|old| old.generation != network.generation) {
             self.state.sweep.hurry(self.state.flows.restart_round());
         }
+        self.state.ledger.keep_only(network.rulebook.policy.as_ref());
         self.network = Some(network);
+    }
+
+    /// Enters the mappings of the flows that an earlier process left, and ends those that clash.
+    pub fn restore_mappings(&mut self, network: &Network, now: Timestamp) {
+        let mut run = Run { index: &self.index, network: Some(network), state: &mut self.state };
+        for _ in 0..run.state.flows.restart_round() {
+            match run.state.flows.next_in_turn() {
+                Some(slot) if !network.restore(run.index.record(slot), now) => run.end(slot, now),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.state.ledger
     }
 
     pub fn index(&self) -> &Arc<FlowIndex> {
@@ -292,17 +317,28 @@ impl Run<'_> {
             return Ok(fate);
         }
         if let Some(quoted) = headers.quoted(frame.bytes) {
-            return self.pass_error(frame, sorted, &quoted);
+            return self.pass_alone(frame, sorted, Some(&quoted));
         }
-        let flow = self.flow_for(frame, sorted)?;
-        let seen = self.track(frame, headers, flow)?;
         let Some(network) = self.network else {
+            let flow = self.flow_for(frame, sorted)?;
+            let seen = self.track(frame, headers, flow)?;
             self.judge(frame, sorted, flow, seen)?;
             return Ok(Fate::Consumed);
         };
+        if self.is_stateless(network, frame, sorted) {
+            return self.pass_alone(frame, sorted, None);
+        }
+        let flow = self.flow_for(frame, sorted)?;
+        let seen = self.track(frame, headers, flow)?;
         let way = self.way_for(network, frame, sorted, flow);
         self.check_forwardable(network, frame, headers, way)?;
-        self.judge(frame, sorted, flow, seen)?;
-        self.deliver(network, frame, headers, flow, way)
+        let earlier = self.state.output.alerts.len();
+        let fate = self
+            .judge(frame, sorted, flow, seen)
+            .and_then(|()| self.deliver(network, frame, headers, flow, way));
+        for alert in &mut self.state.output.alerts[earlier..] {
+            judge::add_context(alert, flow.record, network);
+        }
+        fate
     }
 }

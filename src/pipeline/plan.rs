@@ -80,15 +80,13 @@ impl Flow<'_> {
 impl Run<'_> {
     #[inline]
     pub(super) fn way_for(&mut self, network: &Network, frame: &Frame, sorted: &Sorted, flow: Flow) -> Way {
-        if flow.record.generation.get() != network.generation {
-            self.replan(network, flow.found.slot);
-        }
         let (entry, hop) = (flow.own().entry(), flow.own().hop());
         let (place, vlans) = (place(&frame.origin), sorted.headers.vlans);
         let waits = entry.action == ENTRY_WORKER
             && flow.is_released()
+            && flow.is_settled()
             && self.state.options.bypass != BypassPath::Local;
-        let way = if entry.place != place || entry.vlans != vlans || waits {
+        let way = if entry.place != place || entry.vlans != vlans || entry.mtu == 0 || waits {
             self.plan(network, flow, place, vlans)
         } else if hop.port == 0 {
             Way::Stack
@@ -103,7 +101,6 @@ impl Run<'_> {
     /// Plans both directions again, as far as it is known where they arrive.
     pub(super) fn replan(&mut self, network: &Network, slot: Slot) {
         let record = self.index.record(slot);
-        record.generation.set(network.generation);
         for direction in Direction::BOTH {
             let entry = record.side(direction).entry();
             if entry.place != 0 {
@@ -117,6 +114,15 @@ impl Run<'_> {
         }
     }
 
+    /// Offloads a direction that waited only for the source rules.
+    #[inline]
+    pub(super) fn plan_after_mapping(&mut self, network: &Network, flow: Flow) {
+        let FlowEntry { place, vlans, .. } = flow.own().entry();
+        if place != 0 && flow.is_released() && flow.is_settled() {
+            self.plan(network, flow, place, vlans);
+        }
+    }
+
     fn plan(&mut self, network: &Network, flow: Flow, place: u8, vlans: [u16; 2]) -> Way {
         let (record, bypass) = (flow.record, self.state.options.bypass);
         let (src, dst) = flow.routed_addresses();
@@ -126,8 +132,10 @@ impl Run<'_> {
             leaves_worker = self.kernel_can_take(network, flow, place);
             way = if leaves_worker { Way::Stack } else { way };
         }
-        let (mut entry, mut hop) =
-            (FlowEntry { action: ENTRY_WORKER, place, mtu: 0, vlans }, FlowHop { mac: [0; 6], port: 0 });
+        let (mut entry, mut hop) = (
+            FlowEntry { action: ENTRY_WORKER, place, mtu: u16::MAX, vlans },
+            FlowHop { mac: [0; 6], port: 0 },
+        );
         match way {
             Way::Stack if leaves_worker => entry.action = ENTRY_KERNEL,
             Way::Stack => {}

@@ -6,7 +6,6 @@ use ahash::HashSet;
 
 use super::{Flow, Network, Request, Run};
 use crate::flow::{Found, Slot};
-use crate::model::layout::FLOW_NAT_CLIENT;
 use crate::model::{Direction, Timestamp};
 
 /// Every flow is visited once in this time.
@@ -69,13 +68,9 @@ impl Run<'_> {
         if record.is_expired(now, &self.state.options.timeouts) {
             return self.end(slot, now);
         }
-        let Some(network) = self.network.filter(|_| record.zone.get() == 0) else { return };
-        if record.generation.get() != network.generation {
-            self.replan(network, slot);
-        }
-        let outside = record.tuple(Direction::ToClient).dst_ip();
-        if record.has(FLOW_NAT_CLIENT) && !network.routing.is_local(outside) {
-            return self.end(slot, now);
+        let Some(network) = self.network_in(record.zone.get()) else { return };
+        if record.generation.get() != network.generation && !self.review(network, slot, now) {
+            return;
         }
         if now.secs() <= u64::from(record.last_seen.get()) + ROUND.as_secs() {
             for direction in Direction::BOTH {
@@ -87,9 +82,7 @@ impl Run<'_> {
     /// The kernel checks only the neighbours that it sends to itself.
     fn report_hop(&mut self, network: &Network, flow: Flow) {
         let entry = flow.own().entry();
-        if entry.place == 0
-            || flow.own().hop().port == 0
-            || !self.state.sweep.hops.insert(flow.own().hop.get())
+        if entry.mtu == 0 || flow.own().hop().port == 0 || !self.state.sweep.hops.insert(flow.own().hop.get())
         {
             return;
         }

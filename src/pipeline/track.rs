@@ -1,11 +1,14 @@
 //! Finds a packet's flow, or opens one, and records the packet in it.
 
-use super::{Fate, Flow, Frame, Outcome, Run, Sorted};
-use crate::flow::tcp::Step;
-use crate::flow::{Found, Refusal};
-use crate::model::layout::FLOW_TUNNEL;
-use crate::model::{Direction, DropReason, Path, Tuple};
-use crate::wire::tcp::{ACK, FIN, RST, SYN};
+use super::admit::Admission;
+use super::plan::place;
+use super::{Fate, Flow, Frame, Network, Outcome, Run, Sorted};
+use crate::flow::tcp::{Fit, State, Step};
+use crate::flow::{Found, Refusal, Slot};
+use crate::model::layout::{FLOW_ACCEPTED, FLOW_DENIED, FLOW_REFUSED, FLOW_TUNNEL};
+use crate::model::{Direction, DropReason, Path, Timestamp, Tuple};
+use crate::policy::Trail;
+use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment};
 use crate::wire::{Headers, checksum, tunnel};
 
 /// Linux takes a client's port from here up.
@@ -23,7 +26,7 @@ impl<'a> Run<'a> {
     #[inline]
     pub(super) fn claim(&self, found: Found) -> Outcome<Flow<'a>> {
         let record = self.index.record(found.slot);
-        match record.owner.get() {
+        match u16::from(record.owner.get()) {
             owner if owner == self.state.options.worker => Ok(Flow { record, found }),
             owner => Err(Fate::HandOver(owner)),
         }
@@ -44,15 +47,43 @@ impl<'a> Run<'a> {
         let found = likely.and_then(|slot| self.index.confirm(slot, &headers.tuple, *zone));
         if let Some(found) = found.or_else(|| self.index.find_hashed(*hash, &headers.tuple, *zone)) {
             let flow = self.claim(found)?;
-            let reopened = headers.tcp(frame.bytes).is_some_and(|segment| {
-                segment.has(SYN) && flow.record.tracker().is_reopened_by(found.direction, &segment)
-            });
-            if !reopened && !flow.record.is_expired(frame.time, &self.state.options.timeouts) {
+            if self.lives_on(frame, sorted, flow)? {
                 return Ok(flow);
             }
-            self.end(found.slot, frame.time);
         }
         self.open(frame, sorted)
+    }
+
+    /// The network, unless the packet is only looked at.
+    #[inline]
+    pub(super) fn network_in(&self, zone: u32) -> Option<&'a Network> {
+        self.network.filter(|_| !is_nested(zone))
+    }
+
+    /// Ends the flow if the packet should open a new one in its place.
+    #[inline]
+    fn lives_on(&mut self, frame: &Frame, sorted: &Sorted, flow: Flow) -> Outcome<bool> {
+        let (record, slot) = (flow.record, flow.found.slot);
+        let reopened = sorted.headers.tcp(frame.bytes).is_some_and(|segment| {
+            segment.has(SYN) && record.tracker().is_reopened_by(flow.direction(), &segment)
+        });
+        let mut is_over = reopened || record.is_expired(frame.time, &self.state.options.timeouts);
+        if let Some(network) = self.network_in(sorted.zone) {
+            if record.generation.get() != network.generation && !self.review(network, slot, frame.time) {
+                return Ok(false);
+            }
+            let entry = flow.own().entry();
+            if entry.place != place(&frame.origin) || entry.vlans != sorted.headers.vlans {
+                is_over |= record.has(FLOW_REFUSED);
+                if !is_over {
+                    self.check_new_place(network, frame, sorted, flow)?;
+                }
+            }
+        }
+        if is_over {
+            self.end(slot, frame.time);
+        }
+        Ok(!is_over)
     }
 
     fn open(&mut self, frame: &Frame, sorted: &Sorted) -> Outcome<Flow<'a>> {
@@ -62,26 +93,38 @@ impl<'a> Run<'a> {
         if carries && !is_nested(*zone) {
             self.claim_by_addresses(&headers.tuple)?;
         }
-        let direction = self.guess_direction(frame, headers);
-        match self.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time) {
-            Ok(found) => {
-                let record = self.index.record(found.slot);
-                if carries {
-                    record.raise(FLOW_TUNNEL);
-                }
-                Ok(Flow { record, found })
-            }
-            Err(Refusal::Taken(found)) => self.claim(found),
-            Err(Refusal::Full) => Err(DropReason::FlowTableFull.into()),
+        let (network, mut admission) = (self.network_in(*zone), Admission::default());
+        if let Some(network) = network {
+            admission = self.consider(network, frame, sorted)?;
+            self.turn_away(network, frame, sorted, &admission)?;
         }
+        let direction = self.guess_direction(frame, headers);
+        let found = match self.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time) {
+            Ok(found) => found,
+            Err(Refusal::Taken(found)) => return self.claim(found),
+            Err(Refusal::Full) => return Err(DropReason::FlowTableFull.into()),
+        };
+        let flow = Flow { record: self.index.record(found.slot), found };
+        if carries {
+            flow.record.raise(FLOW_TUNNEL);
+        }
+        let admitted = network.map_or(Ok(()), |network| self.admit(network, frame, sorted, flow, &admission));
+        admitted.inspect_err(|_| self.abandon(found.slot, frame.time)).map(|()| flow)
+    }
+
+    /// Ends a flow that was refused after all.
+    #[cold]
+    pub(super) fn abandon(&mut self, slot: Slot, now: Timestamp) {
+        self.end(slot, now);
+        self.state.flows.take_back(slot);
     }
 
     /// Which way the first packet of a flow goes.
     fn guess_direction(&self, frame: &Frame, headers: &Headers) -> Direction {
         let Some(segment) = headers.tcp(frame.bytes) else { return Direction::ToServer };
         let Tuple { src_port, dst_port, .. } = headers.tuple;
-        // Under masquerade, only a flow that counts as opened from inside can be given a mapping.
-        let by_ports = self.network.is_some_and(|network| network.ports.iter().all(|port| !port.masquerades));
+        // NAT translates only a flow that counts as opened by its first packet.
+        let by_ports = self.network.is_some_and(|network| network.rulebook.nat.is_empty());
         let answers = if segment.has(SYN) {
             segment.has(ACK)
         } else {
@@ -93,26 +136,66 @@ impl<'a> Run<'a> {
     #[inline]
     pub(super) fn track(&mut self, frame: &mut Frame, headers: &Headers, flow: Flow) -> Outcome<Seen> {
         let record = flow.record;
-        flow.own().worker_packets.add(1);
-        flow.own().worker_bytes.add(frame.bytes.len() as u64);
-        record.last_seen.set(record.last_seen.get().max(frame.time.secs() as u32));
+        flow.own().count_in_worker(frame.bytes.len());
+        let refresh = |time: Timestamp| record.last_seen.set(record.last_seen.get().max(time.secs() as u32));
         if record.path() == Path::Drop {
-            return Err(DropReason::DroppedFlow.into());
+            refresh(frame.time);
+            let by_policy = record.has(FLOW_REFUSED | FLOW_DENIED);
+            return Err(if by_policy { DropReason::Policy } else { DropReason::DroppedFlow }.into());
         }
         let changes_state = headers.tcp(frame.bytes).is_some_and(|segment| segment.has(SYN | FIN | RST));
         let checksum_ok = self.finish_checksum(frame, headers)
             || !(record.path() == Path::Inspect || changes_state)
             || self.checksums_hold(frame, headers);
-        let tcp = headers.tcp(frame.bytes).map(|segment| {
-            let mut tracker = record.tracker();
-            let step = tracker.track(flow.direction(), &segment);
-            if !checksum_ok {
-                return Step { after: step.before, fits: false, ..step };
-            }
-            record.set_tracker(&tracker);
-            step
-        });
+        let tcp = headers
+            .tcp(frame.bytes)
+            .map(|segment| self.track_segment(flow, &segment, checksum_ok, frame.time));
+        let tcp = tcp.transpose()?;
+        refresh(frame.time);
         Ok(Seen { checksum_ok, tcp })
+    }
+
+    #[inline]
+    fn track_segment(
+        &mut self,
+        flow: Flow,
+        segment: &Segment,
+        checksum_ok: bool,
+        now: Timestamp,
+    ) -> Outcome<Step> {
+        let (record, direction) = (flow.record, flow.direction());
+        let network = self.network_in(record.zone.get());
+        let old = record.tracker();
+        let mut tracker = old;
+        let restarts = network.is_some() && segment.has(SYN) && tracker.follow_restart(direction, segment);
+        let fit = if network.is_some() { tracker.vet(direction, segment) } else { Fit::Sound };
+        let step = tracker.track(direction, segment);
+        let policy = network.and_then(|network| network.rulebook.policy.as_ref());
+        if fit != Fit::Sound || !checksum_ok || !step.fits {
+            let passes = fit == Fit::Doubtful && checksum_ok;
+            if !passes && policy.is_some_and(|policy| policy.is_strict(Trail(record.trail.get()))) {
+                return Err(
+                    if checksum_ok { DropReason::InvalidSegment } else { DropReason::BadChecksum }.into()
+                );
+            }
+            // Without a policy, the rules say what becomes of a segment that is only odd.
+            let fits = checksum_ok && if passes { segment.payload().is_empty() } else { step.fits };
+            return Ok(Step { after: step.before, fits, ..step });
+        }
+        record.update_tracker(&old, &tracker);
+        if restarts && (record.path() == Path::Inspect || record.sid.get() == 0) && !record.has(FLOW_ACCEPTED)
+        {
+            self.state.flows.forget_state(flow.found.slot);
+            record.inspect_afresh();
+        }
+        if let Some(network) = network.filter(|_| step.after >= State::Closed && step.after != step.before) {
+            policy.inspect(|policy| self.release_limit(policy, record));
+            // One end alone can feign a reset, and a log must name the holder until the last packet.
+            if step.after == State::Closed && !network.rulebook.nat.plans().any(|plan| plan.logs) {
+                network.release_mappings(record, now);
+            }
+        }
+        Ok(step)
     }
 
     /// Does what the sender left to a device that was never there. Returns whether that was needed.

@@ -87,6 +87,42 @@ impl Routing {
         receives(self.local.lookup(address))
     }
 
+    /// Whether a packet to this address is not routed on, since it is for the host or for a group on its link.
+    pub fn is_for_host(&self, address: IpAddr) -> bool {
+        !self.is_remote_unicast(address)
+    }
+
+    /// The interface that the main table sends a packet out of, even while that is down.
+    pub fn exit(&self, src: IpAddr, dst: IpAddr) -> Option<u32> {
+        match self.paths(dst) {
+            Some((_, [only])) => Some(only.ifindex),
+            Some((_, paths)) => Some(self.choose_path(paths, PATH_HASH.hash_one((src, dst)))?.ifindex),
+            None => self.exits(dst).next(),
+        }
+    }
+
+    /// Whether an interface by which the host may reach `address` fits. It does where the route is not mirrored.
+    pub fn may_lead_back(&self, address: IpAddr, fits: impl FnMut(u32) -> bool) -> bool {
+        self.exits(address).any(fits)
+            || self.main.lookup(address).first().is_some_and(|best| best.target == Target::Kernel)
+    }
+
+    /// The interfaces of all routes to the longest prefix that holds the address.
+    fn exits(&self, address: IpAddr) -> impl Iterator<Item = u32> {
+        let paths = self.main.lookup(address).iter().flat_map(|entry| match &entry.target {
+            Target::Via(paths) => &paths[..],
+            Target::Object(id) => self.nexthops.get(id).map_or(&[][..], Vec::as_slice),
+            Target::Local | Target::Kernel => &[],
+        });
+        paths.map(|path| path.ifindex)
+    }
+
+    /// The interface that has this address as its own.
+    pub fn holder_of(&self, address: IpAddr) -> Option<u32> {
+        let holds = |addresses: &[LinkAddress]| addresses.iter().any(|own| own.net.addr() == address);
+        self.addresses.iter().filter(|(_, addresses)| holds(addresses)).map(|(&ifindex, _)| ifindex).min()
+    }
+
     /// All that [`Self::is_local`] holds true: single addresses, but for the likes of 127.0.0.0/8.
     pub fn local_addresses(&self) -> impl Iterator<Item = IpNet> {
         self.local.iter().filter(|(_, entries)| receives(entries)).map(|(prefix, _)| prefix)
@@ -112,7 +148,7 @@ impl Routing {
         self.prefixes(ifindex).any(|prefix| prefix.addr().is_ipv4())
     }
 
-    fn is_remote_unicast(&self, address: IpAddr) -> bool {
+    pub fn is_remote_unicast(&self, address: IpAddr) -> bool {
         let special = match address {
             IpAddr::V4(ip) => ip.octets()[0] == 0 || ip.is_broadcast() || ip.is_link_local(),
             IpAddr::V6(ip) => ip.is_unicast_link_local() || ip.to_ipv4().is_some(),

@@ -1,7 +1,7 @@
 //! Changes a packet on its way through, and mends its checksums. bpf/rewrite.h gives the same bytes.
 
 use super::checksum::{self, add, sum};
-use super::{Headers, be16, icmp, put_be16};
+use super::{Headers, be16, icmp, put_be16, tcp};
 use crate::model::{Address, protocol};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +78,18 @@ pub fn translate_error(frame: &mut [u8], headers: &Headers, quoted: &Headers, en
     let after = sum(headers.payload(frame));
     checksum::update(frame, headers.transport + 2, before, after);
     translate(frame, headers, end, to);
+}
+
+/// Lowers the maximum segment size that a SYN announces.
+pub fn clamp_mss(frame: &mut [u8], headers: &Headers, most: u16) {
+    let option = headers.tcp(frame).and_then(|segment| segment.placed_option(tcp::option::MSS));
+    let Some((at, &[high, low])) = option else { return };
+    let old = u16::from_be_bytes([high, low]);
+    if old > most {
+        put_be16(frame, headers.transport + at, most);
+        let aligned = |value: u16| if at % 2 == 0 { value } else { value.swap_bytes() };
+        checksum::update(frame, headers.transport + 16, aligned(old), aligned(most));
+    }
 }
 
 /// Takes one off the TTL and addresses the frame to its next hop.

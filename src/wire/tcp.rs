@@ -82,6 +82,11 @@ impl<'a> Segment<'a> {
 
     /// The value of the first option of this kind.
     pub fn option(&self, wanted: u8) -> Option<&'a [u8]> {
+        self.placed_option(wanted).map(|(_, value)| value)
+    }
+
+    /// The same, after its distance from the start of the segment.
+    pub(super) fn placed_option(&self, wanted: u8) -> Option<(usize, &'a [u8])> {
         let mut options = &self.rest[..self.options_len()];
         loop {
             options = match *options {
@@ -90,7 +95,7 @@ impl<'a> Segment<'a> {
                 [kind, len, ..] => {
                     let value = options.get(2..usize::from(len))?;
                     if kind == wanted {
-                        return Some(value);
+                        return Some((MIN_LEN + self.options_len() - options.len() + 2, value));
                     }
                     &options[usize::from(len)..]
                 }

@@ -1,6 +1,16 @@
-//! Real traffic across namespaces. These tests need root, and fail without it; `make test` arranges that.
+//! Tests on the real kernel, between namespaces that they make themselves. They need root.
 
+mod bypass;
 mod demo;
+mod failure;
+mod guest;
 mod host;
+mod host_rules;
 mod load;
 mod logs;
+mod masquerade;
+mod refusals;
+mod routing;
+mod same_bytes;
+mod single_port;
+mod support;

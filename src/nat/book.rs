@@ -1,0 +1,435 @@
+//! Who holds which outside address and port. All workers share it, since one mapping serves many flows.
+//!
+//! It keeps nothing that the flow records do not say, so a new process fills it again from them.
+
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ahash::HashMap;
+use serde::{Deserialize, Serialize};
+use slab::Slab;
+use smallvec::SmallVec;
+use strum::{EnumCount, IntoEnumIterator};
+
+use super::ports::{Owner, Ports};
+use super::{Entry, Event, Journal, Kind, Plan};
+use crate::classify::{address_number, number_address};
+use crate::config::Filtering;
+use crate::model::{DropReason, Timestamp};
+
+/// So many ports in use weigh as much as one subscriber when the least used address is chosen.
+const PORTS_PER_SUBSCRIBER: usize = 256;
+
+/// One flow's use of a mapping. A protocol without a `kind` has only its address translated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding {
+    pub kind: Option<Kind>,
+    pub inside: (IpAddr, u16),
+    pub outside: (IpAddr, u16),
+    /// Whom the subscriber called. None for a flow that was opened from outside.
+    pub peer: Option<IpAddr>,
+}
+
+/// The mapping that a packet from outside is addressed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Inbound {
+    pub inside: (IpAddr, u16),
+    /// Its filtering lets the sender in.
+    pub admitted: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Usage {
+    pub outside_ip: IpAddr,
+    pub subscribers: usize,
+    pub tcp: usize,
+    pub udp: usize,
+    pub icmp: usize,
+    /// How many each protocol can have.
+    pub ports: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Mapping {
+    pub proto: Kind,
+    pub inside_ip: IpAddr,
+    pub inside_port: u16,
+    pub outside_ip: IpAddr,
+    pub outside_port: u16,
+    pub flows: u32,
+}
+
+#[derive(Default)]
+pub struct Mappings(Mutex<Book>);
+
+#[derive(Default)]
+struct Book {
+    /// A pool's are made when it is first used, and stay.
+    publics: Slab<Public>,
+    public_of: HashMap<u128, usize>,
+    /// The load and number of each of a pool's addresses, by its first address.
+    pools: HashMap<u128, BTreeSet<(usize, usize)>>,
+    subscribers: Slab<Subscriber>,
+    /// By the pool's first address or the masquerading one, and the inside address.
+    subscriber_of: HashMap<(u128, u128), usize>,
+    secret: RandomState,
+    draws: u64,
+    journal: Option<Journal>,
+}
+
+struct Public {
+    address: u128,
+    plan: Arc<Plan>,
+    load: usize,
+    subscribers: usize,
+    ports: Option<Box<[Ports; Kind::COUNT]>>,
+    /// How many subscribers have ports in each block: one, unless the size of blocks was changed.
+    blocks: HashMap<u32, u32>,
+}
+
+struct Subscriber {
+    address: u128,
+    public: usize,
+    plan: Arc<Plan>,
+    flows: u32,
+    ports: u32,
+    /// With the number of mappings in each.
+    blocks: SmallVec<[(u32, u32); 2]>,
+    /// How many flows each mapping has to each address, where the filtering asks.
+    peers: HashMap<(Kind, u16, IpAddr), u32>,
+}
+
+impl Public {
+    fn scope(&self) -> u128 {
+        self.plan.pool.first().copied().unwrap_or(self.address)
+    }
+
+    #[inline]
+    fn ports(&mut self, kind: Kind) -> &mut Ports {
+        &mut self.ports.get_or_insert_default()[kind as usize]
+    }
+
+    fn used(&self, kind: Kind) -> usize {
+        self.ports.as_ref().map_or(0, |ports| ports[kind as usize].len())
+    }
+}
+
+impl Mappings {
+    fn book(&self) -> MutexGuard<'_, Book> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set_journal(&self, journal: Option<Journal>) {
+        self.book().journal = journal;
+    }
+
+    pub fn hurry_journal(&self) {
+        self.book().journal.iter_mut().for_each(|journal| journal.waits = false);
+    }
+
+    /// Finds or makes the mapping of a flow's inside end. `wanted.outside` counts only for masquerade, where it
+    /// has the interface's address. `is_busy` says which ports of an address the host uses itself.
+    #[inline]
+    pub fn acquire(
+        &self,
+        plan: &Arc<Plan>,
+        wanted: Binding,
+        is_busy: impl Fn(IpAddr, u16) -> bool,
+        now: Timestamp,
+    ) -> Result<(IpAddr, u16), DropReason> {
+        let book = &mut *self.book();
+        let own = plan.masquerades().then(|| address_number(wanted.outside.0));
+        let subscriber = book.subscriber(plan, address_number(wanted.inside.0), own)?;
+        let address = number_address(book.publics[book.subscribers[subscriber].public].address);
+        match book.port_for(subscriber, &wanted, |port| is_busy(address, port)) {
+            Ok((port, is_new)) => {
+                book.bind(subscriber, &Binding { outside: (address, port), ..wanted }, is_new, now);
+                Ok((address, port))
+            }
+            Err(reason) => {
+                book.settle(subscriber);
+                Err(reason)
+            }
+        }
+    }
+
+    /// Counts one more flow of a mapping, and makes that mapping if need be. Fails if the port is another's.
+    /// `plan` serves a subscriber that is not known yet.
+    pub fn hold(&self, plan: &Arc<Plan>, binding: &Binding, now: Timestamp) -> bool {
+        let book = &mut *self.book();
+        let outside = address_number(binding.outside.0);
+        let Ok(subscriber) = book.subscriber(plan, address_number(binding.inside.0), Some(outside)) else {
+            return false;
+        };
+        let public = &mut book.publics[book.subscribers[subscriber].public];
+        let holder = binding.kind.and_then(|kind| public.ports(kind).owner(binding.outside.1));
+        let owner = Owner { subscriber: subscriber as u32, port: binding.inside.1 };
+        let held = public.address == outside && holder.is_none_or(|(holder, _)| holder == owner);
+        if held {
+            book.bind(subscriber, binding, holder.is_none(), now);
+        } else {
+            book.settle(subscriber);
+        }
+        held
+    }
+
+    #[inline]
+    pub fn release(&self, binding: &Binding, now: Timestamp) {
+        self.book().unbind(binding, now);
+    }
+
+    pub fn inbound(&self, kind: Kind, outside: (IpAddr, u16), sender: IpAddr) -> Option<Inbound> {
+        let book = self.book();
+        let public = &book.publics[*book.public_of.get(&address_number(outside.0))?];
+        let (owner, _) = public.ports.as_ref()?[kind as usize].owner(outside.1)?;
+        let subscriber = &book.subscribers[owner.subscriber as usize];
+        let admitted = match subscriber.plan.filtering {
+            Filtering::EndpointIndependent => true,
+            Filtering::AddressDependent => subscriber.peers.contains_key(&(kind, outside.1, sender)),
+            Filtering::AddressAndPortDependent => false,
+        };
+        Some(Inbound { inside: (number_address(subscriber.address), owner.port), admitted })
+    }
+
+    /// Each address that has subscribers, in order.
+    pub fn usage(&self) -> Vec<Usage> {
+        let describe = |(_, public): (usize, &Public)| Usage {
+            outside_ip: number_address(public.address),
+            subscribers: public.subscribers,
+            tcp: public.used(Kind::Tcp),
+            udp: public.used(Kind::Udp),
+            icmp: public.used(Kind::Icmp),
+            ports: public.plan.ports.len(),
+        };
+        let mut usage: Vec<_> =
+            self.book().publics.iter().map(describe).filter(|each| each.subscribers > 0).collect();
+        usage.sort_unstable_by_key(|each| each.outside_ip);
+        usage
+    }
+
+    /// The mappings of one address. The workers are let in between every few.
+    pub fn list(&self, outside_ip: IpAddr) -> impl Iterator<Item = Mapping> {
+        const LOT: usize = 256;
+        let address = address_number(outside_ip);
+        let with_ports = move |book: &Book, kind: Kind| {
+            let ports = book.publics[*book.public_of.get(&address)?].ports.as_ref()?;
+            Some(ports[kind as usize].in_use().collect::<Vec<_>>())
+        };
+        Kind::iter().flat_map(move |proto| {
+            let mut in_use = with_ports(&self.book(), proto).unwrap_or_default();
+            in_use.sort_unstable();
+            let describe = |lot: &[u16]| {
+                let book = self.book();
+                let describe = |&outside_port: &u16| {
+                    let ports = book.publics[*book.public_of.get(&address)?].ports.as_ref()?;
+                    let (owner, flows) = ports[proto as usize].owner(outside_port)?;
+                    let inside_ip = number_address(book.subscribers[owner.subscriber as usize].address);
+                    Some(Mapping {
+                        proto,
+                        inside_ip,
+                        inside_port: owner.port,
+                        outside_ip,
+                        outside_port,
+                        flows,
+                    })
+                };
+                lot.iter().filter_map(describe).collect::<Vec<_>>()
+            };
+            in_use.chunks(LOT).flat_map(describe).collect::<Vec<_>>()
+        })
+    }
+}
+
+impl Book {
+    fn public(&mut self, address: u128, plan: &Arc<Plan>) -> usize {
+        let Self { publics, public_of, .. } = self;
+        let blank = || Public {
+            address,
+            plan: plan.clone(),
+            load: 0,
+            subscribers: 0,
+            ports: None,
+            blocks: HashMap::default(),
+        };
+        *public_of.entry(address).or_insert_with(|| publics.insert(blank()))
+    }
+
+    /// Finds a subscriber, or pairs a new one with `outside` or else with an address of the pool.
+    #[inline]
+    fn subscriber(
+        &mut self,
+        plan: &Arc<Plan>,
+        inside: u128,
+        outside: Option<u128>,
+    ) -> Result<usize, DropReason> {
+        let scope = plan.pool.first().copied().or(outside).ok_or(DropReason::NatNoAddress)?;
+        if let Some(&subscriber) = self.subscriber_of.get(&(scope, inside)) {
+            return Ok(subscriber);
+        }
+        if !plan.masquerades() && !self.pools.contains_key(&scope) {
+            let loads = plan.pool.iter().map(|&address| (0, self.public(address, plan))).collect();
+            self.pools.insert(scope, loads);
+        }
+        let public = match outside.or_else(|| Some(plan.seat(inside)?.0)) {
+            Some(address) => self.public(address, plan),
+            None => self.pools[&scope].first().ok_or(DropReason::NatNoAddress)?.1,
+        };
+        self.publics[public].subscribers += 1;
+        let (plan, blocks, peers) = (plan.clone(), SmallVec::new(), HashMap::default());
+        let subscriber = self.subscribers.insert(Subscriber {
+            address: inside,
+            public,
+            plan,
+            flows: 0,
+            ports: 0,
+            blocks,
+            peers,
+        });
+        self.subscriber_of.insert((scope, inside), subscriber);
+        Ok(subscriber)
+    }
+
+    /// The outside port, and whether it is still to be given.
+    #[inline]
+    fn port_for(
+        &mut self,
+        number: usize,
+        wanted: &Binding,
+        is_busy: impl Fn(u16) -> bool,
+    ) -> Result<(u16, bool), DropReason> {
+        let subscriber = &self.subscribers[number];
+        let (plan, public) = (&subscriber.plan, &mut self.publics[subscriber.public]);
+        if subscriber.flows >= plan.max_connections {
+            return Err(DropReason::NatLimit);
+        }
+        let Some(kind) = wanted.kind else { return Ok((wanted.inside.1, false)) };
+        let ports = &public.ports.get_or_insert_default()[kind as usize];
+        if let Some(port) = ports.find(Owner { subscriber: number as u32, port: wanted.inside.1 }) {
+            return Ok((port, false));
+        }
+        if subscriber.ports >= plan.max_ports {
+            return Err(DropReason::NatLimit);
+        }
+        self.draws += 1;
+        let random = self.secret.hash_one(self.draws);
+        let choose_in = |block| ports.choose(plan.block_ports(block), random, &is_busy);
+        let port = match (plan.block, plan.seat(subscriber.address)) {
+            (None, _) => ports.choose(plan.ports.clone(), random, &is_busy),
+            (_, Some((_, block))) => choose_in(block),
+            (_, None) => {
+                let (count, start) = (plan.blocks_per_address(), self.secret.hash_one(!self.draws) as u16);
+                let vacant = (0..count).map(|step| (u32::from(start) + step) % count);
+                let own = subscriber.blocks.iter().map(|&(block, _)| block);
+                own.chain(vacant.filter(|block| !public.blocks.contains_key(block))).find_map(choose_in)
+            }
+        };
+        Ok((port.ok_or(DropReason::NatNoPort)?, true))
+    }
+
+    #[inline]
+    fn bind(&mut self, number: usize, binding: &Binding, is_new: bool, now: Timestamp) {
+        let subscriber = &mut self.subscribers[number];
+        subscriber.flows += 1;
+        if let Some(kind) = binding.kind {
+            let (ports, port) = (self.publics[subscriber.public].ports(kind), binding.outside.1);
+            if let (Filtering::AddressDependent, Some(peer)) = (subscriber.plan.filtering, binding.peer) {
+                *subscriber.peers.entry((kind, port, peer)).or_default() += 1;
+            }
+            if is_new {
+                ports.give(port, Owner { subscriber: number as u32, port: binding.inside.1 });
+                subscriber.ports += 1;
+                self.note(number, binding, Event::Map, now);
+            } else {
+                ports.add_flow(port);
+            }
+        }
+        self.settle(number);
+    }
+
+    #[inline]
+    fn unbind(&mut self, binding: &Binding, now: Timestamp) -> Option<()> {
+        let public = &mut self.publics[*self.public_of.get(&address_number(binding.outside.0))?];
+        let number = *self.subscriber_of.get(&(public.scope(), address_number(binding.inside.0)))?;
+        let (subscriber, port) = (&mut self.subscribers[number], binding.outside.1);
+        subscriber.flows -= 1;
+        if let Some(kind) = binding.kind {
+            if let Some(key) = binding.peer.map(|peer| (kind, port, peer)) {
+                count_down(&mut subscriber.peers, key);
+            }
+            if public.ports(kind).remove_flow(port) {
+                subscriber.ports -= 1;
+                self.note(number, binding, Event::Unmap, now);
+            }
+        }
+        self.settle(number);
+        Some(())
+    }
+
+    /// Keeps the blocks and the journal in step with a mapping that was just made or ended.
+    #[inline]
+    fn note(&mut self, number: usize, binding: &Binding, event: Event, now: Timestamp) {
+        let Subscriber { plan, blocks, public, .. } = &mut self.subscribers[number];
+        let ((inside_ip, inside_port), (outside_ip, port)) = (binding.inside, binding.outside);
+        let mut entry = Entry {
+            event,
+            proto: binding.kind,
+            inside_ip,
+            inside_port: Some(inside_port),
+            outside_ip,
+            outside_ports: [port; 2],
+        };
+        if let Some(block) = plan.block_of(port) {
+            let holders = &mut self.publics[*public].blocks;
+            match (event, blocks.iter().position(|&(held, _)| held == block)) {
+                (Event::Map, Some(at)) => return blocks[at].1 += 1,
+                (Event::Unmap, Some(at)) if blocks[at].1 > 1 => return blocks[at].1 -= 1,
+                (Event::Map, None) => {
+                    blocks.push((block, 1));
+                    *holders.entry(block).or_default() += 1;
+                }
+                (Event::Unmap, _) => {
+                    blocks.retain(|(held, _)| *held != block);
+                    count_down(holders, block);
+                }
+            }
+            let ports = plan.block_ports(block);
+            let outside_ports = [ports.start as u16, (ports.end - 1) as u16];
+            entry = Entry { proto: None, inside_port: None, outside_ports, ..entry };
+        }
+        if let Some(journal) = self.journal.as_mut().filter(|_| plan.logs) {
+            journal.note(now, entry);
+        }
+    }
+
+    /// Forgets a subscriber that has no flows, and brings its address's load up to date.
+    #[inline]
+    fn settle(&mut self, number: usize) {
+        let &Subscriber { public: at, flows, address, .. } = &self.subscribers[number];
+        let public = &mut self.publics[at];
+        if flows == 0 {
+            self.subscribers.remove(number);
+            self.subscriber_of.remove(&(public.scope(), address));
+            public.subscribers -= 1;
+            public.ports.take_if(|_| public.subscribers == 0);
+        }
+        let load = public.subscribers
+            + Kind::iter().map(|kind| public.used(kind)).sum::<usize>() / PORTS_PER_SUBSCRIBER;
+        if load != public.load
+            && let Some(loads) = self.pools.get_mut(&public.scope())
+        {
+            loads.remove(&(public.load, at));
+            loads.insert((load, at));
+        }
+        public.load = load;
+    }
+}
+
+fn count_down<K: std::hash::Hash + Eq>(counts: &mut HashMap<K, u32>, key: K) {
+    match counts.get_mut(&key) {
+        Some(count @ 2..) => *count -= 1,
+        Some(_) => drop(counts.remove(&key)),
+        None => {}
+    }
+}

@@ -1,0 +1,184 @@
+//! Which translation applies to a connection.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::Plan;
+use crate::classify::{Classifier, Crossing, Interface, Selector, address_number, number_address};
+use crate::config::Action;
+use crate::model::Tuple;
+
+pub struct Rules {
+    /// The static maps come first in this list, and last in `destinations`.
+    pub(super) sources: Vec<SourceRule>,
+    pub(super) source_index: Classifier,
+    pub(super) destinations: Vec<DestinationRule>,
+    pub(super) destination_index: Classifier,
+    pub(super) clamps: Vec<(Arc<Selector>, Option<u16>)>,
+}
+
+pub(super) struct SourceRule {
+    pub out: Arc<Selector>,
+    pub target: Target,
+    /// It may translate IPv6 sources other than unique local ones.
+    pub takes_global: bool,
+    pub line: Option<usize>,
+}
+
+pub(super) enum Target {
+    Exempt,
+    Shifted(Shift),
+    Shared(Arc<Plan>),
+}
+
+/// Moves one range of numbers onto another.
+#[derive(Clone, Copy)]
+pub(super) struct Shift {
+    pub from: u128,
+    pub to: u128,
+}
+
+impl Shift {
+    fn of(self, number: u128) -> u128 {
+        number - self.from + self.to
+    }
+}
+
+pub(super) enum Change {
+    Keep,
+    Set(u128),
+    Shift(Shift),
+}
+
+impl Change {
+    fn of(&self, number: u128) -> u128 {
+        match self {
+            Self::Keep => number,
+            Self::Set(new) => *new,
+            Self::Shift(shift) => shift.of(number),
+        }
+    }
+}
+
+pub(super) struct DestinationRule {
+    pub outside: Arc<Selector>,
+    /// It names no destination, and so means the host's own addresses.
+    pub for_host: bool,
+    pub hairpin: bool,
+    pub address: Change,
+    pub port: Change,
+    pub action: Option<Action>,
+    pub line: Option<usize>,
+}
+
+/// What becomes of a connection's source.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    Kept,
+    /// This address, with the port unchanged.
+    Fixed(IpAddr),
+    Shared(&'a Arc<Plan>),
+}
+
+/// Where a connection is sent instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Forward {
+    pub address: IpAddr,
+    pub port: u16,
+    pub action: Option<Action>,
+    pub line: Option<usize>,
+}
+
+impl Rules {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.sources.is_empty() && self.destinations.is_empty()
+    }
+
+    #[inline]
+    pub fn translates_sources(&self) -> bool {
+        !self.sources.is_empty()
+    }
+
+    /// Whether any source may be translated on its way out of this interface, and whether a global IPv6 one may.
+    pub fn hides_behind(&self, out: Interface) -> (bool, bool) {
+        let mut rules = self.sources.iter().filter(|rule| rule.out.contains(out.number())).peekable();
+        (rules.peek().is_some(), rules.any(|rule| rule.takes_global))
+    }
+
+    /// With the line of the rule that says so. An exemption holds for static maps too.
+    #[inline]
+    pub fn source(&self, crossing: &Crossing) -> (Source<'_>, Option<usize>) {
+        let mut fixed = None;
+        for rule in self.source_index.all(&crossing.point()).map(|number| &self.sources[number]) {
+            match &rule.target {
+                Target::Exempt => return (Source::Kept, rule.line),
+                Target::Shared(plan) => return fixed.unwrap_or((Source::Shared(plan), rule.line)),
+                Target::Shifted(shift) => {
+                    let outside = number_address(shift.of(address_number(crossing.tuple.src_ip())));
+                    fixed.get_or_insert((Source::Fixed(outside), rule.line));
+                }
+            }
+        }
+        fixed.unwrap_or((Source::Kept, None))
+    }
+
+    /// `holder` names the interface that has the connection's destination as its own address, if one does.
+    #[inline]
+    pub fn destination(
+        &self,
+        crossing: &Crossing,
+        holder: impl Fn() -> Option<Interface>,
+    ) -> Option<Forward> {
+        if self.destinations.is_empty() {
+            return None;
+        }
+        let point = crossing.point();
+        let matching = || self.destination_index.all(&point).map(|number| &self.destinations[number]);
+        let from_outside = |rule: &&DestinationRule| {
+            rule.outside.contains(crossing.from.number()) && (!rule.for_host || holder().is_some())
+        };
+        let turning = |rule: &&DestinationRule| {
+            rule.hairpin
+                && (!rule.for_host || holder().is_some_and(|holder| rule.outside.contains(holder.number())))
+        };
+        let rule = matching().find(from_outside).or_else(|| matching().find(turning))?;
+        let Tuple { dst_port, .. } = crossing.tuple;
+        Some(Forward {
+            address: number_address(rule.address.of(address_number(crossing.tuple.dst_ip()))),
+            port: rule.port.of(dst_port.into()) as u16,
+            action: rule.action,
+            line: rule.line,
+        })
+    }
+
+    /// The line of the first rule whose outside is none of these interfaces.
+    pub fn stray_rule(&self, interfaces: &[Interface]) -> Option<Option<usize>> {
+        let sources = self.sources.iter().map(|rule| (&rule.out, rule.line));
+        let mut rules = sources.chain(self.destinations.iter().map(|rule| (&rule.outside, rule.line)));
+        let is_stray =
+            |outside: &Selector| !interfaces.iter().any(|interface| outside.contains(interface.number()));
+        rules.find(|(outside, _)| is_stray(outside)).map(|(_, line)| line)
+    }
+
+    pub fn plans(&self) -> impl Iterator<Item = &Arc<Plan>> {
+        self.sources
+            .iter()
+            .filter_map(|rule| if let Target::Shared(plan) = &rule.target { Some(plan) } else { None })
+    }
+
+    #[inline]
+    pub fn is_pooled(&self, address: IpAddr) -> bool {
+        self.plans().any(|plan| plan.position(address_number(address)).is_some())
+    }
+
+    #[inline]
+    pub fn clamps_segments(&self) -> bool {
+        !self.clamps.is_empty()
+    }
+
+    /// The largest segment size for this interface, or `Some(None)` if its MTU sets it.
+    pub fn clamp(&self, interface: Interface) -> Option<Option<u16>> {
+        self.clamps.iter().find(|(selector, _)| selector.contains(interface.number())).map(|(_, mss)| *mss)
+    }
+}

@@ -1,0 +1,407 @@
+//! Asks the policy about a connection: when it opens, and again whenever the answer may have changed.
+
+use serde_json::json;
+
+use super::network::{HOST, NOWHERE};
+use super::plan::place;
+use super::translate::Diversion;
+use super::{Flow, Frame, Network, Outcome, Run, Sorted};
+use crate::classify::{Crossing, Interface};
+use crate::config::Action;
+use crate::detect::Reject;
+use crate::flow::Slot;
+use crate::model::layout::*;
+use crate::model::{AlertSource, Direction, DropReason, Event, Happening, Path, Timestamp, Tuple};
+use crate::policy::{Marks, Matched, Policy, Ruling, Totals, Trail};
+use crate::wire::icmp;
+
+/// What is to become of a new connection.
+#[derive(Default)]
+pub(super) struct Admission {
+    ingress: u32,
+    diversion: Option<Diversion>,
+    ruling: Option<(Crossing, Ruling)>,
+}
+
+impl Admission {
+    fn refuses(&self) -> bool {
+        self.ruling.as_ref().is_some_and(|(_, ruling)| refuses(ruling.action))
+    }
+}
+
+fn refuses(action: Action) -> bool {
+    matches!(action, Action::Drop | Action::Reject)
+}
+
+fn innermost([outer, inner]: [u16; 2]) -> u16 {
+    if inner == 0 { outer } else { inner }
+}
+
+pub fn totals(record: &FlowRecord) -> Totals {
+    let sum = |count: fn(&FlowSide) -> u64| record.sides.iter().map(count).sum::<u64>() as i64;
+    Totals { flows: 1, packets: sum(FlowSide::packets), bytes: sum(FlowSide::bytes) }
+}
+
+impl Network {
+    /// A connection with `tuple` that came in by `ingress` and was first seen at `place`.
+    #[inline]
+    pub(super) fn crossing(&self, ingress: u32, place: u8, vlans: [u16; 2], tuple: Tuple) -> Crossing {
+        Crossing {
+            from: self.interface(ingress),
+            to: self.interface(self.exit(place, vlans, tuple.src_ip(), tuple.dst_ip())),
+            vlan: innermost(vlans),
+            tuple,
+            // A flow of ICMP is always a query.
+            icmp_type: tuple.is_icmp().then_some(tuple.dst_port as u8),
+        }
+    }
+
+    /// An open flow as the policy saw its first packet.
+    pub fn crossing_of(&self, record: &FlowRecord) -> Crossing {
+        let FlowEntry { place, vlans, .. } = record.side(record.opener()).entry();
+        self.crossing(record.ingress.get(), place, vlans, record.inside_tuple(record.opener()))
+    }
+
+    /// Refuses transit traffic whose source cannot lie where it came from.
+    #[inline]
+    fn check_source(&self, policy: &Policy, ingress: u32, crossing: &Crossing) -> Outcome<()> {
+        if !policy.antispoof || ingress == HOST || crossing.to == Interface::HOST {
+            return Ok(());
+        }
+        let source = crossing.tuple.src_ip();
+        if !self.routing.is_remote_unicast(source) {
+            return Err(DropReason::Martian.into());
+        }
+        let fits = |back| back == ingress || policy.are_alike(self.interface(back), crossing.from);
+        if ingress == NOWHERE || self.host_reroutes || self.routing.may_lead_back(source, fits) {
+            return Ok(());
+        }
+        Err(DropReason::Spoofed.into())
+    }
+}
+
+impl<'a> Run<'a> {
+    /// Decides on a packet that belongs to no flow, and changes nothing.
+    #[inline]
+    pub(super) fn consider(&self, network: &Network, frame: &Frame, sorted: &Sorted) -> Outcome<Admission> {
+        let headers = &sorted.headers;
+        let ingress = network.entrance(&frame.origin, headers.vlans);
+        if network.rulebook.is_empty() {
+            return Ok(Admission { ingress, ..Admission::default() });
+        }
+        let cross = |tuple| Crossing {
+            icmp_type: headers.icmp(frame.bytes).map(|(kind, _)| kind),
+            ..network.crossing(ingress, place(&frame.origin), headers.vlans, tuple)
+        };
+        let mut crossing = cross(headers.tuple);
+        let arrives = frame.origin.egress.is_none() && !sorted.wrapped;
+        let diversion = if arrives { network.divert(&crossing)? } else { None };
+        if let Some(diversion) = &diversion {
+            crossing = cross(diversion.applied_to(headers.tuple));
+        }
+        let Some(policy) = &network.rulebook.policy else {
+            let refused = diversion.is_some_and(|diversion| diversion.action.is_some_and(refuses));
+            return if refused {
+                Err(DropReason::Policy.into())
+            } else {
+                Ok(Admission { ingress, diversion, ruling: None })
+            };
+        };
+        network.check_source(policy, ingress, &crossing)?;
+        let marks = Marks { mark: frame.origin.egress.map_or(0, |egress| egress.mark), ..Marks::default() };
+        let ruling = policy.decide(&crossing, marks, diversion.and_then(|diversion| diversion.action));
+        Ok(Admission { ingress, diversion, ruling: Some((crossing, ruling)) })
+    }
+
+    /// Ends the way of a packet that the policy refuses, unless a record should make XDP drop the next ones.
+    #[inline]
+    pub(super) fn turn_away(
+        &mut self,
+        network: &Network,
+        frame: &Frame,
+        sorted: &Sorted,
+        admission: &Admission,
+    ) -> Outcome<()> {
+        let rejects = || admission.ruling.as_ref().is_some_and(|(_, ruling)| ruling.action == Action::Reject);
+        if admission.refuses() && (rejects() || self.state.flows.is_half_full()) {
+            return self.settle_alone(network, frame, sorted, admission);
+        }
+        Ok(())
+    }
+
+    /// Applies the policy to a packet that has no flow and opens none.
+    #[cold]
+    pub(super) fn admit_alone(&mut self, network: &Network, frame: &Frame, sorted: &Sorted) -> Outcome<()> {
+        let admission = self.consider(network, frame, sorted)?;
+        if admission.diversion.is_some() {
+            return Err(DropReason::NatUntranslatable.into());
+        }
+        self.settle_alone(network, frame, sorted, &admission)
+    }
+
+    fn settle_alone(
+        &mut self,
+        network: &Network,
+        frame: &Frame,
+        sorted: &Sorted,
+        admission: &Admission,
+    ) -> Outcome<()> {
+        let (Some(policy), Some((crossing, ruling))) = (&network.rulebook.policy, &admission.ruling) else {
+            return Ok(());
+        };
+        let totals = Totals { flows: 1, packets: 1, bytes: frame.bytes.len() as i64 };
+        self.state.ledger.add(policy.trail(&ruling.matched), admission.ingress, totals);
+        self.log(policy, crossing, ruling, &Matched::new(), frame.time);
+        if ruling.action == Action::Reject && !sorted.wrapped {
+            self.reject(network, frame, sorted, None, Reject::Source);
+        }
+        if admission.refuses() { Err(DropReason::Policy.into()) } else { Ok(()) }
+    }
+
+    /// Makes a flow that was just opened what `admission` says.
+    #[inline]
+    pub(super) fn admit(
+        &mut self,
+        network: &Network,
+        frame: &Frame,
+        sorted: &Sorted,
+        flow: Flow,
+        admission: &Admission,
+    ) -> Outcome<()> {
+        let record = flow.record;
+        record.ingress.set(admission.ingress);
+        record.generation.set(network.generation);
+        flow.own().expect_at(place(&frame.origin), sorted.headers.vlans);
+        if flow.direction() == Direction::ToClient {
+            record.raise(FLOW_OPENED_BY_SERVER);
+        }
+        if let Some(diversion) = admission.diversion.filter(|_| !admission.refuses()) {
+            self.redirect(network, flow, diversion, frame.time)?;
+        }
+        let (Some(policy), Some((crossing, ruling))) = (&network.rulebook.policy, &admission.ruling) else {
+            if admission.diversion.is_some_and(|diversion| diversion.action == Some(Action::Accept)) {
+                accept(record, network);
+            }
+            return Ok(());
+        };
+        if let Some(limit) = ruling.decisive(policy).limit.as_ref() {
+            if !limit.take(crossing.tuple.src, frame.time) {
+                return Err(DropReason::PolicyLimit.into());
+            }
+            record.raise(FLOW_HOLDS_LIMIT);
+        }
+        record.trail.set(policy.trail(&ruling.matched).0);
+        record.mark.set(ruling.marks.mark);
+        self.log(policy, crossing, ruling, &Matched::new(), frame.time);
+        match ruling.action {
+            Action::Inspect => {}
+            Action::Accept => {
+                accept(record, network);
+                self.follow_marks(network, flow.found.slot, frame.time);
+            }
+            Action::Drop | Action::Reject => {
+                record.raise(FLOW_REFUSED);
+                record.set_path(Path::Drop);
+            }
+        }
+        Ok(())
+    }
+
+    /// Judges a packet of a known flow that arrives where the flow's packets so far did not.
+    pub(super) fn check_new_place(
+        &self,
+        network: &Network,
+        frame: &Frame,
+        sorted: &Sorted,
+        flow: Flow,
+    ) -> Outcome<()> {
+        let Some(policy) = &network.rulebook.policy else { return Ok(()) };
+        let (record, vlans) = (flow.record, sorted.headers.vlans);
+        let ingress = network.entrance(&frame.origin, vlans);
+        let crossing =
+            network.crossing(ingress, place(&frame.origin), vlans, record.inside_tuple(flow.direction()));
+        network.check_source(policy, ingress, &crossing)?;
+        let moved = flow.direction() == record.opener() && ingress != record.ingress.get();
+        if moved && refuses(policy.decide(&crossing, Marks::default(), network.admission_of(record)).action) {
+            return Err(DropReason::Policy.into());
+        }
+        Ok(())
+    }
+
+    /// Brings a flow up to date with the network and the rulebook. Returns whether it lives on.
+    pub(super) fn review(&mut self, network: &Network, slot: Slot, now: Timestamp) -> bool {
+        let record = self.index.record(slot);
+        record.generation.set(network.generation);
+        record.lower(FLOW_EXEMPT);
+        if record.has(FLOW_REFUSED) || !network.upholds_translation(record) {
+            self.end(slot, now);
+            return false;
+        }
+        self.rule_again(network, slot, now);
+        self.replan(network, slot);
+        true
+    }
+
+    /// To be called when a flow's path has changed its marks.
+    #[inline]
+    pub(super) fn follow_marks(&mut self, network: &Network, slot: Slot, now: Timestamp) {
+        let (rulebook, record) = (&network.rulebook, self.index.record(slot));
+        record.mark.set(record.mark.get() & !rulebook.marking.mask | rulebook.marking.on(record.path()).mark);
+        if rulebook.policy.as_ref().is_some_and(|policy| policy.reads_marks) {
+            self.rule_again(network, slot, now);
+        }
+    }
+
+    fn rule_again(&mut self, network: &Network, slot: Slot, now: Timestamp) {
+        let (record, marking) = (self.index.record(slot), &network.rulebook.marking);
+        let admission = network.admission_of(record);
+        let Some(policy) = &network.rulebook.policy else {
+            record.lower(FLOW_HOLDS_LIMIT);
+            record.trail.set(0);
+            self.enact(network, slot, admission.unwrap_or(Action::Inspect));
+            return record.mark.set(marking.on(record.path()).mark);
+        };
+        let (crossing, earlier) = (network.crossing_of(record), policy.matched(Trail(record.trail.get())));
+        // A route that is gone for a moment says nothing about the flow.
+        if earlier.is_some() && crossing.to == Interface::UNKNOWN {
+            return;
+        }
+        let from_stack = record.side(record.opener()).entry().place & PLACE_EGRESS != 0;
+        let given = if from_stack { record.mark.get() & !marking.mask } else { 0 };
+        let mut ruling = policy.decide(&crossing, Marks { mark: given, ..Marks::default() }, admission);
+        self.enact(network, slot, ruling.action);
+        // Only now is it known which marks the flow carries.
+        let carried = marking.on(record.path());
+        if carried != Marks::default() && !record.has(FLOW_DENIED) {
+            ruling = policy.decide(&crossing, Marks { mark: given | carried.mark, ..carried }, admission);
+            if refuses(ruling.action) {
+                self.enact(network, slot, ruling.action);
+            }
+        }
+        record.mark.set(ruling.marks.mark);
+        if earlier.as_ref() == Some(&ruling.matched) {
+            return;
+        }
+        let (trail, ingress, so_far) = (policy.trail(&ruling.matched), record.ingress.get(), totals(record));
+        self.release_limit(policy, record);
+        self.state.ledger.add(Trail(record.trail.get()), ingress, so_far);
+        self.state.ledger.add(trail, ingress, Totals { flows: 0, ..-so_far });
+        if let Some(earlier) = &earlier {
+            // Rules that both trails have counted the flow once already.
+            let both: Matched =
+                ruling.matched.iter().copied().filter(|rule| earlier.contains(rule)).collect();
+            if !both.is_empty() {
+                self.state.ledger.add(
+                    policy.trail(&both),
+                    ingress,
+                    Totals { flows: -1, ..Totals::default() },
+                );
+            }
+        }
+        record.trail.set(trail.0);
+        if let Some(limit) = ruling.decisive(policy).limit.as_ref().filter(|_| !record.is_closing()) {
+            limit.hold(crossing.tuple.src);
+            record.raise(FLOW_HOLDS_LIMIT);
+        }
+        if earlier.is_some() || refuses(ruling.action) {
+            self.log(policy, &crossing, &ruling, &earlier.unwrap_or_default(), now);
+        }
+    }
+
+    /// Moves an open flow to the path that `action` calls for. A signature's verdict stands.
+    fn enact(&mut self, network: &Network, slot: Slot, action: Action) {
+        let record = self.index.record(slot);
+        let wanted = match action {
+            Action::Inspect => 0,
+            Action::Accept => FLOW_ACCEPTED,
+            Action::Drop | Action::Reject => FLOW_DENIED,
+        };
+        let dropped_by_signature = record.path() == Path::Drop && !record.has(FLOW_DENIED);
+        if record.flags.get() & (FLOW_ACCEPTED | FLOW_DENIED) == wanted || dropped_by_signature {
+            return;
+        }
+        record.lower(FLOW_ACCEPTED | FLOW_DENIED);
+        record.sides.iter().for_each(FlowSide::recall);
+        record.sid.set(0);
+        self.state.flows.forget_state(slot);
+        match action {
+            Action::Inspect => record.inspect_afresh(),
+            Action::Accept => accept(record, network),
+            Action::Drop | Action::Reject => {
+                record.raise(FLOW_DENIED);
+                record.set_path(Path::Drop);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn release_limit(&self, policy: &Policy, record: &FlowRecord) {
+        if record.has(FLOW_HOLDS_LIMIT) {
+            record.lower(FLOW_HOLDS_LIMIT);
+            if let Some(limit) =
+                policy.decisive(Trail(record.trail.get())).and_then(|rule| rule.limit.as_ref())
+            {
+                limit.release(record.side(record.opener()).source().0);
+            }
+        }
+    }
+
+    /// Notes each rule that logs, but for those that have `logged` this flow before.
+    #[inline]
+    fn log(
+        &mut self,
+        policy: &Policy,
+        crossing: &Crossing,
+        ruling: &Ruling,
+        logged: &Matched,
+        time: Timestamp,
+    ) {
+        if !policy.logs {
+            return;
+        }
+        for rule in ruling.matched.iter().filter(|rule| !logged.contains(rule)).map(|&rule| policy.rule(rule))
+        {
+            let Some(prefix) = &rule.log else { continue };
+            let fields = json!({
+                "prefix": &**prefix,
+                "rule": &*rule.name,
+                "line": rule.line,
+                "action": ruling.action,
+                "in": crossing.from.to_string(),
+                "out": crossing.to.to_string(),
+                "mark": ruling.marks.mark,
+                "extra_marks": ruling.marks.extra,
+            });
+            self.state.output.events.push(Event {
+                time,
+                tuple: crossing.tuple,
+                vlans: [crossing.vlan, 0],
+                flow: None,
+                source: AlertSource::default(),
+                what: Happening::Described("policy", [("policy".into(), fields)].into_iter().collect()),
+            });
+        }
+    }
+
+    /// Whether the policy must judge this packet by itself: an ICMP message that neither asks nor answers.
+    #[inline]
+    pub(super) fn is_stateless(&self, network: &Network, frame: &Frame, sorted: &Sorted) -> bool {
+        let Sorted { headers, hash, zone, .. } = sorted;
+        network.rulebook.policy.is_some()
+            && headers.icmp(frame.bytes).is_some_and(|(kind, _)| {
+                match icmp::query(kind, headers.tuple.ipv6) {
+                    Some((_, asks)) => {
+                        !asks && self.index.find_hashed(*hash, &headers.tuple, *zone).is_none()
+                    }
+                    None => true,
+                }
+            })
+    }
+}
+
+fn accept(record: &FlowRecord, network: &Network) {
+    record.raise(FLOW_ACCEPTED);
+    record.lower(FLOW_TUNNEL);
+    record.set_path(Path::Local);
+    record.mark.set(record.mark.get() | network.rulebook.marking.on(Path::Local).mark);
+}

@@ -1,0 +1,37 @@
+//! All that the configuration says about connections, compiled.
+
+use crate::classify::Vocabulary;
+use crate::config::{Config, ConfigError};
+use crate::nat;
+use crate::policy::{Marking, Policy};
+
+pub struct Rulebook {
+    /// Without one, everything is inspected.
+    pub policy: Option<Policy>,
+    pub nat: nat::Rules,
+    pub marking: Marking,
+}
+
+impl Rulebook {
+    /// `edition` must differ from that of the one before.
+    pub fn compile(config: &Config, edition: u32) -> Result<Self, ConfigError> {
+        let mut vocabulary = Vocabulary::new(config)?;
+        let policy =
+            config.policy.as_ref().map(|settings| Policy::compile(settings, &mut vocabulary, edition));
+        Ok(Self {
+            policy: policy.transpose()?,
+            nat: nat::Rules::compile(&mut vocabulary)?,
+            marking: Marking::new(config)?,
+        })
+    }
+
+    /// A complaint about each rule that can never match.
+    pub fn idle_rules(&self, config: &Config) -> Vec<ConfigError> {
+        self.policy.as_ref().map_or(Vec::new(), |policy| policy.idle_rules(config))
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.policy.is_none() && self.nat.is_empty()
+    }
+}

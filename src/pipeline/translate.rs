@@ -1,0 +1,339 @@
+//! Gives a flow the addresses that the NAT rules say, and takes them back.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::{Flow, Frame, Network, Outcome, Run};
+use crate::classify::{Crossing, Interface, address_number};
+use crate::config::Action;
+use crate::flow::{Refusal, Slot};
+use crate::model::layout::*;
+use crate::model::{Address, Direction, DropReason, Timestamp, Tuple};
+use crate::nat::{Binding, Kind, Plan, Source};
+use crate::wire::{Headers, icmp, rewrite};
+
+/// How many ports a new flow tries, should flows that have just closed still have their tuples.
+const ATTEMPTS: usize = 8;
+
+/// The inside end that a new connection is sent to instead.
+#[derive(Clone, Copy)]
+pub(super) struct Diversion {
+    to: (IpAddr, u16),
+    pub action: Option<Action>,
+    /// The connection is addressed to a source mapping, not to a forward.
+    to_mapping: bool,
+    /// It comes from inside, and must seem to have left by this interface.
+    turns_at: Option<u32>,
+}
+
+impl Diversion {
+    pub fn applied_to(&self, tuple: Tuple) -> Tuple {
+        Tuple { dst: self.to.0.into(), dst_port: self.to.1, ..tuple }
+    }
+}
+
+/// A flow's use of the mapping of its client, or of its server.
+fn binding(record: &FlowRecord, flag: u16) -> Binding {
+    let (asking, answer) = (record.tuple(Direction::ToServer), record.tuple(Direction::ToClient));
+    let (own, other) = if flag == FLOW_HOLDS_CLIENT { (asking, answer) } else { (answer, asking) };
+    Binding {
+        kind: Kind::of(&own),
+        inside: (own.src_ip(), own.src_port),
+        outside: (other.dst_ip(), other.dst_port),
+        peer: (flag == FLOW_HOLDS_CLIENT).then(|| own.dst_ip()),
+    }
+}
+
+impl Network {
+    /// Where a connection that arrives is sent instead, if anywhere.
+    #[inline]
+    pub(super) fn divert(&self, crossing: &Crossing) -> Outcome<Option<Diversion>> {
+        let (rules, tuple) = (&self.rulebook.nat, &crossing.tuple);
+        let (src, dst) = (tuple.src_ip(), tuple.dst_ip());
+        let holder = || self.routing.holder_of(dst);
+        if let Some(forward) = rules.destination(crossing, || Some(self.interface(holder()?))) {
+            // A server on the client's own link would answer it directly.
+            let exit =
+                self.routing.exit(src, forward.address).filter(|_| !self.routing.is_local(forward.address));
+            let turns_at = exit.filter(|&exit| self.interface(exit) == crossing.from);
+            let (to, action) = ((forward.address, forward.port), forward.action);
+            return Ok(Some(Diversion { to, action, to_mapping: false, turns_at }));
+        }
+        let pooled = rules.is_pooled(dst);
+        if !pooled && (crossing.to != Interface::HOST || !rules.translates_sources()) {
+            return Ok(None);
+        }
+        // A query's identifier belongs to the one who asks.
+        let kind = Kind::of(tuple).filter(|&kind| kind != Kind::Icmp);
+        let Some(mapping) = kind.and_then(|kind| self.mappings.inbound(kind, (dst, tuple.dst_port), src))
+        else {
+            return if crossing.to == Interface::HOST {
+                Ok(None)
+            } else {
+                Err(DropReason::NatNoMapping.into())
+            };
+        };
+        let diversion = Diversion { to: mapping.inside, action: None, to_mapping: true, turns_at: None };
+        if !rules.hides_behind(crossing.from).0 {
+            let turns_at = self.outside_for(crossing, holder()).ok_or(DropReason::NatFiltered)?;
+            return Ok(Some(Diversion { turns_at: Some(turns_at), ..diversion }));
+        }
+        if !mapping.admitted {
+            return Err(DropReason::NatFiltered.into());
+        }
+        Ok(Some(Diversion { action: Some(Action::Inspect), ..diversion }))
+    }
+
+    /// An interface behind which the connection's source would be hidden, `preferred` if that is one.
+    fn outside_for(&self, crossing: &Crossing, preferred: Option<u32>) -> Option<u32> {
+        let mut others: Vec<_> = self.routing.links.keys().copied().collect();
+        others.sort_unstable();
+        let hides = |&ifindex: &u32| self.hides(&Crossing { to: self.interface(ifindex), ..*crossing });
+        preferred.into_iter().chain(others).find(hides)
+    }
+
+    #[inline]
+    fn source(&self, crossing: &Crossing) -> Source<'_> {
+        match self.rulebook.nat.source(crossing).0 {
+            Source::Shared(_) if self.routing.is_local(crossing.tuple.src_ip()) => Source::Kept,
+            source => source,
+        }
+    }
+
+    fn hides(&self, crossing: &Crossing) -> bool {
+        !matches!(self.source(crossing), Source::Kept)
+    }
+
+    /// Whether the packet must not leave by this port with the source that it has.
+    pub(super) fn must_hide(&self, port: u8, tuple: &Tuple, vlans: [u16; 2]) -> bool {
+        self.port(port).hides && self.hides(&leaving(self.interface(self.interface_on(port, vlans)), *tuple))
+    }
+
+    /// The action that a NAT rule gave an open flow.
+    pub(super) fn admission_of(&self, record: &FlowRecord) -> Option<Action> {
+        if !record.has(FLOW_NAT_SERVER) {
+            return None;
+        }
+        match self.forward_of(record) {
+            Some(forward) => forward.action,
+            None => (!record.has(FLOW_NAT_CLIENT)).then_some(Action::Inspect),
+        }
+    }
+
+    pub fn forward_of(&self, record: &FlowRecord) -> Option<crate::nat::Forward> {
+        let tuple = record.tuple(Direction::ToServer);
+        let crossing =
+            Crossing { from: self.interface(record.ingress.get()), ..leaving(Interface::UNKNOWN, tuple) };
+        self.rulebook
+            .nat
+            .destination(&crossing, || Some(self.interface(self.routing.holder_of(tuple.dst_ip())?)))
+    }
+
+    /// Whether the rules and the host's addresses would still give the flow the translation that it has.
+    pub(super) fn upholds_translation(&self, record: &FlowRecord) -> bool {
+        if !record.has(FLOW_NAT_CLIENT | FLOW_NAT_SERVER) || record.is_closing() {
+            return true;
+        }
+        let is_ours = |address| self.routing.is_local(address) || self.rulebook.nat.is_pooled(address);
+        let server = binding(record, FLOW_HOLDS_SERVER);
+        let forwards = |forward: crate::nat::Forward| (forward.address, forward.port) == server.inside;
+        let server_holds = match (record.has(FLOW_NAT_SERVER), record.has(FLOW_HOLDS_SERVER)) {
+            (false, _) => true,
+            (true, true) => is_ours(server.outside.0) && self.rulebook.nat.translates_sources(),
+            (true, false) => self.forward_of(record).is_some_and(forwards),
+        };
+        if !server_holds || !record.has(FLOW_NAT_CLIENT) {
+            return server_holds;
+        }
+        let (outside, crossing) = (binding(record, FLOW_HOLDS_CLIENT).outside.0, self.crossing_of(record));
+        if record.has(FLOW_NAT_SERVER) || crossing.to == Interface::UNKNOWN || self.host_reroutes {
+            return is_ours(outside) || !record.has(FLOW_HOLDS_CLIENT);
+        }
+        match self.source(&crossing) {
+            Source::Kept => false,
+            Source::Fixed(address) => address == outside,
+            Source::Shared(plan) if plan.masquerades() => {
+                self.routing.holder_of(outside).is_some_and(|holder| self.interface(holder) == crossing.to)
+            }
+            Source::Shared(plan) => plan.position(address_number(outside)).is_some(),
+        }
+    }
+
+    /// Enters the mappings of a flow that an earlier process left. Returns whether they could all be.
+    pub(super) fn restore(&self, record: &FlowRecord, now: Timestamp) -> bool {
+        let mut restored = true;
+        for flag in [FLOW_HOLDS_CLIENT, FLOW_HOLDS_SERVER].into_iter().filter(|&flag| record.has(flag)) {
+            let binding = binding(record, flag);
+            if !self.mappings.hold(&self.plan_of(binding.outside.0), &binding, now) {
+                record.lower(flag);
+                restored = false;
+            }
+        }
+        restored
+    }
+
+    fn plan_of(&self, outside: IpAddr) -> Arc<Plan> {
+        let plans = || self.rulebook.nat.plans();
+        let pool = plans().find(|plan| plan.position(address_number(outside)).is_some());
+        pool.or_else(|| plans().find(|plan| plan.masquerades())).cloned().unwrap_or_default()
+    }
+
+    #[inline]
+    pub(super) fn release_mappings(&self, record: &FlowRecord, now: Timestamp) {
+        for flag in [FLOW_HOLDS_CLIENT, FLOW_HOLDS_SERVER].into_iter().filter(|&flag| record.has(flag)) {
+            record.lower(flag);
+            self.mappings.release(&binding(record, flag), now);
+        }
+    }
+
+    /// Lowers the segment size in a SYN to what both of the flow's interfaces allow.
+    #[cold]
+    pub(super) fn clamp(&self, frame: &mut Frame, headers: &Headers, record: &FlowRecord) {
+        let (tuple, entry) = (record.inside_tuple(record.opener()), record.side(record.opener()).entry());
+        let exit = self.exit(entry.place, entry.vlans, tuple.src_ip(), tuple.dst_ip());
+        let limit = |ifindex| {
+            let fitting = || self.routing.link(ifindex)?.mtu.checked_sub(if tuple.ipv6 { 60 } else { 40 });
+            self.rulebook.nat.clamp(self.interface(ifindex))?.or_else(|| fitting()?.try_into().ok())
+        };
+        if let Some(most) = [record.ingress.get(), exit].into_iter().filter_map(limit).min() {
+            rewrite::clamp_mss(frame.bytes, headers, most);
+        }
+    }
+}
+
+/// What the source rules look at.
+#[inline]
+fn leaving(to: Interface, tuple: Tuple) -> Crossing {
+    Crossing { from: Interface::UNKNOWN, to, vlan: 0, tuple, icmp_type: None }
+}
+
+impl Flow<'_> {
+    /// Whether the source rules have yet to be asked before this direction leaves by `port`.
+    #[inline]
+    pub(super) fn needs_mapping(&self, network: &Network, port: u8) -> bool {
+        network.port(port).hides
+            && !self.record.has(FLOW_EXEMPT)
+            && self.record.new_source(self.direction()).is_none()
+            && self.other().destination() == self.own().source()
+            && (self.direction() == Direction::ToServer || self.other().packets() == 0)
+    }
+}
+
+impl Run<'_> {
+    /// Sends a flow that was just opened to its inside server.
+    pub(super) fn redirect(
+        &mut self,
+        network: &Network,
+        flow: Flow,
+        diversion: Diversion,
+        now: Timestamp,
+    ) -> Outcome<()> {
+        let (record, slot) = (flow.record, flow.found.slot);
+        if flow.direction() == Direction::ToClient {
+            return Err(DropReason::NatUntranslatable.into());
+        }
+        let inside = diversion.applied_to(record.tuple(Direction::ToServer));
+        match diversion.turns_at {
+            None => self.expect_answers(slot, &inside.reverse(), now).map_err(|_| DropReason::NatNoPort)?,
+            Some(ifindex) => {
+                let as_sent = leaving(Interface::UNKNOWN, record.tuple(Direction::ToServer));
+                let outside =
+                    network.outside_for(&as_sent, network.routing.holder_of(as_sent.tuple.dst_ip()));
+                let unnamed = Arc::default();
+                let source = outside.map_or(Source::Shared(&unnamed), |outside| {
+                    network.source(&Crossing { to: network.interface(outside), ..as_sent })
+                });
+                self.hide(network, flow, inside.reverse(), source, outside.unwrap_or(ifindex), now)?;
+            }
+        }
+        record.raise(FLOW_NAT_SERVER);
+        if diversion.to_mapping {
+            let binding = binding(record, FLOW_HOLDS_SERVER);
+            if !network.mappings.hold(&network.plan_of(binding.outside.0), &binding, now) {
+                return Err(DropReason::NatNoMapping.into());
+            }
+            record.raise(FLOW_HOLDS_SERVER);
+        }
+        Ok(())
+    }
+
+    /// Asks the source rules about a flow that is about to leave by `out` for the first time.
+    pub(super) fn map(
+        &mut self,
+        network: &Network,
+        frame: &Frame,
+        headers: &Headers,
+        flow: Flow,
+        out: u32,
+    ) -> Outcome<()> {
+        let record = flow.record;
+        let source = network.source(&leaving(network.interface(out), record.inside_tuple(flow.direction())));
+        let asks = |(kind, _)| icmp::query(kind, headers.tuple.ipv6).is_some_and(|(_, request)| request);
+        match (source, flow.direction()) {
+            (Source::Kept, Direction::ToClient) => return Ok(()),
+            (Source::Kept, Direction::ToServer) => record.raise(FLOW_EXEMPT),
+            (_, Direction::ToServer) if headers.icmp(frame.bytes).is_none_or(asks) => {
+                self.hide(network, flow, record.tuple(Direction::ToClient), source, out, frame.time)?;
+            }
+            _ => return Err(DropReason::NatUntranslatable.into()),
+        }
+        Ok(())
+    }
+
+    /// Has the server answer to an outside address and port, where `answer` has the client's own.
+    #[inline]
+    fn hide(
+        &mut self,
+        network: &Network,
+        flow: Flow,
+        answer: Tuple,
+        source: Source,
+        out: u32,
+        now: Timestamp,
+    ) -> Outcome<()> {
+        let (record, slot) = (flow.record, flow.found.slot);
+        let answering =
+            |(address, dst_port): (IpAddr, u16)| Tuple { dst: Address::from(address), dst_port, ..answer };
+        let plan = match source {
+            Source::Kept => return Err(DropReason::NatUntranslatable.into()),
+            Source::Fixed(address) => {
+                self.expect_answers(slot, &answering((address, answer.dst_port)), now)
+                    .map_err(|_| DropReason::NatNoPort)?;
+                record.raise(FLOW_NAT_CLIENT);
+                return Ok(());
+            }
+            Source::Shared(plan) => plan,
+        };
+        let mut wanted = binding(record, FLOW_HOLDS_CLIENT);
+        if plan.masquerades() {
+            wanted.outside.0 =
+                network.routing.source_address(out, answer.src_ip()).ok_or(DropReason::NatNoAddress)?;
+        }
+        let is_busy =
+            |address, port| (network.is_busy)(answer.protocol, port) && network.routing.is_local(address);
+        for _ in 0..ATTEMPTS {
+            let outside = network.mappings.acquire(plan, wanted, is_busy, now)?;
+            if self.expect_answers(slot, &answering(outside), now).is_ok() {
+                record.raise(FLOW_NAT_CLIENT | FLOW_HOLDS_CLIENT);
+                return Ok(());
+            }
+            network.mappings.release(&Binding { outside, ..wanted }, now);
+        }
+        Err(DropReason::NatNoPort.into())
+    }
+
+    /// A flow that is over, or was never let in, gives up its tuple to a new one.
+    #[inline]
+    fn expect_answers(&mut self, slot: Slot, answer: &Tuple, now: Timestamp) -> Result<(), Refusal> {
+        let refusal = match self.index.expect_answers(slot, answer) {
+            Err(Refusal::Taken(found)) if found.slot != slot => found,
+            outcome => return outcome,
+        };
+        let other = self.index.record(refusal.slot);
+        if !self.state.flows.owns(other) || !(other.is_closing() || other.has(FLOW_REFUSED)) {
+            return Err(Refusal::Taken(refusal));
+        }
+        self.end(refusal.slot, now);
+        self.index.expect_answers(slot, answer)
+    }
+}

@@ -1,0 +1,65 @@
+//! `--masquerade`, in the worker and in the programs.
+
+use anyhow::Result;
+use xskfw::lab::{Lab, Layout, SERVER, WAN, WebServer};
+
+use crate::support::*;
+
+fn tcp_udp_and_ping_leave_with_the_ports_address(layout: Layout) -> Result<()> {
+    for (rules, forwarding, path) in [
+        (WATCH, "direct", "inspect"),
+        (NO_RULES, "direct", "offload"),
+        (WATCH, "kernel", "inspect"),
+        (NO_RULES, "kernel", "kernel"),
+    ] {
+        let lab = Lab::new(layout)?;
+        // The server can answer only what was translated.
+        lab.server.run("ip route del default; ip -6 route del default")?;
+        let daemon =
+            start(&lab, &format!("{BOTH_PORTS} --masquerade wan --set forwarding={forwarding}"), rules)?;
+        let _web = WebServer::start(&lab.server, 80)?;
+        for server in SERVER.both() {
+            assert!(lab.client.run(&format!("ping -c 5 -i 0.01 {server}"))?.contains(" 5 received"));
+            assert_eq!(fetch(&lab.client, server, "/")?, WAN.like(server).to_string());
+            assert_eq!(fetch(&lab.client, server, "/bytes/2000000")?.len(), 2_000_000);
+
+            let datagrams = Datagrams::connect(&lab.client, &lab.server, server, 7)?;
+            let seen_as = datagrams.round_trip(b"hello")?;
+            for size in [1, 1400, 1, 1400, 5000] {
+                assert_eq!(datagrams.round_trip(&vec![b'x'; size])?, seen_as);
+            }
+            let flow = flow_to(&daemon, "UDP", server, 7)?;
+            assert!(
+                flow["nat"]["src_ip"] == WAN.like(server).to_string()
+                    && flow["nat"]["src_port"] == seen_as.port()
+            );
+            assert!(
+                flow["path"] == path && (both_ways(&flow, "xdp_packets") > 4) == (path != "inspect"),
+                "{flow:#}"
+            );
+
+            // The server's ICMP error finds its way to the socket inside.
+            drop(datagrams.server);
+            datagrams.client.send(b"closed?")?;
+            assert_eq!(
+                datagrams.client.recv(&mut [0]).unwrap_err().kind(),
+                std::io::ErrorKind::ConnectionRefused
+            );
+        }
+    }
+    Ok(())
+}
+on_every_layout!(tcp_udp_and_ping_leave_with_the_ports_address);
+
+#[test]
+fn a_mapping_ends_with_the_outside_address() -> Result<()> {
+    let lab = plain_lab()?;
+    let daemon = start(&lab, &format!("{BOTH_PORTS} --masquerade wan"), NO_RULES)?;
+    let datagrams = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    (0..3).try_for_each(|_| datagrams.round_trip(b"old").map(drop))?;
+    lab.firewall.run("ip address del 203.0.113.1/24 dev wan; ip address add 203.0.113.9/24 dev wan")?;
+    assert!(xskfw::lab::wait_until(|| flows_to(&daemon, "UDP", SERVER.ipv4, 7).unwrap().is_empty()));
+    assert!(pings(&lab.client, SERVER.ipv4)?);
+    assert_eq!(datagrams.round_trip(b"new")?.ip().to_string(), "203.0.113.9");
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! Bad input gives the cause and the fix, and leaves the host as it was.
+
+use anyhow::{Result, ensure};
+use xskfw::lab::{Daemon, Lab, Layout, SERVER, Wiring};
+
+use crate::failure::traces;
+use crate::support::*;
+
+fn refused(lab: &Lab, command: &str, expected: &[&str]) -> Result<()> {
+    let before = traces(lab)?;
+    let mut process = lab.firewall.start(command)?;
+    ensure!(process.wait()?.code() == Some(1), "not refused: {}", process.transcript());
+    let message = process.stderr();
+    ensure!(expected.iter().all(|part| message.contains(part)), "{expected:?} is not in {message}");
+    assert_eq!(traces(lab)?, before);
+    Ok(())
+}
+
+fn run(arguments: &str) -> String {
+    format!("{BINARY} -l /run/log {arguments}")
+}
+
+#[test]
+fn ports_that_cannot_be_used() -> Result<()> {
+    let lab = Lab::new(Layout::new(Wiring::Untouched, 2))?;
+    refused(&lab, &run("--iface lan --iface eth7"), &["no interface eth7", "lan, wan"])?;
+    refused(&lab, &run("--iface lo"), &["lo is not an Ethernet port"])?;
+    refused(&lab, &run("--iface lan --queues 4"), &["lan has 2 receive queue", "at most 2", "--queues 2"])?;
+    refused(&lab, &run("--iface lan --masquerade wan"), &["add --iface wan"])?;
+    refused(&lab, &run("--iface lan --cpus 4000"), &["CPU 4000", "--cpus"])?;
+    lab.firewall.run("ethtool -L wan rx 1")?;
+    refused(&lab, &run("--iface wan --queues 2"), &["ethtool -L wan rx 2"])?;
+    refused(&lab, &run(BOTH_PORTS), &["wan has fewer receive queues than its peer", "ethtool -L"])?;
+    lab.firewall.run("ethtool -L wan rx 2; ip link set wan mtu 30000")?;
+    refused(&lab, &run(BOTH_PORTS), &["wan has MTU 30000", "ip link set wan mtu"])?;
+    assert!(pings(&lab.client, SERVER.ipv4)?);
+    Ok(())
+}
+
+#[test]
+fn missing_privilege() -> Result<()> {
+    let lab = plain_lab()?;
+    let powerless = "setpriv --bounding-set=-all --inh-caps=-all";
+    refused(&lab, &format!("{powerless} {}", run(BOTH_PORTS)), &["lacks CAP_NET_ADMIN", "sudo"])?;
+    refused(&lab, &format!("{powerless} {BINARY} detach"), &["lacks CAP_NET_ADMIN", "sudo"])
+}
+
+#[test]
+fn a_broken_configuration() -> Result<()> {
+    let lab = plain_lab()?;
+    lab.firewall.write("/run/x.toml", "interfaces = [\"lan\"]\nforwardng = \"direct\"\n")?;
+    refused(&lab, &run("-c /run/x.toml"), &["x.toml:2", "`forwardng`", "`forwarding`"])?;
+    refused(&lab, &run("-c /run/absent.toml"), &["cannot read", "absent.toml"])?;
+    refused(&lab, &run("--set alert-only=true"), &["no port is named", "--iface"])?;
+    refused(&lab, &run("--iface lan --set paths.pins=/run/pins"), &["not on a BPF file system"])?;
+    refused(&lab, &format!("{BINARY} --iface lan -l /proc/logs"), &["/proc/logs"])
+}
+
+#[test]
+fn a_broken_drop_rule_is_refused_and_any_other_skipped() -> Result<()> {
+    let lab = plain_lab()?;
+    let broken = r#"tcp any any -> any 80 (msg:"x"; contnet:"x"; sid:2;)"#;
+    for action in ["drop", "reject"] {
+        lab.firewall.write("/run/x.rules", &format!("{WATCH}\n{action} {broken}"))?;
+        refused(&lab, &run("--iface lan -S /run/x.rules"), &["x.rules:2", "contnet"])?;
+    }
+    let daemon = start(&lab, "--iface lan", &format!("{WATCH}\nalert {broken}"))?;
+    assert!(daemon.process.stderr().contains("lab.rules:2"), "{}", daemon.process.transcript());
+    assert_eq!(daemon.status()?["rules"], serde_json::json!({ "loaded": 1, "skipped": 1 }));
+    refused(&lab, &run("-T -S /run/lab.rules"), &["lab.rules:2"])
+}
+
+#[test]
+fn a_second_instance_needs_its_own_folders() -> Result<()> {
+    let lab = plain_lab()?;
+    let _first = start(&lab, "--iface lan", WATCH)?;
+    refused(&lab, &run("--iface wan"), &["xskfw is running", "paths.pins"])?;
+    let own = "--set paths.pins=/sys/fs/bpf/second --set paths.run=/run/second --set flows.max=64";
+    refused(&lab, &run(&format!("--iface lan {own}")), &["lan already has an AF_XDP socket"])?;
+    let _second = Daemon::start(&lab.firewall, BINARY.as_ref(), &format!("--iface wan {own}"), WATCH)?;
+    Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?.chat(3)
+}
