@@ -32,4 +32,4 @@ lint:
 	@scripts/install build lint
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	shellcheck --external-sources .ci/run scripts/*
+	shellcheck --external-sources .ci/run scripts/* packaging/prerm
