@@ -186,7 +186,7 @@ impl Ledger {
             let side = transaction.side_mut(direction);
             side.settle();
             self.limits_hit += mem::take(&mut side.limits_hit);
-            !transaction.is_complete() || transaction.side(direction.reverse()).is_changed()
+            !transaction.is_spent_after(direction)
         });
     }
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value as Json};
 use super::{FieldId, Side};
 
 #[derive(Debug, Default)]
-pub(super) struct Record(Map<String, Json>);
+pub(super) struct Record(pub Map<String, Json>);
 
 impl Record {
     pub fn of(fill: impl FnOnce(&mut Self)) -> Self {

@@ -218,6 +218,11 @@ impl Protocol {
         self.names[0]
     }
 
+    /// Every version of HTTP is `http` in EVE.
+    pub fn record_name(&self) -> &'static str {
+        if self.names.contains(&"http") { "http" } else { self.name() }
+    }
+
     /// Whether it has transactions, rather than only being recognised.
     pub fn is_parsed(&self) -> bool {
         self.parsing.is_some()

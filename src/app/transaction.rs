@@ -306,7 +306,7 @@ pub struct Transaction {
     /// Rises in each flow, and goes on rising if the flow changes protocol.
     pub id: u64,
     /// Like `id`, but frames do not count.
-    pub(super) logged_id: u64,
+    pub logged_id: u64,
     pub protocol: ProtocolId,
     /// Set where the transaction is a single message, whose other side is empty and complete.
     pub only: Option<Direction>,
@@ -336,17 +336,28 @@ impl Transaction {
         self.sides.iter().all(|side| side.progress == COMPLETE)
     }
 
+    /// Whether nothing of it will be left to read once this direction has been.
+    pub fn is_spent_after(&self, direction: Direction) -> bool {
+        self.is_complete() && !self.side(direction.reverse()).is_changed()
+    }
+
+    /// What EVE has under the protocol's name, unless that is nothing.
+    pub fn description(&self) -> Option<serde_json::Map<String, serde_json::Value>> {
+        let parsing = self.protocol.get().parsing.as_ref().filter(|_| !self.is_frame)?;
+        let record = Record::of(|record| (parsing.describe)(self, record));
+        (!record.is_empty()).then_some(record.0)
+    }
+
     /// Its EVE fields, such as `tx_id` and `http`, for an alert on a packet in this direction.
     pub fn describe(&self, direction: Direction, details: &mut serde_json::Map<String, serde_json::Value>) {
         let protocol = self.protocol.get();
-        let Some(parsing) = protocol.parsing.as_ref().filter(|_| !self.is_frame) else { return };
-        details.insert("tx_id".into(), self.logged_id.into());
-        let mut record = Record::default();
-        (parsing.describe)(self, &mut record);
-        if !record.is_empty() {
-            let key = if protocol.names.contains(&"http") { "http" } else { protocol.name() };
-            details.insert(key.replace('-', "_"), record.into());
+        if self.is_frame {
+            return;
         }
+        details.insert("tx_id".into(), self.logged_id.into());
+        details.extend(
+            self.description().map(|record| (protocol.record_name().replace('-', "_"), record.into())),
+        );
         if protocol.fields.iter().any(|field| field.per_file) {
             details.extend(file::describe(self.side(direction)).map(|files| ("files".into(), files)));
         }

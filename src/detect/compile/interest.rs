@@ -83,11 +83,17 @@ struct Entry {
     family: Traits,
 }
 
-pub struct InterestIndex([Vec<Entry>; CLASSES]);
+/// The entries of each class, and what the logs want of every flow.
+pub struct InterestIndex([Vec<Entry>; CLASSES], Interest);
 
 impl InterestIndex {
-    pub fn new(rules: &[Rule]) -> Self {
-        Self(std::array::from_fn(|class| {
+    pub fn new(rules: &[Rule], logged: ProtocolSet) -> Self {
+        let mut of_logs = Interest::default();
+        if logged != ProtocolSet::NONE {
+            of_logs.0[Need::Transactions as usize] = logged;
+            of_logs.0[Need::Reassembly as usize] = ProtocolSet::ANY;
+        }
+        let classes = std::array::from_fn(|class| {
             let (mut entries, mut places) = (Vec::<Entry>::new(), AHashMap::new());
             for rule in rules.iter().filter(|rule| rule.kind != Kind::Addresses && is_in_class(rule, class)) {
                 let family = rule.requires & (Traits::IPV4 | Traits::IPV6);
@@ -129,14 +135,15 @@ impl InterestIndex {
                 entry.remaining
             });
             entries
-        }))
+        });
+        Self(classes, of_logs)
     }
 
     /// Holds for both directions.
     pub fn of_flow(&self, tuple: &Tuple) -> Interest {
         let (reverse, has_ports) = (tuple.reverse(), tuple.has_ports());
         let family = if tuple.ipv6 { Traits::IPV6 } else { Traits::IPV4 };
-        let mut interest = Interest::default();
+        let mut interest = if has_ports { self.1 } else { Interest::default() };
         for entry in &self.0[class_of(tuple.protocol)] {
             if interest.with(&entry.remaining) == interest {
                 break;

@@ -54,6 +54,8 @@ pub struct Extras {
     pub datasets: Vec<Arc<Dataset>>,
     pub skipped: usize,
     pub fingerprint: u64,
+    /// The protocols whose every transaction goes into EVE.
+    pub logged: super::rule::ProtocolSet,
 }
 
 /// Loaded rules, shared by all workers.
@@ -90,6 +92,7 @@ impl RuleSet {
             PacketIndex::new(numbered().filter(wanted))
         };
         let mut needs = Needs::default();
+        extras.logged.iter().for_each(|protocol| needs.parse(protocol));
         let asks_for = |layers: fn(&str) -> bool| {
             let wanted = Events::of_layers(layers);
             let mut conditions = rules.iter().flat_map(|rule| &rule.conditions);
@@ -106,7 +109,7 @@ impl RuleSet {
         dropping.sort_unstable();
         Self {
             addresses: AddressIndex::new(numbered().filter(|(_, rule)| rule.kind == Kind::Addresses)),
-            interests: InterestIndex::new(&rules),
+            interests: InterestIndex::new(&rules, extras.logged),
             packets: std::array::from_fn(|class| Direction::BOTH.map(|direction| packets(class, direction))),
             transactions,
             needs,

@@ -1,6 +1,7 @@
 //! Judges each packet of a flow: reassembles, parses, tries the rules and gives the verdict.
 
 mod details;
+mod log;
 mod payload;
 mod session;
 mod streams;
@@ -32,6 +33,8 @@ pub struct Inspector {
     rules: Arc<RuleSet>,
     mode: Mode,
     work: Work,
+    /// Of transactions that have finished, for the caller to take.
+    pub records: Vec<crate::model::Event>,
 }
 
 /// What is gathered while one packet is judged, kept so that no packet allocates.
@@ -143,7 +146,7 @@ fn in_flow<'a>(mut packet: Packet<'a>, flow: &'a FlowSummary, known: &Known, pha
 
 impl Inspector {
     pub fn new(rules: Arc<RuleSet>, mode: Mode) -> Self {
-        Self { rules, mode, work: Work::default() }
+        Self { rules, mode, work: Work::default(), records: Vec::new() }
     }
 
     /// Appends the packet's alerts. A session from another rule set starts afresh, as after a gap.
@@ -325,6 +328,9 @@ impl Inspector {
                 && Interest::of(rule).has(need, protocols)
                 && [*tuple, tuple.reverse()].iter().any(|tuple| rule.header.matches(tuple, tuple.has_ports()))
         });
-        format!("rules such as sid {} read {what}", example.map_or(0, |rule| rule.signature.sid))
+        match example {
+            Some(rule) => format!("rules such as sid {} read {what}", rule.signature.sid),
+            None => format!("the logs read {what}"),
+        }
     }
 }

@@ -16,6 +16,12 @@ use crate::wire::tcp::{SYN, Segment};
 #[derive(Default)]
 pub struct Session(pub(super) Option<Box<State>>);
 
+impl Session {
+    pub fn detection(&self) -> Detection {
+        self.0.as_ref().map_or(Detection::Pending, |state| state.known.protocols.current)
+    }
+}
+
 pub(super) struct State {
     pub generation: u32,
     pub interest: Interest,

@@ -2,7 +2,7 @@
 
 use super::payload::StreamView;
 use super::session::{Deep, Known, State};
-use super::{Inspector, bare_packet, in_flow};
+use super::{Inspector, bare_packet, in_flow, log};
 use crate::app::{App, DETECTION_EVENTS, Detection, Phase};
 use crate::detect::compile::Need;
 use crate::detect::eval::Packet;
@@ -164,6 +164,7 @@ impl Inspector {
             let mut trial = work.trial(rules, &packet, memory);
             trial.try_packet(stream.as_mut(), first && !tried);
             trial.try_transactions(app, stream.as_ref(), &mut progress.pending);
+            log::finished(app, &packet, rules.extras.logged, &mut self.records);
             app.settle(direction);
             (bare, tried, work.events) = (without_wire(bare), true, Events::default());
         }
@@ -178,6 +179,7 @@ impl Inspector {
             *known = Known::of(app);
             let packet = in_flow(bare, flow, known, known.phase);
             work.trial(rules, &packet, memory).try_transactions(app, None, &mut progress.pending);
+            log::finished(app, &packet, rules.extras.logged, &mut self.records);
             app.settle(direction);
         }
         match app.take_limits_hit() {

@@ -15,6 +15,7 @@ use super::compile::Extras;
 use super::parse::{Class, Environment, Fault, Groups, Selector, threshold_line};
 use super::rule::{Limit, Name, Rate, RateKind, Rule};
 use super::{Mode, RuleSet};
+use crate::app::ProtocolId;
 use crate::config::Config;
 use crate::model::printable;
 
@@ -145,7 +146,11 @@ impl Loader {
         let mut addresses = Groups::of_addresses(&config.vars.address_groups, &options.extra_home_net);
         let mut ports = Groups::of_ports(&config.vars.port_groups);
         let mut fingerprint = DefaultHasher::new();
-        (&addresses.variables, &ports.variables, format!("{:?}", (&config.stream, options.mode)))
+        (
+            &addresses.variables,
+            &ports.variables,
+            format!("{:?}", (&config.stream, &config.eve.types, options.mode)),
+        )
             .hash(&mut fingerprint);
         let set = [
             (&mut addresses, &config.vars.address_groups, "address"),
@@ -262,6 +267,7 @@ impl Loader {
             datasets: datasets.into_values().collect(),
             skipped: problems.len() + self.unwanted,
             fingerprint: self.fingerprint.finish(),
+            logged: config.eve.types.iter().flat_map(|kind| ProtocolId::all_named(kind.into())).collect(),
         };
         let rules = RuleSet::new(rules.into_iter().map(|(rule, _)| rule).collect(), &config.stream, extras);
         Ok(Loaded { rules: Arc::new(rules), problems })
