@@ -33,6 +33,7 @@ pub fn run(config: &Config, file: &Path, simulate_ips: bool) -> anyhow::Result<E
     for (limit, times) in loaded.rules.counters().into_iter().filter(|&(_, times)| times > 0) {
         eprintln!("warning: the limit {limit} was reached {times} times");
     }
+    loaded.rules.save_datasets()?;
     // Freeing a large rule set takes longer than a short replay, and the process is about to end.
     std::mem::forget(loaded);
     if totals.unseen > 0 {

@@ -47,6 +47,9 @@ pub struct Config {
     pub reference_config_file: Option<PathBuf>,
     #[serde(skip)]
     pub source: Option<Arc<source::Source>>,
+    pub reputation_categories_file: Option<PathBuf>,
+    pub default_reputation_path: Option<PathBuf>,
+    pub reputation_files: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display)]

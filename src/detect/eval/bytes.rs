@@ -3,7 +3,7 @@
 use super::checks::{Awaited, Resume, Walk};
 use crate::detect::rule::{
     Base64, Base64Mode, ByteJump, ByteTest, Check, Content, DatasetUse, Encoding, Entropy, Extract, JumpFrom,
-    Operator, Pcre, Quantity, Read, decode_base64, is_space, part,
+    MAX_DIGITS, Operand, Operator, Pcre, Quantity, Read, decode_base64, is_space, part,
 };
 use crate::detect::shared::{Dataset, Overrun};
 
@@ -85,11 +85,13 @@ impl Walk<'_> {
         }
     }
 
+    fn start_of(&self, read: &Read, cursor: usize) -> i64 {
+        self.position(read.offset) + if read.relative { cursor as i64 } else { 0 }
+    }
+
     /// The number, and the place after it.
     fn read(&mut self, read: &Read, cursor: usize) -> Option<(u64, usize)> {
-        let start =
-            usize::try_from(self.position(read.offset) + if read.relative { cursor as i64 } else { 0 })
-                .ok()?;
+        let start = usize::try_from(self.start_of(read, cursor)).ok()?;
         let len = usize::try_from(self.position(read.bytes)).ok()?;
         let Some(bytes) = self.data.get(start..start + len) else {
             self.is_short();
@@ -107,8 +109,13 @@ impl Walk<'_> {
     }
 
     fn test(&mut self, test: &ByteTest, cursor: usize) -> Option<bool> {
-        let (number, value) =
-            (masked(self.read(&test.read, cursor)?.0, &test.read), self.quantity(test.value));
+        let mut read = test.read;
+        if read.bytes == Operand::Fixed(0) && matches!(read.encoding, Encoding::Text(_)) {
+            // No length means as many digits as there are.
+            let rest = (self.data.len() as i64 - self.start_of(&read, cursor)).clamp(1, MAX_DIGITS.into());
+            read.bytes = Operand::Fixed(rest as i32);
+        }
+        let (number, value) = (masked(self.read(&read, cursor)?.0, &read), self.quantity(test.value));
         Some(
             test.comparison.map_or(number & value != 0, |comparison| comparison.holds(number, value))
                 != test.negated,

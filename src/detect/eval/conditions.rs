@@ -8,7 +8,7 @@ use super::{Memory, Packet};
 use crate::app::Detection;
 use crate::detect::events::Events;
 use crate::detect::rule::{
-    Amount, Condition, CounterChange, Effect, Name, ProtocolSet, ProtocolView, TextScope, TextVariable,
+    Amount, Condition, CounterChange, Effect, End, Name, ProtocolSet, ProtocolView, TextScope, TextVariable,
 };
 use crate::detect::shared::{Hosts, Overrun, Shared};
 use crate::wire::{be32, checksum};
@@ -62,6 +62,14 @@ impl Scene<'_> {
                 among.holds(&packet.vlans().collect::<SmallVec<[u64; 8]>>(), &test)
             }
             Condition::Event(ref event) => self.events.meets(event),
+            Condition::Reputation { ref scores, ends, test } => ends.iter().any(|&end| {
+                let score = scores.score(if end == End::Source {
+                    packet.tuple().src_ip()
+                } else {
+                    packet.tuple().dst_ip()
+                });
+                test.map_or(score.is_none(), |test| score.is_some_and(|score| test.holds(score.into())))
+            }),
             Condition::SameAddress => packet.tuple().src == packet.tuple().dst,
             Condition::IpOption(wanted) => {
                 packet.ip_options().any(|kind| wanted.is_none_or(|wanted| wanted == kind))

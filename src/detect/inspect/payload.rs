@@ -9,7 +9,7 @@ use crate::detect::eval::{Awaited, Resume};
 use crate::detect::rule::{Check, Inspection, Kind, PayloadUse, ProtocolSet, Rule, Source, Traits};
 use crate::flow::stream::Chunk;
 
-/// Suricata inline shows rules the last this many bytes, or three times the packet if that is more, and
+/// Suricata inline shows rules the last this many bytes, or a little more than a larger packet, and
 /// alerts again for as long as a match stays in that window.
 const REPEAT_WINDOW: usize = 2560;
 
@@ -246,7 +246,11 @@ impl Trial<'_> {
         if let Some(StreamView { chunk, has_packet, .. }) =
             stream.filter(|_| rule.reads != PayloadUse::Packet)
         {
-            let window = if repeats { REPEAT_WINDOW.max(3 * chunk.new_bytes().len()) } else { usize::MAX };
+            let window = match chunk.new_bytes().len() {
+                _ if !repeats => usize::MAX,
+                ..REPEAT_WINDOW => REPEAT_WINDOW,
+                len => len + REPEAT_WINDOW / 3,
+            };
             let skipped = chunk.bytes.len().saturating_sub(window);
             // Places count from the start of the stream or of a packet, never from that of a window.
             if !rule.positional || chunk.offset + skipped as u64 == 0 {

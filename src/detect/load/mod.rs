@@ -2,6 +2,7 @@
 
 mod flowbits;
 mod lines;
+mod reputation;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -164,6 +165,7 @@ impl Loader {
             }
         }
         let mut environment = Environment::new(addresses, ports);
+        environment.reputations = reputation::load(config, &mut fingerprint)?;
         let (path, classes) = match &config.classification_file {
             Some(path) => (path.as_path(), Cow::Owned(read(path)?)),
             None => (Path::new("classification.config"), STANDARD_CLASSES.as_bytes().into()),

@@ -5,8 +5,8 @@ use super::values::{
     Parsed, choice, comparison, integer, items, negation, number, setting, unknown, unquoted,
 };
 use crate::detect::rule::{
-    Asn1, Base64, ByteJump, ByteTest, Check, Comparison, Encoding, Entropy, Extract, JumpFrom, MAX_EXTRACTED,
-    Operand, Operator, Quantity, Read, Source,
+    Asn1, Base64, ByteJump, ByteTest, Check, Comparison, Encoding, Entropy, Extract, JumpFrom, MAX_DIGITS,
+    MAX_EXTRACTED, Operand, Operator, Quantity, Read, Source,
 };
 
 fn slot(draft: &Draft, name: &str) -> Parsed<u8> {
@@ -82,8 +82,8 @@ fn read(draft: &Draft, bytes: &str, offset: &str, settings: &mut Settings) -> Pa
         | settings.has("dce");
     settings.has("big");
     let (encoding, most) = match settings.take("string") {
-        Some("") => (Encoding::Text(base.unwrap_or(0)), 23),
-        Some(base) => (Encoding::Text(choice(&bases, base)?), 23),
+        Some("") => (Encoding::Text(base.unwrap_or(0)), MAX_DIGITS),
+        Some(base) => (Encoding::Text(choice(&bases, base)?), MAX_DIGITS),
         None if little => (Encoding::LittleEndian, 8),
         None => (Encoding::BigEndian, 8),
     };

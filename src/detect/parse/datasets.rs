@@ -9,9 +9,9 @@ use serde_json::Value as Json;
 use super::buffers::check_field;
 use super::bytes::Settings;
 use super::draft::Draft;
-use super::values::{Parsed, choice, compared, comparison, integer, items, negation, unquoted};
+use super::values::{Parsed, choice, compared, comparison, integer, items, negation, unknown, unquoted};
 use crate::config::parse_size;
-use crate::detect::rule::{Check, DatasetUse};
+use crate::detect::rule::{Check, Condition, DatasetUse, End, Number};
 use crate::detect::shared::{Dataset, DatasetKind, Entry};
 
 /// The memory that rules may add to a dataset, unless it has a `memcap`.
@@ -34,8 +34,8 @@ fn read(path: &Path) -> Parsed<String> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
-/// Gives `read` each line that is neither empty nor a comment.
-pub fn each_line<T, C: FromIterator<T>>(path: &Path, mut parse: impl FnMut(&str) -> Parsed<T>) -> Parsed<C> {
+/// Gives `parse` each line that is neither empty nor a comment.
+fn each_line<T, C: FromIterator<T>>(path: &Path, mut parse: impl FnMut(&str) -> Parsed<T>) -> Parsed<C> {
     let text = read(path)?;
     let lines =
         text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
@@ -65,9 +65,14 @@ fn json_entries(path: &Path, kind: DatasetKind, settings: &mut Settings) -> Pars
             Json::Array(records) => records,
             record => vec![record],
         };
+        if !records.is_empty()
+            && records.iter().all(|record| record.pointer(&value_key).is_none())
+            && entries.is_empty()
+        {
+            return Err(wrong("no record has the `value_key`".into()));
+        }
         for mut record in records {
-            let text = record.pointer(&value_key).and_then(Json::as_str);
-            let text = text.ok_or_else(|| wrong("a record has no text at `value_key`".into()))?;
+            let Some(text) = record.pointer(&value_key).and_then(Json::as_str) else { continue };
             let value =
                 if kind == DatasetKind::String { text.into() } else { kind.decode(text).map_err(wrong)? };
             if let Some((parent, key)) = value_key.rsplit_once('/').filter(|_| removes_key) {
@@ -148,6 +153,34 @@ pub fn datarep(draft: &mut Draft, value: &str) -> Parsed {
         integer(bound)?,
     )?;
     consult(draft, name, Settings::new(items), DatasetUse::Reputation(test))
+}
+
+pub fn iprep(draft: &mut Draft, value: &str) -> Parsed {
+    use End::{Destination, Source};
+    // Each list needs one host that passes.
+    let sides: [(&str, &[&[End]]); 4] = [
+        ("src", &[&[Source]]),
+        ("dst", &[&[Destination]]),
+        ("any", &[&[Source, Destination]]),
+        ("both", &[&[Source], &[Destination]]),
+    ];
+    let mut items = items(value);
+    let [side, category, operator, bound] = [(); 4].map(|()| items.next().unwrap_or_default());
+    let known = &draft.environment.reputations;
+    let missing = || {
+        unknown("category", category, known.keys().map(String::as_str)) + "; see reputation-categories-file"
+    };
+    let scores = known.get(category).ok_or_else(missing)?;
+    let test = match comparison(operator) {
+        (Some(comparison), "") => Some(compared(comparison, integer(bound)?)?),
+        _ => choice(&[("isset", Some(Number::between(0, u64::MAX))), ("isnotset", None)], operator)?,
+    };
+    draft.conditions.extend(choice(&sides, side)?.iter().map(|&ends| Condition::Reputation {
+        scores: scores.clone(),
+        ends,
+        test,
+    }));
+    Ok(())
 }
 
 /// `filemd5` and its kin.

@@ -161,7 +161,10 @@ impl Draft<'_> {
         {
             Kind::Detection
         } else if self.per_packet
-            || self.conditions.iter().any(|condition| !matches!(condition, Condition::Xbit { .. }))
+            || self
+                .conditions
+                .iter()
+                .any(|condition| !matches!(condition, Condition::Xbit { .. } | Condition::Reputation { .. }))
         {
             Kind::Packet
         } else if has_protocol {

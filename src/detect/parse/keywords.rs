@@ -12,7 +12,8 @@ use super::{bytes, content, datasets, limits, meta, state};
 use crate::app::Kind;
 use crate::detect::events;
 use crate::detect::rule::{
-    AppKeyword, Check, Condition, Effect, PacketPart, Property, ProtocolSet, TextScope, Traits, Transform,
+    AppKeyword, Check, Condition, Effect, Number, PacketPart, Property, ProtocolSet, TextScope, Traits,
+    Transform,
 };
 use crate::model::Direction::{ToClient, ToServer};
 use crate::model::protocol::{ICMP, ICMPV6, TCP, UDP};
@@ -116,6 +117,7 @@ const HEADERS: &[Keyword] = &[
     ("ip_proto", Value::Needed, packet::ip_proto),
     ("l3_proto", Value::Needed, packet::l3_proto),
     ("ipopts", Value::Needed, packet::ipopts),
+    ("iprep", Value::Needed, datasets::iprep),
     ("sameip", Value::None, |d, _| packet::test(d, Condition::SameAddress)),
     ("fragbits", Value::Needed, packet::fragbits),
     ("fragoffset", Value::Needed, |d, v| field(d, v, Property::FragmentOffset, 16)),
@@ -196,12 +198,7 @@ const WITHOUT_EFFECT: &[Keyword] = &[
     ("tag", Value::Needed, |_, _| Ok(())),
     ("config", Value::Needed, |_, _| Ok(())),
     ("tls.store tls_store", Value::None, |d, _| {
-        buffers::check_field(
-            d,
-            "tls.cert_subject",
-            Vec::new(),
-            Check::IsDataAt { at: crate::detect::rule::Operand::Fixed(0), relative: false, negated: false },
-        )
+        buffers::check_field(d, "tls.cert_subject", Vec::new(), Check::Size(Number::between(0, u64::MAX)))
     }),
     ("filestore", Value::Optional, |d, _| {
         d.stores_files = true;
@@ -262,4 +259,28 @@ pub fn apply(draft: &mut Draft, name: &str, value: Option<&str>) -> Parsed {
         ));
     };
     outcome.map_err(|cause| format!("{name}: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
+        names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+    }
+
+    #[test]
+    fn the_manual_lists_every_keyword_and_event() {
+        let mut tables = String::from("| Group | Keywords |\n|---|---|\n");
+        for (group, keywords) in GROUPS {
+            tables +=
+                &format!("| {group} | {} |\n", listed(keywords.iter().flat_map(|entry| entry.0.split(' '))));
+        }
+        tables += &format!("| Refused | {} |\n", listed(REFUSED.iter().flat_map(|entry| entry.0).copied()));
+        tables += "\n| Layer | Events |\n|---|---|\n";
+        for layer in events::names().collect::<Vec<_>>().chunk_by(|a, b| a.0 == b.0) {
+            tables += &format!("| {} | {} |\n", layer[0].0, listed(layer.iter().map(|event| event.1)));
+        }
+        assert!(include_str!("../../../docs/rules.md").contains(&tables), "docs/rules.md needs:\n{tables}");
+    }
 }

@@ -27,7 +27,7 @@ use values::Parsed;
 
 use super::regex::Regex;
 use super::rule::{Header, Name, Rule};
-use super::shared::Dataset;
+use super::shared::{Dataset, Reputations};
 
 /// What the rules of one set share while they are read.
 pub struct Environment {
@@ -39,6 +39,7 @@ pub struct Environment {
     /// The folder of the file that is being read, where its data files are looked for.
     pub folder: PathBuf,
     pub names: Vec<Box<str>>,
+    pub reputations: AHashMap<String, Arc<Reputations>>,
     pub datasets: AHashMap<String, Arc<Dataset>>,
     name_numbers: AHashMap<Box<str>, Name>,
     headers: AHashMap<Box<str>, Arc<Header>>,
@@ -54,6 +55,7 @@ impl Environment {
             references: None,
             folder: PathBuf::new(),
             names: Vec::new(),
+            reputations: AHashMap::new(),
             datasets: AHashMap::new(),
             name_numbers: AHashMap::new(),
             headers: AHashMap::new(),

@@ -8,6 +8,8 @@ use crate::detect::shared::Dataset;
 
 /// How many values `byte_extract` and `byte_math` may name in one rule.
 pub const MAX_EXTRACTED: usize = 32;
+/// How long a number in text may be.
+pub const MAX_DIGITS: i32 = 23;
 /// How many checks one rule may have.
 pub const MAX_CHECKS: usize = 255;
 

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Among, Comparison, Group, Number, ProtocolSet};
+use super::{Among, Comparison, End, Group, Number, ProtocolSet};
 use crate::detect::events::Events;
+use crate::detect::shared::Reputations;
 use crate::model::Direction;
 
 /// The index of a flowbit's, xbit's or variable's name.
@@ -16,6 +17,12 @@ pub enum Condition {
     Either([Property; 2], Number),
     Vlan(Number, Among),
     SameAddress,
+    /// The host at one of these ends has a score that passes, or with no test has no score.
+    Reputation {
+        scores: Arc<Reputations>,
+        ends: &'static [End],
+        test: Option<Number>,
+    },
     Event(Events),
     /// `None` stands for any option.
     IpOption(Option<u8>),

@@ -3,12 +3,14 @@
 mod dataset;
 mod expiring;
 mod rate;
+mod reputation;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use dataset::{Dataset, DatasetKind, Entry};
 use expiring::Expiring;
 pub use rate::{Ruling, Tally};
+pub use reputation::Reputations;
 use strum::{EnumCount, EnumIter, IntoEnumIterator, IntoStaticStr};
 
 use super::rule::{BitScope, Name, Track};

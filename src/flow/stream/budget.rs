@@ -38,6 +38,14 @@ impl Charge {
         bytes == self.bytes || self.change(budget, bytes)
     }
 
+    pub fn lower(&mut self, bytes: usize) {
+        let freed = self.bytes.saturating_sub(bytes.next_multiple_of(STEP));
+        if let Some(budget) = self.budget.as_ref().filter(|_| freed > 0) {
+            budget.used.fetch_sub(freed, Relaxed);
+            self.bytes -= freed;
+        }
+    }
+
     fn change(&mut self, budget: &Arc<Budget>, bytes: usize) -> bool {
         let budget = self.budget.get_or_insert_with(|| budget.clone());
         let moved = |used: usize| {

@@ -63,6 +63,24 @@ impl Half {
     pub(super) fn acknowledge(&mut self, ack: u32) {
         self.origin.get_or_insert(ack);
         self.acknowledged = self.acknowledged.max(self.locate(ack).max(0) as u64);
+        if self.fin == Some(self.shown) && self.acknowledged > self.end() && self.waiting.is_empty() {
+            self.trim(0);
+        }
+    }
+
+    /// Gives back the memory of a sender that seems to be done, but for what a surprise would need.
+    #[cold]
+    pub(super) fn trim(&mut self, look_back: usize) {
+        self.forget(look_back);
+        self.run.shrink_to_fit();
+        self.charge.lower(self.run.capacity() + self.waiting_cost);
+    }
+
+    fn forget(&mut self, look_back: usize) {
+        let unchecked = self.acknowledged.max(self.end().saturating_sub(MAX_UNACKNOWLEDGED as u64));
+        let keep_from = unchecked.min(self.shown.saturating_sub(look_back as u64)).max(self.base);
+        self.run.drain(..(keep_from - self.base) as usize);
+        self.base = keep_from;
     }
 
     /// Also gives the payload's former checksum, if it had to be changed.
@@ -191,10 +209,7 @@ impl Half {
 
     /// Forgets what is no longer needed, and leaves enough room that this is done seldom.
     fn make_room(&mut self, more: usize, limits: &Limits) -> bool {
-        let unchecked = self.acknowledged.max(self.end().saturating_sub(MAX_UNACKNOWLEDGED as u64));
-        let keep_from = unchecked.min(self.shown.saturating_sub(limits.look_back as u64)).max(self.base);
-        self.run.drain(..(keep_from - self.base) as usize);
-        self.base = keep_from;
+        self.forget(limits.look_back);
         let needed = self.run.len() + more;
         let roomy = if self.run.is_empty() { needed } else { needed * 2 };
         if (roomy * 3 / 4..=roomy * 4).contains(&self.run.capacity()) && needed <= self.run.capacity() {

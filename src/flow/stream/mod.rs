@@ -103,6 +103,9 @@ impl Reassembler {
         let Some(segment) = headers.tcp(frame) else { return Admission::Empty };
         let len = segment.payload().len();
         if !step.fits || segment.has(RST) {
+            if step.fits {
+                self.halves.iter_mut().for_each(|half| half.trim(limits.look_back));
+            }
             return if len == 0 { Admission::Empty } else { Admission::Unassembled };
         }
         if segment.has(ACK) {

@@ -1,0 +1,8 @@
+//! The rule language, through the pipeline that replay and the workers use.
+
+mod events;
+mod language;
+mod loading;
+mod properties;
+mod traffic;
+mod verdicts;

@@ -1,0 +1,117 @@
+//! Packets made to order, and an engine to show them to.
+
+use std::time::Duration;
+
+use etherparse::PacketBuilder;
+use xskfw::config::{self, Config};
+use xskfw::detect::{LoadOptions, Loaded, Mode, load_text};
+use xskfw::model::{Alert, Timestamp};
+use xskfw::pipeline::{Fate, Frame, Origin, Pipeline};
+
+pub const CLIENT: [u8; 4] = [10, 0, 0, 1];
+pub const SERVER: [u8; 4] = [192, 0, 2, 7];
+pub const INLINE: Mode = Mode { blocking: true, live: false };
+
+pub fn settings(overrides: &[&str]) -> Config {
+    let overrides: Vec<_> = overrides.iter().chain(&["flows.max=1024"]).map(ToString::to_string).collect();
+    config::load(None, &overrides).unwrap()
+}
+
+pub fn options(mode: Mode) -> LoadOptions {
+    LoadOptions { mode, extra_home_net: Vec::new() }
+}
+
+/// From the client's port to the server's port 53000.
+pub fn datagram(port: u16, payload: &[u8]) -> Vec<u8> {
+    let mut frame = Vec::new();
+    let builder = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4(CLIENT, SERVER, 64).udp(port, 53000);
+    builder.write(&mut frame, payload).unwrap();
+    frame
+}
+
+/// The frames of one TCP connection to port 80.
+#[derive(Clone)]
+pub struct Talk {
+    pub frames: Vec<Vec<u8>>,
+    /// The client's next sequence number, then the server's.
+    pub next: [u32; 2],
+}
+
+impl Talk {
+    /// The client's numbers wrap around soon.
+    pub fn open() -> Self {
+        Self { frames: Vec::new(), next: [u32::MAX - 20, 5000] }
+            .send(0, "S", b"")
+            .send(1, "SA", b"")
+            .send(0, "A", b"")
+    }
+
+    pub fn send(mut self, side: usize, flags: &str, payload: &[u8]) -> Self {
+        let ends = [(CLIENT, 40000), (SERVER, 80)];
+        let (from, to) = (ends[side], ends[1 - side]);
+        let ip = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4(from.0, to.0, 64);
+        let segment =
+            flags.chars().fold(ip.tcp(from.1, to.1, self.next[side], 60000), |segment, flag| match flag {
+                'S' => segment.syn(),
+                'F' => segment.fin(),
+                'R' => segment.rst(),
+                _ => segment.ack(self.next[1 - side]),
+            });
+        let mut frame = Vec::new();
+        segment.write(&mut frame, payload).unwrap();
+        self.frames.push(frame);
+        self.next[side] =
+            self.next[side].wrapping_add((payload.len() + flags.matches(['S', 'F']).count()) as u32);
+        self
+    }
+
+    pub fn ask(self, payload: impl AsRef<[u8]>) -> Self {
+        self.send(0, "A", payload.as_ref())
+    }
+
+    pub fn answer(self, payload: impl AsRef<[u8]>) -> Self {
+        self.send(1, "A", payload.as_ref())
+    }
+}
+
+pub struct Engine {
+    pub pipeline: Pipeline,
+    pub now: Timestamp,
+    pub dropped: Vec<bool>,
+}
+
+impl Engine {
+    pub fn new(rules: &str) -> Self {
+        Self::with(rules, &[], INLINE)
+    }
+
+    pub fn with(rules: &str, overrides: &[&str], mode: Mode) -> Self {
+        let loaded = load_text(rules.as_bytes(), &settings(overrides), &options(mode)).unwrap();
+        Self::of(&loaded, overrides, mode)
+    }
+
+    pub fn of(loaded: &Loaded, overrides: &[&str], mode: Mode) -> Self {
+        assert!(loaded.problems.is_empty(), "{}", loaded.problems[0]);
+        let pipeline = Pipeline::standalone(&settings(overrides), mode, loaded.rules.clone()).unwrap();
+        Self { pipeline, now: Timestamp::from_secs(1000), dropped: Vec::new() }
+    }
+
+    pub fn alerts(&mut self, frames: &[Vec<u8>]) -> Vec<Alert> {
+        for mut bytes in frames.iter().cloned() {
+            self.now = self.now + Duration::from_millis(1);
+            let mut batch = [Frame::new(&mut bytes, Origin::default(), self.now)];
+            self.pipeline.process(&mut batch);
+            self.dropped.push(matches!(batch[0].fate, Fate::Drop(_)));
+        }
+        std::mem::take(&mut self.pipeline.output().alerts)
+    }
+
+    pub fn sids(&mut self, frames: &[Vec<u8>]) -> Vec<u32> {
+        self.alerts(frames).iter().map(|alert| alert.signature.sid).collect()
+    }
+}
+
+/// Whether a rule with this protocol and these options alerts on the frames.
+pub fn fires(protocol: &str, options: &str, frames: &[Vec<u8>]) -> bool {
+    !Engine::new(&format!("alert {protocol} any any -> any any ({options} sid:1;)")).sids(frames).is_empty()
+}

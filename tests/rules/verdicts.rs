@@ -1,0 +1,98 @@
+//! What actions do to packets and flows, and when a flow needs no more inspection.
+
+use xskfw::detect::{Mode, load};
+use xskfw::model::Path;
+
+use crate::traffic::{Engine, INLINE, Talk, datagram, options, settings};
+
+/// The only flow's path, and why it is inspected.
+fn standing(engine: &mut Engine) -> (Path, String) {
+    let index = engine.pipeline.index().clone();
+    let (slot, record) = index.flows().next().unwrap();
+    (record.path(), engine.pipeline.why_inspected(slot).unwrap())
+}
+
+#[test]
+fn the_segment_that_completes_a_match_is_dropped_and_so_is_the_rest() {
+    let mut engine = Engine::new(r#"drop tcp any any -> any 80 (content:"attack"; sid:1;)"#);
+    assert_eq!(engine.sids(&Talk::open().ask("att").ask("ack").ask("more").frames), [1]);
+    assert_eq!(engine.dropped[3..], [false, true, true]);
+}
+
+#[test]
+fn a_reset_that_the_server_ignores_hides_nothing() {
+    let mut engine = Engine::new(r#"alert tcp any any -> any 80 (content:"attack"; sid:1;)"#);
+    assert_eq!(engine.sids(&Talk::open().ask("att").answer("").send(0, "R", b"").ask("ack").frames), [1]);
+}
+
+#[test]
+fn pass_comes_before_drop() {
+    let mut engine = Engine::new(
+        r#"drop udp any any -> any any (content:"bad"; sid:1;)
+        pass udp any any -> any any (content:"trusted"; sid:2;)"#,
+    );
+    assert_eq!(engine.sids(&[datagram(1, b"trusted bad"), datagram(1, b"bad")]), [1]);
+    assert_eq!(engine.dropped, [false, true]);
+}
+
+#[test]
+fn a_header_rule_drops_its_whole_flow_only_when_live() {
+    let rule = "drop tcp any any -> any 80 (flow:established,to_server; sid:1;)";
+    let frames = Talk::open().ask("a").answer("b").ask("c").frames;
+    for (live, alerts, dropped) in [(false, 2, [true, false, true]), (true, 1, [true; 3])] {
+        let mut engine = Engine::with(rule, &[], Mode { blocking: true, live });
+        assert_eq!(engine.sids(&frames).len(), alerts);
+        assert_eq!(engine.dropped, [[false; 3], dropped].concat());
+    }
+}
+
+#[test]
+fn a_rule_that_runs_out_of_work_still_blocks() {
+    let mut engine = Engine::new(r#"drop udp any any -> any any (pcre:"/^(a+)+$/"; sid:1;)"#);
+    engine.sids(&[datagram(1, &[&[b'a'; 60][..], b"b"].concat()), datagram(1, b"ab")]);
+    assert_eq!(engine.dropped, [true, false]);
+}
+
+#[test]
+fn a_flow_is_inspected_only_while_a_rule_can_match() {
+    let unknown = Talk::open().ask([1; 99]).answer([2; 99]).frames;
+    let cases = [
+        (r#"alert tcp any any -> any 25 (content:"x"; sid:7;)"#, Path::Local),
+        (r#"alert http any any -> any any (http.uri; content:"x"; sid:7;)"#, Path::Local),
+        ("alert tcp any any -> any any (flags:S; sid:7;)", Path::Local),
+        (r#"alert tcp any any -> any 80 (content:"x"; sid:7;)"#, Path::Inspect),
+        ("alert tcp any any -> any any (ttl:1; sid:7;)", Path::Inspect),
+        (
+            "alert tcp any any -> any any (ttl:1; sid:7;)\nalert tcp any any -> any 80 (dsize:99; bypass; sid:8;)",
+            Path::Local,
+        ),
+    ];
+    for (rules, expected) in cases {
+        let mut engine = Engine::new(rules);
+        engine.sids(&unknown);
+        let (path, why) = standing(&mut engine);
+        assert_eq!(path, expected, "{rules}");
+        assert_eq!(why.contains("sid 7"), path == Path::Inspect, "{why}");
+    }
+}
+
+#[test]
+fn the_starter_rules_block_their_attacks_and_let_a_plain_request_by() {
+    let loaded = load(&settings(&[]), &options(INLINE)).unwrap();
+    let cases = [
+        ("/index.html", "curl", false),
+        ("/xskfw-test", "curl", true),
+        ("/", "${JNDI:ldap://a.example/b}", true),
+        ("/", "() { :; }; id", true),
+        ("/%2e%2e/%2e%2e/etc/passwd", "curl", true),
+    ];
+    for (uri, agent, blocked) in cases {
+        let mut engine = Engine::of(&loaded, &[], INLINE);
+        let talk = Talk::open().ask(format!("GET {uri} HTTP/1.1\r\nHost: a\r\nUser-Agent: {agent}\r\n\r\n"));
+        assert_eq!(
+            (engine.sids(&talk.frames).len(), engine.dropped[3]),
+            (blocked.into(), blocked),
+            "{uri} {agent}"
+        );
+    }
+}
