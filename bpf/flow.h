@@ -239,7 +239,7 @@ static __always_inline bool is_dropped(const struct flow *flow, const struct pac
 
 /*
  * Whether a packet may skip the worker as far as TCP goes; if so its numbers are recorded. This is
- * `Tracker::vet` and `Tracker::advance` of src/flow/tcp.rs.
+ * `Tracker::vet` and `Tracker::advance` of src/flow/tcp.
  */
 static __always_inline bool follow_tcp(void *start, void *end, const struct settings *shared,
 				       const struct packet *packet, const struct flow *flow)

@@ -11,10 +11,6 @@ mod network;
 mod plan;
 mod rulebook;
 mod sweep;
-#[cfg(test)]
-pub(crate) mod testing;
-#[cfg(test)]
-mod tests;
 mod track;
 mod translate;
 

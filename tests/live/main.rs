@@ -2,6 +2,7 @@
 
 mod bypass;
 mod demo;
+mod desk;
 mod failure;
 mod guest;
 mod host;
@@ -11,6 +12,5 @@ mod logs;
 mod masquerade;
 mod refusals;
 mod routing;
-mod same_bytes;
 mod single_port;
 mod support;

@@ -19,7 +19,7 @@ fn tcp_udp_and_ping_leave_with_the_ports_address(layout: Layout) -> Result<()> {
             start(&lab, &format!("{BOTH_PORTS} --masquerade wan --set forwarding={forwarding}"), rules)?;
         let _web = WebServer::start(&lab.server, 80)?;
         for server in SERVER.both() {
-            assert!(lab.client.run(&format!("ping -c 5 -i 0.01 {server}"))?.contains(" 5 received"));
+            assert!(loses_none(&lab.client, "", 5, server)?);
             assert_eq!(fetch(&lab.client, server, "/")?, WAN.like(server).to_string());
             assert_eq!(fetch(&lab.client, server, "/bytes/2000000")?.len(), 2_000_000);
 

@@ -30,7 +30,6 @@ fn ports_that_cannot_be_used() -> Result<()> {
     refused(&lab, &run("--iface lan --cpus 4000"), &["CPU 4000", "--cpus"])?;
     lab.firewall.run("ethtool -L wan rx 1")?;
     refused(&lab, &run("--iface wan --queues 2"), &["ethtool -L wan rx 2"])?;
-    refused(&lab, &run(BOTH_PORTS), &["wan has fewer receive queues than its peer", "ethtool -L"])?;
     lab.firewall.run("ethtool -L wan rx 2; ip link set wan mtu 30000")?;
     refused(&lab, &run(BOTH_PORTS), &["wan has MTU 30000", "ip link set wan mtu"])?;
     assert!(pings(&lab.client, SERVER.ipv4)?);

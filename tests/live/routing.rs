@@ -27,6 +27,7 @@ pub fn mac_of(host: &Host, name: &str) -> Result<[u8; 6]> {
 fn the_first_packet_to_an_unresolved_neighbour_arrives() -> Result<()> {
     let lab = plain_lab()?;
     let _daemon = start(&lab, &format!("{BOTH_PORTS} --masquerade wan"), WATCH)?;
+    lab.firewall.run("ip neighbour flush dev wan; ip -6 neighbour flush dev wan; sleep 0.5")?;
     for server in SERVER.both() {
         assert_eq!(lab.firewall.run(&format!("ip neighbour show {server} nud reachable nud stale"))?, "");
         Datagrams::connect(&lab.client, &lab.server, server, 7)?.round_trip(b"the only one")?;
@@ -39,11 +40,12 @@ fn an_expiring_or_oversize_packet_is_answered_on_every_path() -> Result<()> {
     for rules in [WATCH, NO_RULES] {
         let lab = plain_lab()?;
         lab.firewall.run("ip link set wan mtu 1300")?;
+        lab.server.run("ip link set eth0 mtu 1300")?;
         let daemon = start(&lab, &format!("{BOTH_PORTS} --masquerade wan"), rules)?;
         for server in SERVER.both() {
             // The same identifier keeps these in one flow, which has left the workers if it can.
             let ping = |options| lab.client.run(&format!("ping -e 7 -i 0.05 {options} {server} || true"));
-            assert!(ping("-c 3")?.contains(" 3 received"));
+            assert!(loses_none(&lab.client, "-e 7", 3, server)?);
             let (expired, router) = (ping("-c 1 -t 1")?, format!("From {} ", LAN.like(server)));
             assert!(expired.contains(&router) && expired.contains("exceeded"), "{expired}");
             if server.is_ipv4() {
@@ -65,9 +67,7 @@ fn jumbo_frames_pass_whole(layout: Layout) -> Result<()> {
         let daemon = start(&lab, &format!("{ports} --masquerade wan"), rules)?;
         let _web = WebServer::start(&lab.server, 80)?;
         for server in SERVER.both() {
-            assert!(
-                lab.client.run(&format!("ping -c 3 -i 0.01 -M do -s 8952 {server}"))?.contains(" 3 received")
-            );
+            assert!(loses_none(&lab.client, "-M do -s 8952", 3, server)?);
             assert_eq!(fetch(&lab.client, server, "/bytes/2000000")?, "0123456789abcdef".repeat(125_000));
             let datagrams = Datagrams::connect(&lab.client, &lab.server, server, 7)?;
             for size in (1700..1800).step_by(7).chain([3536, 3537, 8900]) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use xskfw::lab::{Daemon, Host, Lab, Layout, PATIENCE, Process, Wiring, wait_until};
+use xskfw::lab::{CLIENT, Daemon, Host, Lab, Layout, PATIENCE, Process, SERVER, Wiring, wait_until};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_xskfw");
 pub const BOTH_PORTS: &str = "--iface lan --iface wan";
@@ -45,6 +45,10 @@ pub fn plain_lab() -> Result<Lab> {
 
 /// Starts xskfw with a small flow table, which an emulated machine clears in good time.
 pub fn start<'a>(lab: &'a Lab, arguments: &str, rules: &str) -> Result<Daemon<'a>> {
+    // A flow to a neighbour that is not known yet would leave the workers only some packets later.
+    let neighbours =
+        [CLIENT, SERVER].map(|end| format!("ping -c 1 -W 1 {}; ping -c 1 -W 2 {}", end.ipv4, end.ipv6));
+    lab.firewall.run(&format!("set +e; {}; true", neighbours.join("; ")))?;
     let arguments = format!("--set flows.max=4096 {arguments}");
     let daemon = Daemon::start(&lab.firewall, Path::new(BINARY), &arguments, rules)?;
     lab.wait_for_carrier()?;
@@ -99,6 +103,12 @@ pub fn alerts(daemon: &Daemon, sid: u32, least: usize) -> Result<Vec<String>> {
 
 pub fn pings(host: &Host, target: IpAddr) -> Result<bool> {
     host.succeeds(&format!("ping -c 1 -w 10 -i 0.2 {target}"))
+}
+
+/// Whether each of the first `count` pings is answered, however slow the machine is.
+pub fn loses_none(host: &Host, options: &str, count: u32, target: IpAddr) -> Result<bool> {
+    let report = host.run(&format!("ping -c {count} -w 10 -i 0.02 {options} {target} || true"))?;
+    Ok((1..=count).all(|number| report.contains(&format!(" icmp_seq={number} ttl="))))
 }
 
 pub fn is_silent(host: &Host, target: IpAddr) -> Result<bool> {

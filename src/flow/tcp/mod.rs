@@ -251,3 +251,6 @@ impl Tracker {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
