@@ -222,6 +222,7 @@ struct egress_note {
 	shared_u8 judged;
 	/* The interface that it came into the host by; zero if the host made it. */
 	shared_u32 ingress;
+	shared_u32 reserved;
 };
 
 /* Where a frame goes that a worker sends through the helper. */

@@ -58,7 +58,7 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
 }
 
 fn detach(config: &Config, force: bool) -> anyhow::Result<ExitCode> {
-    match daemon::detach(&config.paths.pins, force)?.join(", ") {
+    match daemon::detach(&config.paths, force)?.join(", ") {
         ports if ports.is_empty() => println!("Nothing was attached."),
         ports => println!("Detached from {}. The host forwards unfiltered again.", printable(&ports)),
     }

@@ -68,6 +68,15 @@ pub fn ask(folder: &Path, request: &Request, mut each: impl FnMut(&str) -> Resul
     bail!("it stopped in the middle of its answer")
 }
 
+/// Removes the socket of a process that was killed.
+pub(super) fn remove_if_dead(folder: &Path) {
+    let path = folder.join(SOCKET);
+    if UnixStream::connect(&path).is_err() {
+        // What stays behind is replaced by the next start.
+        let _ = fs::remove_file(&path);
+    }
+}
+
 /// Removes the socket when it is dropped.
 pub(super) struct Listener {
     socket: UnixListener,

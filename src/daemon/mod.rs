@@ -14,7 +14,6 @@ mod start;
 mod supervisor;
 mod worker;
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -22,7 +21,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwap;
 
-use crate::config::Config;
+use crate::config::{Config, Paths};
 use crate::detect::RuleSet;
 use crate::host::link;
 use crate::offload::{Maps, Pins};
@@ -86,7 +85,8 @@ pub fn holds_ports(config: &Config) -> bool {
 }
 
 /// Undoes all that a stopped xskfw left, and returns the names of the ports that it held.
-pub fn detach(folder: &Path, force: bool) -> Result<Vec<String>> {
+pub fn detach(paths: &Paths, force: bool) -> Result<Vec<String>> {
+    let folder = &paths.pins;
     preflight::check_privilege()?;
     if !folder.exists() {
         return Ok(Vec::new());
@@ -96,6 +96,7 @@ pub fn detach(folder: &Path, force: bool) -> Result<Vec<String>> {
         force || !pins.settings().is_some_and(|settings| settings[0].has_policy.get() != 0),
         "xskfw ran with a [policy], and without it the host would forward everything; to allow that, add --force"
     );
+    control::remove_if_dead(&paths.run);
     link::delete(&pins.helper_names()[0]).context("cannot delete the helper veth pair")?;
     let freed = pins.remove().with_context(|| format!("cannot remove the pins in {}", folder.display()))?;
     Ok(link::all()?.into_iter().filter(|link| freed.contains(&link.ifindex)).map(|link| link.name).collect())

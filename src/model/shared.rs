@@ -87,6 +87,7 @@ impl<T: Shareable> Region<T> {
 
     /// Maps a BPF array, which the kernel refuses if it is shorter.
     pub fn map(array: BorrowedFd, len: usize) -> io::Result<Self> {
+        const { assert!(size_of::<T>().is_multiple_of(8), "the kernel would pad each item") };
         let map = MmapOptions::new().len(len * size_of::<T>()).map_raw(array.as_raw_fd())?;
         Ok(Self { map, len, items: PhantomData })
     }

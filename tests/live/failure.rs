@@ -133,6 +133,7 @@ fn a_restart_keeps_translated_connections_and_judges_them_by_its_own_rules() -> 
         [5001, 7].map(|port| Echo::connect(&lab.client, &lab.server, SERVER.ipv4, port).unwrap());
     for (signal, size) in [(Signal::SIGKILL, 4096), (Signal::SIGTERM, 4096), (Signal::SIGKILL, 100)] {
         echoes.iter_mut().try_for_each(|echo| echo.chat(3))?;
+        alerts(&daemon, 40, 1)?;
         end(&mut daemon, signal)?;
         daemon = start(&lab, &format!("{arguments} --set flows.max={size}"), &format!("{BYPASS}\n{WATCH}"))?;
     }
