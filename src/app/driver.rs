@@ -71,7 +71,10 @@ impl App {
     pub fn new(tuple: &Tuple, direction: Direction) -> Self {
         let mut ports = [tuple.src_port, tuple.dst_port];
         ports.rotate_left(direction.index());
-        Self { tcp: tuple.protocol == protocol::TCP, ports, ..Self::default() }
+        let mut app = Self { tcp: tuple.protocol == protocol::TCP, ports, ..Self::default() };
+        app.ledger.addresses = [tuple.src, tuple.dst];
+        app.ledger.addresses.rotate_left(direction.index());
+        app
     }
 
     pub fn detection(&self) -> Detection {
@@ -266,7 +269,8 @@ impl App {
 
     fn opening<'a>(&self, direction: Direction, bytes: &'a [u8]) -> Opening<'a> {
         let [client_port, server_port] = self.ports;
-        Opening { bytes, direction: self.orient(direction), tcp: self.tcp, server_port, client_port }
+        let (direction, addresses) = (self.orient(direction), self.ledger.addresses);
+        Opening { bytes, direction, tcp: self.tcp, server_port, client_port, addresses }
     }
 
     fn probe(&mut self, direction: Direction, bytes: &[u8]) -> Detection {
@@ -278,6 +282,7 @@ impl App {
                 Guess::Reversed if self.may_reverse() => {
                     self.reversed = true;
                     self.ports.reverse();
+                    self.ledger.addresses.reverse();
                     return Detection::Known(id);
                 }
                 Guess::NeedMore if self.tcp => outcome = Detection::Pending,

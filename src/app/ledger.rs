@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 
 use super::{COMPLETE, Direction, FieldId, FieldSet, Phase, Protocol, ProtocolId, Side, Transaction};
+use crate::model::Address;
 
 /// The most transactions of a flow that wait for their other half; the oldest is then closed.
 pub(super) const MAX_OPEN: usize = 512;
@@ -33,6 +34,8 @@ pub(super) struct Ledger {
     pub protocol: ProtocolId,
     pub wanted: [FieldSet; 2],
     pub server_port: u16,
+    /// The client's, then the server's.
+    pub addresses: [Address; 2],
     pub phase: Phase,
     pub handover: Option<Handover>,
     pub limits_hit: u32,

@@ -18,7 +18,8 @@ pub(super) enum Piece<'a, 'b> {
     /// Decoded content that is no file.
     Text(&'a [u8]),
     End,
-    BadEncoding,
+    BadBase64,
+    BadQuoting,
 }
 
 #[derive(Default)]
@@ -241,7 +242,14 @@ impl Mime {
             None => notice(Piece::Text(decoded), side),
         }
         if !valid {
-            notice(Piece::BadEncoding, side);
+            notice(
+                if matches!(self.encoding, Encoding::Base64(..)) {
+                    Piece::BadBase64
+                } else {
+                    Piece::BadQuoting
+                },
+                side,
+            );
         }
     }
 

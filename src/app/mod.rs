@@ -5,27 +5,44 @@
 //! is listed in each protocol's [`Protocol`] table, and only what [`Needs`] asks for is built.
 
 mod argument;
+mod ber;
 mod dcerpc;
+mod dhcp;
 mod dns;
 mod driver;
 mod file;
 mod framing;
+mod ftp;
 mod head;
 mod http;
 mod http2;
+mod ike;
+mod kerberos;
+mod ldap;
 mod ledger;
+mod mailbox;
 mod mime;
+mod mqtt;
+mod nfs;
+mod ntp;
 mod quic;
+mod rdp;
 mod reader;
-mod recognised;
 mod record;
+mod rfb;
+mod sip;
 mod smb;
+mod smtp;
+mod snmp;
 mod ssh;
 mod table;
+mod telnet;
 #[cfg(test)]
 mod testing;
+mod tftp;
 mod tls;
 mod transaction;
+mod websocket;
 
 pub use driver::{App, DETECTION_EVENTS, Detection, Phase};
 use framing::{Extent, Framed, Messages};
@@ -42,18 +59,33 @@ use crate::model::Direction::{ToClient, ToServer};
 /// Every protocol, in the order in which detection tries them.
 pub static PROTOCOLS: &[&Protocol] = &[
     &tls::TLS,
+    &ftp::FTP_DATA,
     &http2::HTTP2,
+    &sip::SIP,
     &http::HTTP,
     &ssh::SSH,
-    &recognised::SMTP,
-    &recognised::FTP,
-    &recognised::FTP_DATA,
-    &recognised::IMAP,
+    &ftp::FTP,
+    &smtp::SMTP,
+    &mailbox::IMAP,
+    &mailbox::POP3,
     &smb::SMB,
     &dcerpc::DCERPC,
     &dns::MDNS,
     &quic::QUIC,
     &dns::DNS,
+    &kerberos::KERBEROS,
+    &websocket::WEBSOCKET,
+    &dhcp::DHCP,
+    &ntp::NTP,
+    &snmp::SNMP,
+    &tftp::TFTP,
+    &rdp::RDP,
+    &ike::IKE,
+    &ldap::LDAP,
+    &nfs::NFS,
+    &rfb::RFB,
+    &telnet::TELNET,
+    &mqtt::MQTT,
 ];
 
 /// An index into [`PROTOCOLS`].

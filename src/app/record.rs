@@ -4,8 +4,9 @@ use serde_json::{Map, Value as Json};
 
 use super::{FieldId, Side};
 
+/// A protocol's object, and any others that go beside it.
 #[derive(Debug, Default)]
-pub(super) struct Record(pub Map<String, Json>);
+pub(super) struct Record(pub Map<String, Json>, pub Map<String, Json>);
 
 impl Record {
     pub fn of(fill: impl FnOnce(&mut Self)) -> Self {
@@ -30,6 +31,18 @@ impl Record {
 
     pub fn text<'a>(&mut self, key: &str, bytes: impl Into<Option<&'a [u8]>>) {
         self.set(key, bytes.into().map(String::from_utf8_lossy));
+    }
+
+    pub fn beside(&mut self, key: &str, object: Self) {
+        self.1.extend((!object.is_empty()).then(|| (key.into(), object.into())));
+    }
+
+    /// All values of a field, as text.
+    pub fn list(&mut self, key: &str, side: &Side, field: FieldId) {
+        self.set(
+            key,
+            side.values(field).map(|value| String::from_utf8_lossy(value.bytes)).collect::<Vec<_>>(),
+        );
     }
 
     /// The first value of each field, as text.

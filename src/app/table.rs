@@ -1,7 +1,7 @@
 //! How a protocol describes itself to the rule engine.
 
 use super::{Ledger, Record, Transaction, Value};
-use crate::model::{Direction, Timestamp};
+use crate::model::{Address, Direction, Timestamp};
 
 /// An index into [`Protocol::fields`].
 pub type FieldId = u8;
@@ -95,6 +95,8 @@ pub(super) struct Opening<'a> {
     pub tcp: bool,
     pub server_port: u16,
     pub client_port: u16,
+    /// The client's, then the server's.
+    pub addresses: [Address; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -185,6 +185,11 @@ pub fn counted(width: usize, bytes: &[u8]) -> Vec<u8> {
     [&bytes.len().to_be_bytes()[size_of::<usize>() - width..], bytes].concat()
 }
 
+/// An ASN.1 element.
+pub fn ber(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
+    [&[tag, 0x82], &counted(2, &parts.concat())[..]].concat()
+}
+
 /// Whether the keyword holds for a value.
 pub fn holds(protocol: &Protocol, keyword: &str, argument: &str, bytes: &[u8], number: u64) -> bool {
     let predicate = protocol.predicates.iter().find(|predicate| predicate.names.contains(&keyword));

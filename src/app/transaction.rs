@@ -341,11 +341,19 @@ impl Transaction {
         self.is_complete() && !self.side(direction.reverse()).is_changed()
     }
 
+    /// What EVE has beside the description, such as `email` beside `smtp`.
+    pub fn companions(&self) -> serde_json::Map<String, serde_json::Value> {
+        self.record().1
+    }
+
+    fn record(&self) -> Record {
+        let parsing = self.protocol.get().parsing.iter().filter(|_| !self.is_frame);
+        Record::of(|record| parsing.for_each(|parsing| (parsing.describe)(self, record)))
+    }
+
     /// What EVE has under the protocol's name, unless that is nothing.
     pub fn description(&self) -> Option<serde_json::Map<String, serde_json::Value>> {
-        let parsing = self.protocol.get().parsing.as_ref().filter(|_| !self.is_frame)?;
-        let record = Record::of(|record| (parsing.describe)(self, record));
-        (!record.is_empty()).then_some(record.0)
+        Some(self.record().0).filter(|description| !description.is_empty())
     }
 
     /// Its EVE fields, such as `tx_id` and `http`, for an alert on a packet in this direction.
@@ -355,9 +363,9 @@ impl Transaction {
             return;
         }
         details.insert("tx_id".into(), self.logged_id.into());
-        details.extend(
-            self.description().map(|record| (protocol.record_name().replace('-', "_"), record.into())),
-        );
+        let Record(own, companions) = self.record();
+        details.extend((!own.is_empty()).then(|| (protocol.record_name().replace('-', "_"), own.into())));
+        details.extend(companions);
         if protocol.fields.iter().any(|field| field.per_file) {
             details.extend(file::describe(self.side(direction)).map(|files| ("files".into(), files)));
         }

@@ -9,7 +9,7 @@ use super::message::{self, either};
 use super::*;
 use crate::app::head::{Gather, Headers, MAX_HEAD, contains, is, starts_with};
 use crate::app::ledger::{MAX_OPEN, OpenFrame};
-use crate::app::{COMPLETE, Direction, Handover, Ledger, Parser, Phase, Reader, Side, http2};
+use crate::app::{COMPLETE, Direction, Handover, Ledger, Parser, Phase, Reader, Side, http2, websocket};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
@@ -351,6 +351,9 @@ impl Http {
                 match headers.get("upgrade").unwrap_or_default() {
                     upgrade if starts_with(upgrade, "TLS/") => ledger.handover = Some(Handover::Tls),
                     upgrade if is(upgrade, "h2c") => ledger.handover = Some(Handover::To(&http2::HTTP2)),
+                    upgrade if is(upgrade, "websocket") => {
+                        ledger.handover = Some(Handover::To(&websocket::WEBSOCKET))
+                    }
                     _ => ledger.phase = Phase::Finished,
                 }
             }

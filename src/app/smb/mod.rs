@@ -33,7 +33,7 @@ fields! {
         "unusual_ntlmssp_order"
     ];
     files [true, true];
-    INTERFACE = dcerpc::SHARED[0].request();
+    INTERFACE = dcerpc::SHARED[0];
     _OPERATION = dcerpc::SHARED[1].request();
     _STUB = dcerpc::SHARED[2];
     _PACKET_TYPE = dcerpc::SHARED[3];
@@ -79,6 +79,7 @@ fn probe(opening: &Opening) -> Guess {
 #[derive(Default)]
 struct Request {
     transaction: Option<u64>,
+    version: u8,
     name: Vec<u8>,
     handle: u128,
     offset: u64,
@@ -184,7 +185,7 @@ impl Smb {
     /// Opens the transaction of a request, whose side is complete.
     fn ask<'a>(request: &mut Request, version: u8, command: u16, ledger: &'a mut Ledger) -> &'a mut Side {
         let transaction = ledger.open();
-        request.transaction = Some(transaction.id);
+        (request.transaction, request.version) = (Some(transaction.id), version);
         let side = transaction.side_mut(ToServer);
         side.keep_number(VERSION, version);
         side.keep_number(COMMAND, command);
@@ -202,11 +203,11 @@ impl Smb {
         }
     }
 
-    fn answer(&mut self, number: u64, version: u8, status: u32, ledger: &mut Ledger) -> Option<Request> {
+    fn answer(&mut self, number: u64, status: u32, ledger: &mut Ledger) -> Option<Request> {
         let request = self.requests.remove(&number)?;
         if let Some(id) = request.transaction {
             let side = ledger.side(id, ToClient);
-            side.keep_number(VERSION, version);
+            side.keep_number(VERSION, request.version);
             side.keep_number(STATUS, status);
             side.reach(COMPLETE);
         }
@@ -236,7 +237,10 @@ fn text(bytes: &[u8], is_wide: bool) -> Vec<u8> {
 
 fn read_tree(name: &[u8], side: &mut Side) {
     let is_pipe = name.rsplit(|&byte| byte == b'\\').next().is_some_and(|share| head::is(share, "IPC$"));
-    side.keep(if is_pipe { PIPE } else { SHARE }, name);
+    side.keep(SHARE, name);
+    if is_pipe {
+        side.keep(PIPE, name);
+    }
 }
 
 /// Finds NTLM's third message, whatever wraps it.

@@ -84,6 +84,8 @@ impl Smb {
         let is_wide = header.u16_le()? & 0x8000 != 0;
         // The process and the multiplex number.
         let mut number = u64::from(header.skip(14).u16_le()?) << 16 | u64::from(header.skip(2).u16_le()?);
+        // Version 2 may answer a negotiation, as message zero.
+        number *= u64::from(code != NEGOTIATE);
         let (mut at, mut opened) = (HEADER, None);
         while check_direction(direction, flags & 0x80 != 0, ledger) {
             let count = usize::from(*message.get(at)?);
@@ -164,7 +166,7 @@ impl Smb {
         opened: &mut Option<u128>,
         ledger: &mut Ledger,
     ) -> Option<()> {
-        let request = self.answer(number, 1, status, ledger);
+        let request = self.answer(number, status, ledger);
         let Some(request) =
             request.filter(|_| matches!(status, 0 | BUFFER_OVERFLOW) && !command.words.is_empty())
         else {

@@ -144,7 +144,7 @@ impl Smb {
         if command.status == PENDING {
             return Some(());
         }
-        let request = self.answer(command.number, 2, command.status, ledger).unwrap_or_default();
+        let request = self.answer(command.number, command.status, ledger).unwrap_or_default();
         if !matches!(command.status, 0 | BUFFER_OVERFLOW) {
             return Some(());
         }

@@ -1,5 +1,5 @@
 use super::TLS;
-use crate::app::testing::{counted, holds, tcp};
+use crate::app::testing::{ber as der, counted, holds, tcp};
 use crate::app::{Phase, ToClient, ToServer};
 
 fn record(kind: u8, data: &[u8]) -> Vec<u8> {
@@ -30,7 +30,6 @@ pub fn client_hello_record() -> Vec<u8> {
 }
 
 fn certificate() -> Vec<u8> {
-    let der = |tag: u8, parts: &[&[u8]]| [&[tag, 0x82], &counted(2, &parts.concat())[..]].concat();
     let name =
         |text: &[u8]| der(0x30, &[&der(0x31, &[&der(0x30, &[b"\x06\x03\x55\x04\x03", &der(12, &[text])])])]);
     let algorithm = der(0x30, &[b"\x06\x03\x2b\x65\x70"]);

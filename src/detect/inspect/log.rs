@@ -32,7 +32,10 @@ fn record(transaction: &Transaction, packet: &Packet, events: &mut Vec<Event>) {
             vlans: packet.headers.vlans,
             flow: packet.flow.copied(),
             source: AlertSource::FlowEnd,
-            what: Happening::Described(kind, id.into_iter().chain([(kind.into(), description)]).collect()),
+            what: Happening::Described(
+                kind,
+                id.into_iter().chain([(kind.into(), description)]).chain(transaction.companions()).collect(),
+            ),
         });
     };
     match kind {
