@@ -43,8 +43,10 @@ pub fn run(config: &Config, file: &Path, simulate_ips: bool) -> anyhow::Result<E
         );
     }
     match totals.ended_by {
-        // A capture that was stopped in the middle of a packet is still whole up to there.
-        Some(error) if matches!(error.cause, Cause::Truncated(_)) => eprintln!("warning: {error}"),
+        // A capture that was stopped or spoilt in the middle of a packet is still whole up to there.
+        Some(error) if matches!(error.cause, Cause::Truncated(_) | Cause::Damaged(1.., _)) => {
+            eprintln!("warning: {error}")
+        }
         Some(error) => return Err(error.into()),
         None => {}
     }

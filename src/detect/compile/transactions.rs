@@ -13,12 +13,15 @@ pub struct View {
     pub field: FieldId,
     pub transforms: Arc<[Transform]>,
     pub scanner: Scanner,
+    /// Its keys are in [`TransactionIndex::bodies`] instead.
+    pub is_plain_body: bool,
     pub keyless: Vec<RuleId>,
 }
 
 #[derive(Debug, Default)]
 pub struct TransactionIndex {
     pub views: Vec<View>,
+    pub bodies: Scanner,
     /// The fields of all the views.
     pub fields: FieldSet,
     /// Rules that can match where no field has a value.
@@ -33,7 +36,7 @@ impl TransactionIndex {
         needs: &mut Needs,
     ) -> Self {
         let mut index = Self::default();
-        let mut keyed = Vec::<Vec<_>>::new();
+        let (mut keyed, mut in_bodies) = (Vec::<Vec<_>>::new(), Vec::new());
         for (id, rule) in rules.filter(|(_, rule)| rule.applies_to(protocol, direction)) {
             let field = |inspection: &Inspection| inspection.keyword()?.field(protocol);
             for inspection in &rule.inspections {
@@ -57,6 +60,7 @@ impl TransactionIndex {
                 continue;
             };
             let transforms = if rule.key.is_some() { inspection.transforms.clone() } else { Arc::default() };
+            let is_plain_body = description.kind == Kind::Body && transforms.is_empty();
             let known =
                 index.views.iter().position(|view| view.field == field && view.transforms == transforms);
             let view = known.unwrap_or_else(|| {
@@ -64,6 +68,7 @@ impl TransactionIndex {
                     field,
                     transforms,
                     scanner: Scanner::default(),
+                    is_plain_body,
                     keyless: Vec::new(),
                 });
                 keyed.push(Vec::new());
@@ -72,10 +77,12 @@ impl TransactionIndex {
             index.fields |= 1 << field;
             match (rule.key, description.kind) {
                 (None, _) => index.views[view].keyless.push(id),
+                _ if is_plain_body => in_bodies.push((id, rule, (0, u64::MAX))),
                 (_, Kind::Body | Kind::Frame) => keyed[view].push((id, rule, (0, u64::MAX))),
                 _ => keyed[view].push((id, rule, lengths(inspection))),
             }
         }
+        index.bodies = Scanner::new(in_bodies);
         index.views.iter_mut().zip(keyed).for_each(|(view, rules)| view.scanner = Scanner::new(rules));
         index
     }

@@ -29,6 +29,8 @@ pub struct Attempt {
     rule: RuleId,
     /// The rule has matched, and will not again.
     spent: bool,
+    /// It cannot match until the flow has a flowbit.
+    dormant: bool,
     /// One bit for each inspection that has passed.
     passed: u32,
     /// Earlier files have had their alert.
@@ -82,10 +84,13 @@ impl Trial<'_> {
         if let Some(place) = place {
             attempts.append(&mut pending[place].attempts);
         }
-        attempts.extend(self.candidates.rules.drain(..).map(|rule| Attempt { rule, ..Attempt::default() }));
-        // Stable, so that an attempt under way stays ahead of a new one.
-        attempts.sort_by_key(|attempt| attempt.rule);
-        attempts.dedup_by_key(|attempt| attempt.rule);
+        if !self.candidates.rules.is_empty() {
+            attempts
+                .extend(self.candidates.rules.drain(..).map(|rule| Attempt { rule, ..Attempt::default() }));
+            // Stable, so that an attempt under way stays ahead of a new one.
+            attempts.sort_by_key(|attempt| attempt.rule);
+            attempts.dedup_by_key(|attempt| attempt.rule);
+        }
         self.scene.transaction = Some(transaction.id);
         attempts.retain_mut(|attempt| attempt.spent || self.pursue(attempt, transaction, stream));
         self.scene.transaction = None;
@@ -113,10 +118,18 @@ impl Trial<'_> {
         if side.fresh() & index.fields == 0 {
             return;
         }
+        let mut scanned = None;
         for view in index.views.iter().filter(|view| side.fresh() >> view.field & 1 != 0) {
-            candidates.rules.extend(&view.keyless);
             for value in side.values(view.field) {
                 let Some(fresh) = value.fresh else { continue };
+                if fresh == 0 {
+                    candidates.rules.extend(&view.keyless);
+                }
+                // Several fields often show one body.
+                let place = Some((value.bytes.as_ptr_range(), fresh));
+                if view.is_plain_body && mem::replace(&mut scanned, place.clone()) != place {
+                    index.bodies.scan(value.bytes, fresh, candidates);
+                }
                 let from = if view.transforms.is_empty() { fresh } else { 0 };
                 let scan = |_: &mut _, bytes: &[u8]| view.scanner.scan(bytes, from, candidates);
                 self.evaluator.transformed(&view.transforms, value.bytes, scan);
@@ -132,12 +145,16 @@ impl Trial<'_> {
         stream: Option<&StreamView>,
     ) -> bool {
         let (rule, packet) = (self.rules.rule(attempt.rule), self.scene.packet);
+        if attempt.dormant && !self.scene.is_marked() {
+            return true;
+        }
         if !self.concerns(rule) {
             return false;
         }
         let connected =
             if packet.tuple().protocol == protocol::TCP { Traits::ESTABLISHED } else { Traits::empty() };
         if !self.admits(rule, connected) {
+            attempt.dormant = rule.requires.contains(Traits::MARKED);
             // Another rule may yet set a flowbit from a body that is under way.
             let is_growing = |inspection: &Inspection| {
                 let field = inspection.keyword().and_then(|keyword| keyword.field(transaction.protocol));

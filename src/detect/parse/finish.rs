@@ -29,6 +29,13 @@ impl Draft<'_> {
         inspections.sort_by_key(|inspection| {
             (inspection.side.map(Direction::index), arrival(inspection, protocols))
         });
+        // Without its key to vouch for it, the payload is searched only once all the fields have passed.
+        if inspections.first().is_some_and(|first| first.source == Source::Payload)
+            && !extracts
+            && key(&inspections, protocols).is_some_and(|(place, _)| place > 0)
+        {
+            inspections.rotate_left(1);
+        }
         let payload = inspections.iter().find(|inspection| inspection.source == Source::Payload);
         let positional = payload.is_some_and(|payload| payload.checks().iter().any(Check::is_positional));
         let (kind, reads) = (self.kind(&inspections), self.reads(payload, positional));
@@ -203,7 +210,6 @@ fn arrival(inspection: &Inspection, protocols: ProtocolSet) -> u8 {
 
 /// Picks the content that is least likely to be in harmless traffic.
 fn key(inspections: &[Inspection], protocols: ProtocolSet) -> Option<(u8, u8)> {
-    let reads_fields = inspections.iter().any(|inspection| inspection.keyword().is_some());
     let mut best = None;
     for (inspection, place) in inspections.iter().zip(0..) {
         let usable = match inspection.source {
@@ -214,8 +220,7 @@ fn key(inspections: &[Inspection], protocols: ProtocolSet) -> Option<(u8, u8)> {
             }
         };
         let field = inspection.keyword().map(|keyword| keyword.field_among(protocols));
-        // A key in the payload can come before the transaction, or after it is gone.
-        let timely = field.is_some() || !reads_fields;
+
         for (check, index) in inspection.checks().iter().zip(0..=u8::MAX).filter(|_| usable) {
             let Check::Content(content @ Content { negated: false, .. }) = check else { continue };
             // A method or a status has so few values that nearly every one is common.
@@ -223,7 +228,7 @@ fn key(inspections: &[Inspection], protocols: ProtocolSet) -> Option<(u8, u8)> {
                 field.kind != FieldKind::Buffer
                     || !["http.method", "http.stat_code", "http.stat_msg"].contains(&field.name())
             });
-            let rank = (timely, content.fast_pattern, telling, content.needle.strength());
+            let rank = (telling, content.fast_pattern, content.needle.strength());
             if best.is_none_or(|(known, _)| rank > known) {
                 best = Some((rank, (place, index)));
             }

@@ -88,7 +88,8 @@ impl Needle {
             let block: [u8; LANES] = bytes[at..at + LANES].try_into().expect("the range has this length");
             (u8x16::new(block) | u8x16::splat(fold)).simd_eq(u8x16::splat(wanted))
         };
-        let search_block = |start: usize| {
+        let (mut start, last) = (0, places - LANES);
+        loop {
             let mut likely = (lanes(first, start) & lanes(second, start)).to_bitmask();
             while likely != 0 {
                 let at = start + likely.trailing_zeros() as usize;
@@ -97,11 +98,12 @@ impl Needle {
                 }
                 likely &= likely - 1;
             }
-            None
-        };
-        (0..places / LANES)
-            .find_map(|block| search_block(block * LANES))
-            .or_else(|| search_block(places - LANES))
+            if start == last {
+                return None;
+            }
+            // The last block overlaps the one before.
+            start = (start + LANES).min(last);
+        }
     }
 }
 
