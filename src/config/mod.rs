@@ -47,6 +47,7 @@ pub struct Config {
     pub reference_config_file: Option<PathBuf>,
     #[serde(skip)]
     pub source: Option<Arc<source::Source>>,
+    pub packet_alert_max: Option<std::num::NonZeroU16>,
     pub reputation_categories_file: Option<PathBuf>,
     pub default_reputation_path: Option<PathBuf>,
     pub reputation_files: Vec<PathBuf>,

@@ -53,6 +53,8 @@ pub struct Extras {
     pub names: Vec<Box<str>>,
     pub datasets: Vec<Arc<Dataset>>,
     pub skipped: usize,
+    /// The most alerts that one packet logs. Further matches still act.
+    pub max_alerts: usize,
     pub fingerprint: u64,
     /// The protocols whose every transaction goes into EVE.
     pub logged: super::rule::ProtocolSet,

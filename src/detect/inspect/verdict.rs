@@ -15,9 +15,6 @@ use crate::detect::{FlowVerdict, Judgement, PacketVerdict, Subject};
 use crate::model::{Alert, AlertAction, AlertSource, DropReason};
 use crate::wire::checksum;
 
-/// The most alerts that one packet logs, as in Suricata. Further matches still act.
-const MAX_ALERTS: usize = 15;
-
 pub struct Match {
     rule: RuleId,
     transaction: Option<u64>,
@@ -107,7 +104,7 @@ impl Inspector {
             };
             self.act(rule, action, found, &mut judgement);
             self.work.payload_blocked |= action.blocks() && rule.requires.contains(Traits::PAYLOAD);
-            if rule.alerts && !silent && alerts.len() - earlier == MAX_ALERTS {
+            if rule.alerts && !silent && alerts.len() - earlier == self.rules.extras.max_alerts {
                 self.rules.shared.count(Overrun::AlertsPerPacket, 1);
             } else if rule.alerts && !silent {
                 details::describe_state(

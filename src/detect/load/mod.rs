@@ -22,6 +22,8 @@ use crate::model::printable;
 
 const STARTER_RULES: &str = include_str!("../../../rules/starter.rules");
 const STANDARD_CLASSES: &str = include_str!("../../../rules/classification.config");
+/// For each packet, unless `packet-alert-max` is set; as in Suricata.
+const MAX_ALERTS: usize = 15;
 const MAX_RULE_BYTES: usize = 1 << 20;
 /// How many broken rules the refusal of a whole set lists.
 const MAX_LISTED: usize = 20;
@@ -267,6 +269,7 @@ impl Loader {
         let extras = Extras {
             names,
             datasets: datasets.into_values().collect(),
+            max_alerts: config.packet_alert_max.map_or(MAX_ALERTS, |most| most.get().into()),
             skipped: problems.len() + self.unwanted,
             fingerprint: self.fingerprint.finish(),
             logged: config.eve.types.iter().flat_map(|kind| ProtocolId::all_named(kind.into())).collect(),
