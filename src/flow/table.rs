@@ -100,10 +100,8 @@ impl<State: Default> FlowTable<State> {
     }
 
     #[inline]
-    pub fn prefetch_state(&self, slot: Slot) {
-        if let Some(page) = &self.states[slot.index() / PAGE] {
-            prefetch(&page[slot.index() % PAGE]);
-        }
+    pub fn peek_state(&self, slot: Slot) -> Option<&State> {
+        self.states[slot.index() / PAGE].as_ref().map(|page| &page[slot.index() % PAGE])
     }
 
     #[inline]

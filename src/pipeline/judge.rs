@@ -15,7 +15,7 @@ use crate::wire::{Headers, tunnel};
 const MAX_NESTING: u32 = 8;
 
 #[inline]
-fn summary(record: &FlowRecord, Found { slot, direction }: Found) -> FlowSummary {
+pub(super) fn summary(record: &FlowRecord, Found { slot, direction }: Found) -> FlowSummary {
     let start = Timestamp(record.started.get());
     FlowSummary {
         // Short enough for a JSON number to hold exactly.
@@ -117,7 +117,11 @@ impl<'a> Run<'a> {
         let alerts = &mut state.output.alerts;
         let earlier = alerts.len();
         let judgement = state.inspector.inspect(subject, session, alerts);
+        if let Some((flow, _)) = flow {
+            state.notes.add(flow.found.slot, alerts.len() > earlier, || session.detection());
+        }
         self.attribute_alerts(frame, earlier);
+        self.log_transactions(self.source_of(frame));
         judgement
     }
 
@@ -139,12 +143,8 @@ impl<'a> Run<'a> {
 
     #[inline]
     fn attribute_alerts(&mut self, frame: &Frame, earlier: usize) {
-        for alert in &mut self.state.output.alerts[earlier..] {
-            alert.source = match self.network {
-                Some(_) => AlertSource::Port(frame.origin.port),
-                None => AlertSource::Capture(frame.origin.number),
-            };
-        }
+        let source = self.source_of(frame);
+        self.state.output.alerts[earlier..].iter_mut().for_each(|alert| alert.source = source);
     }
 
     fn end_inspection(&mut self, flow: Flow, verdict: FlowVerdict, now: Timestamp) {
@@ -240,11 +240,17 @@ impl<'a> Run<'a> {
         }
         let inspected = record.path() == Path::Inspect;
         let tuple = record.inside_tuple(Direction::ToServer);
-        let summary = summary(record, Found { slot, direction: Direction::ToServer });
-        let state = &mut *self.state;
-        let mut session = state.flows.close(slot);
+        let found = Found { slot, direction: Direction::ToServer };
+        let (summary, state) = (summary(record, found), &mut *self.state);
         if inspected {
+            let (mut session, earlier) = (state.flows.forget_state(slot), state.output.alerts.len());
             state.inspector.finish(&mut session, &tuple, &summary, now, &mut state.output.alerts);
+            state.notes.add(slot, state.output.alerts.len() > earlier, || session.detection());
+            self.log_transactions(AlertSource::FlowEnd);
         }
+        if self.state.options.logs_flows {
+            self.log_end(found, summary, now);
+        }
+        self.state.flows.close(slot);
     }
 }

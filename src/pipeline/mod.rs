@@ -4,6 +4,7 @@
 mod admit;
 mod answer;
 mod deliver;
+mod events;
 mod fragments;
 mod frame;
 mod judge;
@@ -21,7 +22,7 @@ pub use frame::{Egress, Fate, Fragmented, Frame, Made, Origin, Output, Request};
 pub use network::{Network, Port};
 pub use rulebook::Rulebook;
 
-use crate::config::{BypassPath, Config, Timeouts};
+use crate::config::{BypassPath, Config, EveType, Timeouts};
 use crate::detect::{Inspector, Mode, RuleSet, Session};
 use crate::flow::defrag::{self, Defragmenter};
 use crate::flow::{FlowIndex, FlowTable, Found, Slot};
@@ -40,6 +41,8 @@ pub struct Options {
     pub check_checksums: bool,
     pub bypass: BypassPath,
     pub timeouts: Timeouts,
+    pub logs_drops: bool,
+    pub logs_flows: bool,
     pub worker: u16,
     pub workers: u16,
 }
@@ -52,6 +55,8 @@ impl Options {
             check_checksums: config.stream.checksum_validation.unwrap_or(true),
             bypass: config.bypass.path,
             timeouts: config.flows.timeouts,
+            logs_drops: mode.blocking && config.eve.has(EveType::Drop),
+            logs_flows: config.eve.has(EveType::Flow),
             worker: 0,
             workers: 1,
         }
@@ -77,6 +82,7 @@ struct State {
     sweep: sweep::Progress,
     /// What the flows that have ended carried.
     ledger: Ledger,
+    notes: events::Notes,
     output: Output,
 }
 
@@ -141,6 +147,7 @@ impl Pipeline {
             network: None,
             state: State {
                 options,
+                notes: events::Notes::new(&options, flows.index().capacity()),
                 flows,
                 inspector: Inspector::new(rules, options.mode),
                 defragmenter: Defragmenter::new(defrag::MEMORY),
@@ -221,15 +228,20 @@ impl Pipeline {
         }
         for sorted in sorted.iter_mut() {
             sorted.likely = run.index.prefetch_record(sorted.hash);
-            if let Some(slot) = sorted.likely {
-                run.state.flows.prefetch_state(slot);
-            }
+            sorted.likely.and_then(|slot| run.state.flows.peek_state(slot)).into_iter().for_each(prefetch);
         }
+        sorted
+            .iter()
+            .filter_map(|sorted| run.state.flows.peek_state(sorted.likely?))
+            .for_each(Session::prefetch);
         for (frame, sorted) in frames.iter_mut().zip(sorted.iter()) {
             if sorted.done {
                 run.judge_undecoded(frame);
             } else {
                 frame.fate = run.handle(frame, sorted);
+                if let (Fate::Drop(reason), true) = (frame.fate, run.state.options.logs_drops) {
+                    run.log_drop(frame, sorted, reason);
+                }
             }
         }
     }
@@ -242,6 +254,7 @@ impl Pipeline {
 
     /// Ends every flow, as at the end of a capture.
     pub fn finish(&mut self, now: Timestamp) {
+        self.state.notes.shutting_down = true;
         self.run().finish(now);
     }
 }

@@ -17,6 +17,11 @@ use crate::wire::tcp::{SYN, Segment};
 pub struct Session(pub(super) Option<Box<State>>);
 
 impl Session {
+    #[inline]
+    pub fn prefetch(&self) {
+        self.0.as_deref().into_iter().for_each(crate::model::shared::prefetch);
+    }
+
     pub fn detection(&self) -> Detection {
         self.0.as_ref().map_or(Detection::Pending, |state| state.known.protocols.current)
     }
