@@ -16,6 +16,7 @@ use crate::classify::Interface;
 use crate::config::Config;
 use crate::detect::{self, LoadOptions, Mode, RuleSet};
 use crate::flow::FlowTable;
+use crate::host::conntrack::Conntrack;
 use crate::host::{Monitor, link};
 use crate::model::Path as FlowPath;
 use crate::model::layout::{FLOW_ACCEPTED, FLOW_DENIED, FLOW_REFUSED, MAX_PORTS, Settings};
@@ -114,6 +115,14 @@ pub fn start(config: Config) -> Result<Running> {
     let scribe = scribe.transpose()?;
     if maps.inherited {
         pipelines.iter_mut().for_each(|pipeline| pipeline.restore_mappings(&network, maps.now()));
+    }
+    if network.rulebook.policy.is_some() {
+        let known = Conntrack::open().and_then(|mut conntrack| conntrack.connections());
+        let known = known
+            .inspect_err(|error| say(format_args!("warning: cannot read conntrack's connections: {error}")));
+        for (tuples, worker) in known.unwrap_or_default().into_iter().zip((0..pipelines.len()).cycle()) {
+            pipelines[worker].pick_up(&network, tuples, maps.now());
+        }
     }
     scribe.iter().for_each(Scribe::stop_waiting);
     follower.hand_out(&config, &maps, &network, |network| {

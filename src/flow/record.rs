@@ -380,7 +380,9 @@ impl FlowRecord {
             // A resolver takes a new port for each question, and would soon hold them all.
             (protocol::UDP, _) if mapped && self.sides[0].dst_port.get() == DNS_PORT => timeouts.unanswered,
             (protocol::UDP, _) if mapped => timeouts.nat_udp,
-            (protocol::TCP, State::Established) if self.is_answered() || self.path() == Path::Drop => {
+            (protocol::TCP, State::Established)
+                if self.is_answered() || self.has(FLOW_INTRODUCED) || self.path() == Path::Drop =>
+            {
                 timeouts.tcp_established
             }
             (protocol::TCP, State::Established | State::HalfClosed) => timeouts.tcp_closing,

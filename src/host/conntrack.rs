@@ -1,11 +1,11 @@
-//! Tells the kernel's connection tracker about flows that it has not been shown.
+//! Tells the kernel's connection tracker about flows that it has not been shown, and learns of those that it has.
 
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use netlink_packet_core::NLM_F_CREATE;
 
-use super::netlink::{Request, Socket, family_header, family_of};
+use super::netlink::{Bytes, Request, Socket, family_header, family_of, optional};
 use crate::model::{Tuple, protocol};
 
 /// Attribute numbers from linux/netfilter/nfnetlink_conntrack.h, without their `CTA_`.
@@ -33,8 +33,11 @@ mod attr {
 }
 
 const NEW_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16;
+const GET_ENTRY: u16 = NEW_ENTRY + 1;
+const SEEN_REPLY: u32 = 0b10;
 const SEEN_REPLY_ASSURED_CONFIRMED: u32 = 0b1110;
 const TCP_ESTABLISHED: u8 = 3;
+const TCP_CLOSE_WAIT: u8 = 5;
 const TCP_BE_LIBERAL: u8 = 0x08;
 /// Few enough that the socket has room for a refusal of each.
 const BATCH_LEN: usize = 16 << 10;
@@ -64,6 +67,20 @@ impl Conntrack {
         outcome
     }
 
+    /// The original and the reply tuple of each TCP and UDP connection that has been answered and is not over.
+    pub fn connections(&mut self) -> io::Result<Vec<[Tuple; 2]>> {
+        let read = |body: Bytes| {
+            let entry = body.skip(4);
+            let state = entry.nested(attr::PROTOINFO).nested(attr::PROTOINFO_TCP).get(attr::TCP_STATE);
+            let is_open =
+                state.is_none_or(|state| (TCP_ESTABLISHED..=TCP_CLOSE_WAIT).contains(&state.u8_at(0)));
+            let tuples = [tuple(entry.nested(attr::TUPLE_ORIG))?, tuple(entry.nested(attr::TUPLE_REPLY))?];
+            (is_open && entry.be32(attr::STATUS)? & SEEN_REPLY != 0).then_some(tuples)
+        };
+        let request = Request::dump(GET_ENTRY, &family_header::<4>(libc::AF_UNSPEC));
+        Ok(optional(self.socket.ask(&request, read))?.unwrap_or_default())
+    }
+
     /// The kernel works through a batch during the send, and answers only what it refuses.
     fn submit(&mut self, batch: &[u8]) -> io::Result<()> {
         self.socket.send(batch)?;
@@ -77,6 +94,21 @@ impl Conntrack {
         }
         outcome
     }
+}
+
+fn tuple(attributes: Bytes) -> Option<Tuple> {
+    let (ip, proto) = (attributes.nested(attr::TUPLE_IP), attributes.nested(attr::TUPLE_PROTO));
+    let address = |end: u16| ip.ip(attr::IP_V4_SRC + end).or_else(|| ip.ip(attr::IP_V6_SRC + end));
+    let port = |kind| Some(u16::from_be_bytes(proto.get(kind)?.array(0)));
+    let tuple = Tuple {
+        src: address(0)?.into(),
+        dst: address(1)?.into(),
+        src_port: port(attr::PROTO_SRC_PORT)?,
+        dst_port: port(attr::PROTO_DST_PORT)?,
+        protocol: proto.get(attr::PROTO_NUM)?.u8_at(0),
+        ipv6: address(0)?.is_ipv6(),
+    };
+    tuple.has_ports().then_some(tuple)
 }
 
 /// The types of an echo request and its reply.

@@ -7,6 +7,7 @@ mod deliver;
 mod events;
 mod fragments;
 mod frame;
+mod inherit;
 mod judge;
 mod network;
 mod plan;
@@ -173,17 +174,6 @@ impl Pipeline {
         }
         self.state.ledger.keep_only(network.rulebook.policy.as_ref());
         self.network = Some(network);
-    }
-
-    /// Enters the mappings of the flows that an earlier process left, and ends those that clash.
-    pub fn restore_mappings(&mut self, network: &Network, now: Timestamp) {
-        let mut run = Run { index: &self.index, network: Some(network), state: &mut self.state };
-        for _ in 0..run.state.flows.restart_round() {
-            match run.state.flows.next_in_turn() {
-                Some(slot) if !network.restore(run.index.record(slot), now) => run.end(slot, now),
-                _ => {}
-            }
-        }
     }
 
     pub fn ledger(&self) -> &Ledger {

@@ -85,6 +85,11 @@ impl Network {
         if vlans == [0; 2] { self.port(port).ifindex } else { NOWHERE }
     }
 
+    /// Whether this interface's traffic crosses a held port.
+    pub(super) fn holds(&self, ifindex: u32) -> bool {
+        self.ports.iter().any(|port| port.ifindex == ifindex)
+    }
+
     /// The interface that a packet came into the host by.
     #[inline]
     pub(super) fn entrance(&self, origin: &Origin, vlans: [u16; 2]) -> u32 {

@@ -10,6 +10,7 @@ mod host_rules;
 mod load;
 mod logs;
 mod masquerade;
+mod policy;
 mod refusals;
 mod routing;
 mod single_port;

@@ -56,6 +56,12 @@ pub fn start<'a>(lab: &'a Lab, arguments: &str, rules: &str) -> Result<Daemon<'a
     Ok(daemon)
 }
 
+/// The same with a configuration file.
+pub fn configured<'a>(lab: &'a Lab, settings: &str, arguments: &str, rules: &str) -> Result<Daemon<'a>> {
+    lab.firewall.write("/run/lab.toml", settings)?;
+    start(lab, &format!("-c /run/lab.toml {arguments}"), rules)
+}
+
 pub fn wait_for_status(daemon: &Daemon, holds: impl Fn(&Value) -> bool) -> Result<Value> {
     let mut last = Value::Null;
     let held = wait_until(|| {

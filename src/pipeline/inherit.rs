@@ -1,0 +1,46 @@
+//! Takes over connections that were open before this process started.
+
+use super::network::HOST;
+use super::{Network, Pipeline, Run};
+use crate::flow::tcp::{State, Tracker};
+use crate::model::layout::{FLOW_HOST_NAT, FLOW_INTRODUCED};
+use crate::model::{Direction, Timestamp, Tuple, protocol};
+
+impl Pipeline {
+    /// Enters the mappings of the flows that an earlier process left, and ends those that clash.
+    pub fn restore_mappings(&mut self, network: &Network, now: Timestamp) {
+        let mut run = Run { index: &self.index, network: Some(network), state: &mut self.state };
+        for _ in 0..run.state.flows.restart_round() {
+            match run.state.flows.next_in_turn() {
+                Some(slot) if !network.restore(run.index.record(slot), now) => run.end(slot, now),
+                _ => {}
+            }
+        }
+    }
+
+    /// Opens a flow for a connection that conntrack knows by these tuples, so that the policy judges it in the
+    /// direction in which it was opened, whichever end speaks next.
+    pub fn pick_up(&mut self, network: &Network, [asking, answer]: [Tuple; 2], now: Timestamp) {
+        let behind = |tuple: &Tuple| network.exit(0, [0; 2], tuple.dst_ip(), tuple.src_ip());
+        let is_held = |tuple| behind(tuple) != HOST && network.holds(behind(tuple));
+        let (first, second) = match (is_held(&asking), is_held(&answer)) {
+            (true, true) => (asking, answer),
+            (true, false) => (asking, asking.reverse()),
+            (false, true) => (answer.reverse(), answer),
+            (false, false) => return,
+        };
+        let hash = self.index.hasher.hash(&first, 0);
+        let Ok(found) = self.state.flows.open(hash, &first, 0, Direction::ToServer, now) else { return };
+        let record = self.index.record(found.slot);
+        if second != first.reverse() && self.index.expect_answers(found.slot, &second).is_ok() {
+            record.raise(FLOW_HOST_NAT);
+        }
+        if first.protocol == protocol::TCP {
+            record.set_tracker(&Tracker { state: State::Established, ..Tracker::default() });
+        }
+        record.raise(FLOW_INTRODUCED);
+        record.inspect_afresh();
+        record.ingress.set(behind(&asking));
+        record.generation.set(network.generation.wrapping_sub(1));
+    }
+}
