@@ -18,6 +18,7 @@ fn payload_keywords_tell_a_match_from_a_near_miss() {
         (r#"pcre:!"/^ok/i";"#, b"no", b"OK"),
         (r#"content:"a"; isdataat:3,relative;"#, b"a123", b"a12"),
         (r#"content:"a"; isdataat:!1,relative;"#, b"a.a", b"a.a."),
+        (r#"content:!"a"; isdataat:!1,relative;"#, b"a.", b".a"),
         ("dsize:2<>4;", b"123", b"1234"),
         ("byte_test:2,>,0x100,1,little;", b".\x01\x01", b".\0\x01"),
         ("byte_test:3,=,123,0,string,dec;", b"123", b"124"),
@@ -92,6 +93,13 @@ fn buffers_and_transforms_tell_a_match_from_a_near_miss() {
     let both_sides = r#"alert http any any => any any (http.method; content:"POST"; http.stat_code; content:"200"; sid:1;)
         alert http any any => any any (http.method; content:"GET"; http.stat_code; content:"200"; sid:2;)"#;
     assert_eq!(Engine::new(both_sides).sids(&frames), [1]);
+}
+
+#[test]
+fn data_in_the_handshake_is_shown_to_payload_rules_for_established_flows() {
+    let frames = Talk { frames: Vec::new(), next: [1, 2] }.send(0, "S", b"early").frames;
+    assert!(fires("tcp", r#"flow:established; content:"early";"#, &frames));
+    assert!(!fires("tcp", "flow:established;", &frames));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use ahash::AHashMap;
 use strum::EnumCount;
 
 use super::{CLASSES, class_of, is_in_class};
-use crate::detect::rule::{Condition, Header, Kind, PayloadUse, ProtocolSet, Rule, Traits, Transports};
+use crate::detect::rule::{Condition, Header, Kind, ProtocolSet, Rule, Traits, Transports};
 use crate::model::Tuple;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount)]
@@ -51,7 +51,7 @@ impl Interest {
             .any(|condition| matches!(condition, Condition::Protocol { .. } | Condition::Event(_)));
         if rule.protocols != ProtocolSet::ANY || asks {
             interest.0[Need::Reassembly as usize] = ProtocolSet::ANY;
-        } else if tcp_payload || rule.reads == PayloadUse::StreamOnly {
+        } else if tcp_payload {
             interest.0[Need::Reassembly as usize] = ProtocolSet::UNKNOWN;
         }
         interest

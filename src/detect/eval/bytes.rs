@@ -41,7 +41,7 @@ impl Walk<'_> {
             Check::Base64(base64) => self.decoded(base64, cursor),
             Check::Entropy(entropy) => self.has_entropy(entropy),
             Check::Dataset(dataset, usage) => self.has_ended() && self.consult(dataset, *usage),
-            Check::FtpBounce => self.is_bounce(cursor) || self.is_short(),
+
             Check::Asn1(asn1) => super::asn1::is_faulty(asn1, self.data, cursor) || self.is_short(),
         };
         holds.then_some(cursor)
@@ -212,14 +212,6 @@ impl Walk<'_> {
                 false
             }),
         }
-    }
-
-    fn is_bounce(&self, cursor: usize) -> bool {
-        let mut fields = part(self.data, cursor, 64).split_inclusive(|&byte| byte == b',');
-        let mut octet =
-            || std::str::from_utf8(fields.next()?.strip_suffix(b",")?).ok()?.trim().parse::<u8>().ok();
-        let address: Option<Vec<u8>> = (0..4).map(|_| octet()).collect();
-        address.is_some_and(|address| address != self.evaluator.sender.bytes(false))
     }
 }
 

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use crate::detect::regex::{Scratch, TooCostly};
 use crate::detect::rule::{Check, Content, MAX_EXTRACTED, Operand, Pcre, TextVariable, Transform};
 use crate::detect::shared::{Dataset, Overrun};
-use crate::model::Address;
 
 /// The work that one rule may do on one buffer, in bytes searched. Each step counts as [`STEP_COST`].
 const MAX_WORK: usize = 32 << 20;
@@ -81,8 +80,7 @@ pub struct Evaluator {
     pub findings: Findings,
     /// A limit that left the last rule undecided.
     pub overrun: Option<Overrun>,
-    /// The packet's source.
-    pub sender: Address,
+
     pub(super) regex: Scratch,
     pub(super) extracted: [u64; MAX_EXTRACTED],
     pub(super) spare: Vec<Vec<u8>>,

@@ -68,10 +68,9 @@ impl<'a> Packet<'a> {
     }
 
     /// Its length counts even where it is encrypted.
-    fn stated_payload(&self) -> Option<usize> {
+    fn stated_payload(&self) -> usize {
         let is_hidden = self.payload.is_empty() && self.has_ports();
-        let len = if is_hidden { self.headers.end - self.headers.payload } else { self.payload.len() };
-        self.headers.fragment.is_none().then_some(len)
+        if is_hidden { self.headers.end - self.headers.payload } else { self.payload.len() }
     }
 
     fn ipv4(&self) -> Option<&'a [u8]> {
@@ -90,7 +89,7 @@ impl<'a> Packet<'a> {
             if flow.direction == self.direction { side.index() } else { side.reverse().index() }
         };
         Some(match property {
-            Property::PayloadLen => self.stated_payload()? as u64,
+            Property::PayloadLen => self.stated_payload() as u64,
             Property::Ttl => self.headers.ttl(self.frame).into(),
             Property::Tos => self.ipv4()?[1].into(),
             Property::IpId => be16(self.ipv4()?, 4).into(),

@@ -23,8 +23,8 @@ use super::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, RuleSet, S
 use crate::app::Phase;
 use crate::flow::tcp;
 use crate::model::{Alert, Direction, DropReason, FlowSummary, Timestamp, Tuple, protocol};
-use crate::wire::Headers;
 use crate::wire::tcp::{ACK, FIN, RST, SYN};
+use crate::wire::{Headers, tunnel};
 
 const ESP: u8 = 50;
 
@@ -108,6 +108,8 @@ fn bare_packet<'a>(frame: &'a [u8], headers: &'a Headers, time: Timestamp, rebui
     let payload = match tuple.protocol {
         _ if headers.fragment.is_some() => &[],
         ESP => headers.payload(frame).get(8..).unwrap_or_default(),
+        // What a tunnel carries is inspected as a packet of its own.
+        protocol::UDP if tunnel::may_carry(tuple) && tunnel::inner(frame, headers).is_some() => &[],
         _ if tuple.has_ports() || tuple.is_icmp() => headers.payload(frame),
         _ => &[],
     };
@@ -194,8 +196,7 @@ impl Inspector {
             Some((flow, state)) => {
                 packet = in_flow(packet, &flow.summary, &state.known, Phase::Open);
                 packet.protocols = Default::default();
-                packet.traits |=
-                    if state.established { Traits::ESTABLISHED } else { Traits::NOT_ESTABLISHED };
+                packet.traits |= Traits::standing(state.established);
                 &mut state.memory
             }
             None => {
@@ -221,9 +222,9 @@ impl Inspector {
             Some(state) if state.generation == self.rules.generation => state,
             slot => slot.insert(State::new(&self.rules, tuple, direction)),
         };
-        let established = match flow.tcp {
+        let standing = match flow.tcp {
             Some(step) => match self.follow(subject, state, direction, step) {
-                Some(established) => established,
+                Some(standing) => standing,
                 None => {
                     let packet = PacketVerdict::Drop(DropReason::InvalidSegment);
                     return Judgement { packet, flow: FlowVerdict::Drop { sid: 0 } };
@@ -231,10 +232,10 @@ impl Inspector {
             },
             None => {
                 state.established = flow.summary.packets.iter().all(|&count| count > 0);
-                state.established
+                Traits::standing(state.established)
             }
         };
-        let standing = if established { Traits::ESTABLISHED } else { Traits::NOT_ESTABLISHED };
+
         let first = std::mem::take(&mut state.awaits_first[direction.index()]);
         let deep = match tuple.protocol {
             protocol::TCP => state.connected && state.interest.goes_deep(true),
@@ -269,8 +270,8 @@ impl Inspector {
         state: &mut State,
         direction: Direction,
         step: tcp::Step,
-    ) -> Option<bool> {
-        let Some(segment) = subject.headers.tcp(subject.frame) else { return Some(false) };
+    ) -> Option<Traits> {
+        let Some(segment) = subject.headers.tcp(subject.frame) else { return Some(Traits::NOT_ESTABLISHED) };
         state.connected = !step.midstream || self.mode.live || self.rules.stream.midstream;
         if self.rules.watches_connections {
             let connection = state.connection.get_or_insert_default();
@@ -279,16 +280,18 @@ impl Inspector {
         if !state.connected {
             let refused =
                 self.mode.blocking && segment.has(ACK | FIN) && !segment.has(RST) && subject.checksum_ok;
-            return (!refused).then_some(false);
+            return (!refused).then_some(Traits::NOT_ESTABLISHED);
         }
         if step.fits {
             state.count(direction, &segment);
         }
         state.established = step.after >= tcp::State::Established;
-        // Data that comes with the handshake must not slip past the rules for established flows.
+
         let carries_data =
             step.fits && !segment.payload().is_empty() && (state.established || segment.has(SYN));
-        Some(step.before >= tcp::State::Established || carries_data)
+        let mut standing = Traits::standing(step.before >= tcp::State::Established);
+        standing.set(Traits::EARLY_DATA, carries_data);
+        Some(standing)
     }
 
     /// Inspects what the flow still holds back. `tuple` is in the direction of the server.

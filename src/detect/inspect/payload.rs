@@ -5,9 +5,10 @@
 
 use super::Trial;
 use crate::detect::compile::RuleId;
-use crate::detect::eval::{Awaited, Resume};
+use crate::detect::eval::{Awaited, Packet, Resume};
 use crate::detect::rule::{Check, Inspection, Kind, PayloadUse, ProtocolSet, Rule, Source, Traits};
 use crate::flow::stream::Chunk;
+use crate::wire::tcp::RST;
 
 /// Suricata inline shows rules the last this many bytes, or a little more than a larger packet, and
 /// alerts again for as long as a match stays in that window.
@@ -90,7 +91,7 @@ impl Trial<'_> {
         let (packet, marked) = (self.scene.packet, self.scene.is_marked());
         let (payload, candidates) = (packet.payload, &mut *self.candidates);
         let index = self.rules.for_packets(packet.tuple().protocol, packet.direction);
-        let mut traits = packet.traits;
+        let mut traits = packet.traits.for_payload();
         traits.set(Traits::EVENT, !self.scene.events.is_empty());
         if let Some(StreamView { chunk, has_packet, .. }) = stream.as_deref() {
             // Rules of the protocol that was just found have not seen the bytes before.
@@ -157,7 +158,9 @@ impl Trial<'_> {
     /// Whether the conditions hold, for a packet with these further traits.
     #[inline]
     pub(super) fn admits(&self, rule: &Rule, further: Traits) -> bool {
-        (self.scene.packet.traits | further | Traits::MARKED | Traits::EVENT).contains(rule.requires)
+        let traits = self.scene.packet.traits;
+        let traits = if rule.requires.contains(Traits::PAYLOAD) { traits.for_payload() } else { traits };
+        (traits | further | Traits::MARKED | Traits::EVENT).contains(rule.requires)
             && rule.conditions.iter().all(|condition| self.scene.holds(condition))
     }
 
@@ -197,7 +200,6 @@ impl Trial<'_> {
     }
 
     fn passes(&mut self, inspection: &Inspection, data: &[u8], resume: &mut Resume) -> bool {
-        self.evaluator.sender = self.scene.packet.tuple().src;
         self.evaluator.transformed(&inspection.transforms, data, |evaluator, data| {
             evaluator.run(inspection.checks(), data, false, resume)
         })
@@ -241,8 +243,9 @@ impl Trial<'_> {
         resume: &mut Resume,
     ) -> Option<Found> {
         let payload = self.scene.packet.payload;
-        let repeated = self.scene.packet.traits.contains(Traits::REPEATED);
-        let mut in_packet = !payload.is_empty() && (rule.reads != PayloadUse::StreamOnly || repeated);
+        let Packet { headers, frame, .. } = self.scene.packet;
+        let is_reset = || headers.tcp(frame).is_some_and(|segment| segment.has(RST));
+        let mut in_packet = !(payload.is_empty() || rule.reads == PayloadUse::StreamOnly && is_reset());
         if let Some(StreamView { chunk, has_packet, .. }) =
             stream.filter(|_| rule.reads != PayloadUse::Packet)
         {

@@ -66,7 +66,7 @@ impl Inspector {
         self.work.events.raise_if(rewritten, STREAM, "reassembly_overlap_different_data");
         let mut packet = bare_packet(subject.frame, subject.headers, subject.time, subject.rebuilt);
         packet.traits |= standing;
-        packet.traits.set(Traits::REPEATED, admission == Some(Admission::Repeated));
+
         packet.stream_sizes = state.stream_sizes();
         self.work.refusal = match admission {
             Some(Admission::Refused) => Some(DropReason::Rule),
@@ -207,7 +207,7 @@ impl Inspector {
             let (headers, flow) =
                 (Headers { tuple, ..Headers::default() }, FlowSummary { direction, ..*flow });
             let mut packet = without_wire(bare_packet(&[], &headers, now, false));
-            packet.traits |= if state.established { Traits::ESTABLISHED } else { Traits::NOT_ESTABLISHED };
+            packet.traits |= Traits::standing(state.established);
             packet.stream_sizes = state.stream_sizes();
             self.advance(packet, &flow, state, admission, false, true);
             self.conclude(&in_flow(packet, &flow, &state.known, Phase::Open), &mut state.memory, alerts);

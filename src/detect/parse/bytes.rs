@@ -168,7 +168,18 @@ pub fn isdataat(draft: &mut Draft, value: &str) -> Parsed {
     let check = Check::IsDataAt { at: operand(draft, at)?, relative: settings.has("relative"), negated };
     settings.has("rawbytes");
     settings.finish()?;
-    draft.add_following(check)
+    let ends_here = matches!(check, Check::IsDataAt { at: Operand::Fixed(1), relative: true, negated: true });
+    let follows = |part| match draft.target {
+        Target::Payload => true,
+        Target::Part(current) => current == part,
+        Target::Named(_) => false,
+    };
+    match draft.steps.last_mut() {
+        // The older spelling of `endswith`, after a negated content too.
+        Some((part, Check::Content(content))) if ends_here && follows(*part) => content.ends_buffer = true,
+        _ => draft.add_following(check)?,
+    }
+    Ok(())
 }
 
 pub fn bsize(draft: &mut Draft, value: &str) -> Parsed {

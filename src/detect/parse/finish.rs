@@ -4,12 +4,17 @@ use std::sync::{Arc, LazyLock};
 
 use super::draft::{Draft, Target};
 use super::values::Parsed;
-use crate::app::Kind as FieldKind;
 use crate::detect::rule::{
     Absent, Check, Condition, Content, Demand, Effect, Inspection, Kind, MAX_CHECKS, MAX_INSPECTIONS,
     PayloadUse, Property, ProtocolSet, Rule, Source, Traits, Transform,
 };
 use crate::model::Direction;
+
+/// Fields whose digits rules may write in either case.
+const HEXADECIMAL: [&str; 6] =
+    ["tls.cert_serial", "tls.cert_fingerprint", "ja3.hash", "ja3s.hash", "ssh.hassh", "ssh.hassh.server"];
+/// Fields with so few values that nearly every one is common.
+const PREDICTABLE: [&str; 4] = ["http.method", "http.stat_code", "http.stat_msg", "http.protocol"];
 
 static NO_TRANSFORMS: LazyLock<Arc<[Transform]>> = LazyLock::new(Arc::default);
 
@@ -112,6 +117,15 @@ impl Draft<'_> {
                     return Err("`absent:or_else` needs another test of the buffer".into());
                 }
                 _ => checks.shrink_to_fit(),
+            }
+            if matches!(part.source, Source::Field(keyword) if HEXADECIMAL.contains(&keyword.field_among(protocols).name()))
+                && part.transforms.is_empty()
+            {
+                for check in &mut checks {
+                    if let Check::Content(content) = check {
+                        content.needle.ignore_case();
+                    }
+                }
             }
             inspections.push(Inspection {
                 source: part.source,
@@ -223,11 +237,7 @@ fn key(inspections: &[Inspection], protocols: ProtocolSet) -> Option<(u8, u8)> {
 
         for (check, index) in inspection.checks().iter().zip(0..=u8::MAX).filter(|_| usable) {
             let Check::Content(content @ Content { negated: false, .. }) = check else { continue };
-            // A method or a status has so few values that nearly every one is common.
-            let telling = field.is_none_or(|field| {
-                field.kind != FieldKind::Buffer
-                    || !["http.method", "http.stat_code", "http.stat_msg"].contains(&field.name())
-            });
+            let telling = field.is_none_or(|field| !PREDICTABLE.contains(&field.name()));
             let rank = (telling, content.fast_pattern, content.needle.strength());
             if best.is_none_or(|(known, _)| rank > known) {
                 best = Some((rank, (place, index)));

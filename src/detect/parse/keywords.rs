@@ -82,7 +82,6 @@ const PAYLOAD: &[Keyword] = &[
     ("entropy", Value::Needed, bytes::entropy),
     ("asn1", Value::Needed, bytes::asn1),
     ("rpc", Value::Needed, packet::rpc),
-    ("ftpbounce", Value::None, |d, _| d.add(Check::FtpBounce)),
     ("dataset", Value::Needed, datasets::dataset),
     ("datarep", Value::Needed, datasets::datarep),
     ("pkt_data", Value::None, |d, _| d.aim(Target::Payload)),

@@ -179,7 +179,10 @@ pub fn flow(draft: &mut Draft, value: &str) -> Parsed {
         let (traits, reads) = choice(&options, item)?;
         draft.require(traits)?;
         draft.head.reads = reads.or(draft.head.reads);
-        draft.per_packet |= !traits.intersects(Traits::TO_SERVER | Traits::TO_CLIENT);
+        if !traits.intersects(Traits::TO_SERVER | Traits::TO_CLIENT) {
+            draft.per_packet = true;
+            draft.require(Traits::FLOW)?;
+        }
     }
     Ok(())
 }

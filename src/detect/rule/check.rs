@@ -30,8 +30,7 @@ pub enum Check {
     Base64(Box<Base64>),
     Entropy(Box<Entropy>),
     Dataset(Arc<Dataset>, DatasetUse),
-    /// An FTP `PORT` argument that names another host than the sender.
-    FtpBounce,
+
     Asn1(Box<Asn1>),
 }
 
@@ -47,7 +46,7 @@ impl Check {
             Self::IsDataAt { relative, .. } => *relative,
             Self::Base64(base64) => base64.relative,
             Self::Asn1(asn1) => asn1.relative,
-            Self::FtpBounce => true,
+
             Self::Size(_) | Self::Entropy(_) | Self::Dataset(..) => false,
         }
     }

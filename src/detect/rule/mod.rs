@@ -114,6 +114,7 @@ pub enum PayloadUse {
     Packet,
     /// The stream, and any packet that is not part of it.
     Stream,
+    /// The same, but never the data of a reset.
     StreamOnly,
     Both,
 }
@@ -172,14 +173,25 @@ bitflags::bitflags! {
         const REAL = 1 << 12;
         /// Its flow has a flowbit.
         const MARKED = 1 << 13;
-        /// All of its payload is in the stream already.
-        const REPEATED = 1 << 14;
+        /// Its data comes before the connection counts as established, yet reaches the receiver.
+        const EARLY_DATA = 1 << 14;
         /// It raised an event.
         const EVENT = 1 << 15;
     }
 }
 
 impl Traits {
+    #[inline]
+    pub fn standing(established: bool) -> Self {
+        if established { Self::ESTABLISHED } else { Self::NOT_ESTABLISHED }
+    }
+
+    /// Data that comes with the handshake must not slip past the payload rules for established flows.
+    #[inline]
+    pub fn for_payload(self) -> Self {
+        if self.contains(Self::EARLY_DATA) { self | Self::ESTABLISHED } else { self }
+    }
+
     #[inline]
     pub fn going(direction: Direction) -> Self {
         if direction == Direction::ToServer { Self::TO_SERVER } else { Self::TO_CLIENT }
