@@ -168,7 +168,7 @@ __noinline __u32 find_ticket(const struct tuple *tuple)
 			if (arrives_on(&record->sides[1], tuple))
 				return slot * 2 + 2;
 		}
-		if (step == 0 && !bucket->spilled)
+		if (!bucket->spilled)
 			return 0;
 	}
 	return 0;

@@ -128,7 +128,7 @@ struct flow_record {
 
 struct flow_bucket {
 	shared_u32 items[BUCKET_ITEMS];
-	/* How many items of this bucket lie in later ones. */
+	/* How many items found this bucket full, and lie in later ones. */
 	shared_u32 spilled;
 };
 

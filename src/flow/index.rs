@@ -123,11 +123,18 @@ impl FlowIndex {
     /// The slots in a bucket whose items have this hash's tag.
     #[inline]
     fn candidates(bucket: &FlowBucket, hash: u64) -> impl Iterator<Item = Slot> {
-        let tag = Self::tag(hash);
-        bucket.items.iter().filter_map(move |item| {
-            let slot = (item.acquire() ^ tag).wrapping_sub(1);
-            (slot < SLOT_MASK).then_some(Slot(slot))
+        // Without a branch for each item, whose outcome no processor can guess.
+        let (tag, mut hits) = (Self::tag(hash), 0u32);
+        for item in bucket.items.iter().rev() {
+            hits = hits << 1 | u32::from((item.get() ^ tag).wrapping_sub(1) < SLOT_MASK);
+        }
+        std::iter::from_fn(move || {
+            let item = bucket.items.get(hits.trailing_zeros() as usize)?;
+            hits &= hits - 1;
+            Some((item.acquire() ^ tag).wrapping_sub(1))
         })
+        .filter(|&slot| slot < SLOT_MASK)
+        .map(Slot)
     }
 
     #[inline]
@@ -138,9 +145,12 @@ impl FlowIndex {
     /// Starts loading the record that a lookup will most likely end at.
     #[inline]
     pub fn prefetch_record(&self, hash: u64) -> Option<Slot> {
-        let slot = Self::candidates(self.bucket(hash, 0), hash).next()?;
-        prefetch(self.record(slot));
-        Some(slot)
+        let mut first = None;
+        for slot in Self::candidates(self.bucket(hash, 0), hash) {
+            prefetch(self.record(slot));
+            first = first.or(Some(slot));
+        }
+        first
     }
 
     /// Whether the flow in `slot` has this tuple.
@@ -155,10 +165,13 @@ impl FlowIndex {
 
     #[inline]
     pub fn find_hashed(&self, hash: u64, tuple: &Tuple, zone: u32) -> Option<Found> {
-        let steps = if self.bucket(hash, 0).spilled.get() == 0 { 1 } else { SEARCHED_BUCKETS };
-        (0..steps).find_map(|step| {
-            Self::candidates(self.bucket(hash, step), hash).find_map(|slot| self.confirm(slot, tuple, zone))
-        })
+        for bucket in (0..SEARCHED_BUCKETS).map(|step| self.bucket(hash, step)) {
+            let found = Self::candidates(bucket, hash).find_map(|slot| self.confirm(slot, tuple, zone));
+            if found.is_some() || bucket.spilled.get() == 0 {
+                return found;
+            }
+        }
+        None
     }
 
     fn lock(&self, hash: u64) -> MutexGuard<'_, ()> {
@@ -223,15 +236,15 @@ impl FlowIndex {
 
     fn place(&self, hash: u64, slot: Slot) -> Result<(), Refusal> {
         let step = self.swap_item(hash, 0, Self::tag(hash) | (slot.0 + 1)).ok_or(Refusal::Full)?;
-        if step > 0 {
-            self.bucket(hash, 0).spilled.atomic().fetch_add(1, Relaxed);
+        for passed in 0..step {
+            self.bucket(hash, passed).spilled.atomic().fetch_add(1, Relaxed);
         }
         Ok(())
     }
 
     fn unplace(&self, hash: u64, slot: Slot) {
-        if self.swap_item(hash, Self::tag(hash) | (slot.0 + 1), 0).is_some_and(|step| step > 0) {
-            self.bucket(hash, 0).spilled.atomic().fetch_sub(1, Relaxed);
+        for passed in 0..self.swap_item(hash, Self::tag(hash) | (slot.0 + 1), 0).unwrap_or(0) {
+            self.bucket(hash, passed).spilled.atomic().fetch_sub(1, Relaxed);
         }
     }
 

@@ -36,11 +36,16 @@ impl Direction {
 
 /// An address as on the wire. IPv4 fills the first four bytes and leaves the rest zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(align(8))]
 pub struct Address(pub [u8; 16]);
 
 impl Address {
     #[inline]
     pub fn from_slice(bytes: &[u8]) -> Self {
+        // Built in a register, since a wide load must wait for narrow stores.
+        if let Ok(ipv4) = bytes.try_into() {
+            return Self(u128::from(u32::from_le_bytes(ipv4)).to_le_bytes());
+        }
         let mut address = [0; 16];
         address[..bytes.len()].copy_from_slice(bytes);
         Self(address)
@@ -59,6 +64,7 @@ impl Address {
 }
 
 impl From<IpAddr> for Address {
+    #[inline]
     fn from(ip: IpAddr) -> Self {
         match ip {
             IpAddr::V4(ip) => Self::from_slice(&ip.octets()),

@@ -9,7 +9,7 @@ use xsk_rs::Umem;
 use xsk_rs::config::{BindFlags, FrameSize, UmemConfig};
 
 use super::Rings;
-use super::pool::{FRAME_CAPACITY, FRAME_SIZE, LOT, Pool};
+use super::pool::{FOR_COPYING, FOR_ZERO_COPY, LOT, Pool};
 use super::socket::{Socket, TRANSMIT_SLOTS, cause, ring_size};
 
 /// The kernel frees the queues of a process that has ended only a little later.
@@ -53,7 +53,7 @@ enum Kind {
 
 impl Kind {
     fn best_for(device: &Device) -> Self {
-        match (device.offers_zero_copy, device.mtu as usize + LINK_HEADERS <= FRAME_CAPACITY) {
+        match (device.offers_zero_copy, device.mtu as usize + LINK_HEADERS <= FOR_ZERO_COPY.capacity) {
             (true, true) => Self::ZeroCopy,
             (true, false) => Self::ZeroCopyChained,
             (false, _) => Self::Copy,
@@ -98,8 +98,11 @@ fn attempt(devices: &[Device], kinds: &[Kind], workers: usize) -> Result<Bound, 
         let members = || devices.iter().enumerate().filter(|&(index, _)| kinds[index] == kind);
         let sockets: u32 = members().map(|(_, device)| device.queues).sum();
         let frames = sockets * (receive_slots + TRANSMIT_SLOTS / 2) + (workers * 4 * LOT) as u32;
-        let (umem, frames) = make_umem(frames, receive_slots)?;
-        for (rings, share) in bound.rings.iter_mut().zip(Pool::share_out(pool, &umem, frames, workers)) {
+        let geometry = if kind == Kind::Copy { FOR_COPYING } else { FOR_ZERO_COPY };
+        let (umem, frames) = make_umem(frames, geometry.size, receive_slots)?;
+        for (rings, share) in
+            bound.rings.iter_mut().zip(Pool::share_out(pool, &umem, frames, geometry.capacity, workers))
+        {
             rings.pools.push(share);
         }
         for (device, Device { name, queues, .. }) in members() {
@@ -120,9 +123,13 @@ fn attempt(devices: &[Device], kinds: &[Kind], workers: usize) -> Result<Bound, 
     Ok(bound)
 }
 
-fn make_umem(frames: u32, receive_slots: u32) -> Result<(Umem, Vec<xsk_rs::FrameDesc>), BindError> {
+fn make_umem(
+    frames: u32,
+    size: u32,
+    receive_slots: u32,
+) -> Result<(Umem, Vec<xsk_rs::FrameDesc>), BindError> {
     let config = UmemConfig::builder()
-        .frame_size(FrameSize::new(FRAME_SIZE).expect("it is the least size that the kernel allows"))
+        .frame_size(FrameSize::new(size).expect("the kernel allows both sizes"))
         .fill_queue_size(ring_size(receive_slots))
         .comp_queue_size(ring_size(TRANSMIT_SLOTS))
         .build()
@@ -131,7 +138,7 @@ fn make_umem(frames: u32, receive_slots: u32) -> Result<(Umem, Vec<xsk_rs::Frame
     let frames = NonZeroU32::new(frames.next_multiple_of(1024)).expect("there is at least one worker");
     Umem::new(config, frames, true).or_else(|_| Umem::new(config, frames, false)).map_err(|error| {
         BindError::Memory {
-            mebibytes: (u64::from(frames.get()) * u64::from(FRAME_SIZE)) >> 20,
+            mebibytes: (u64::from(frames.get()) * u64::from(size)) >> 20,
             cause: cause(error),
         }
     })

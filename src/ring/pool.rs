@@ -10,9 +10,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use smallvec::SmallVec;
 use xsk_rs::{FrameDesc, Umem};
 
-pub(super) const FRAME_SIZE: u32 = 2048;
-/// What a frame holds after the headroom that XDP keeps.
-pub(super) const FRAME_CAPACITY: usize = FRAME_SIZE as usize - 256;
+/// The size of a UMEM's frames, and how much of a packet each holds.
+#[derive(Clone, Copy)]
+pub(super) struct Geometry {
+    pub size: u32,
+    pub capacity: usize,
+}
+
+/// XDP keeps 256 bytes of headroom.
+pub(super) const FOR_COPYING: Geometry = Geometry { size: 2048, capacity: 1792 };
+/// NICs count their buffers in whole KiB, so a smaller frame would not take 1,500 bytes.
+pub(super) const FOR_ZERO_COPY: Geometry = Geometry { size: 4096, capacity: 3072 };
 /// Frames move between a worker and the depot in lots of this many.
 pub(super) const LOT: usize = 256;
 /// The option that says that the next frame continues the packet.
@@ -50,6 +58,7 @@ pub enum Packet {
 pub(super) struct Pool {
     id: usize,
     umem: Umem,
+    capacity: usize,
     free: Vec<FrameDesc>,
     /// Frames drift between workers as packets are handed over, and even out here.
     depot: Arc<Mutex<Vec<FrameDesc>>>,
@@ -57,10 +66,16 @@ pub(super) struct Pool {
 
 impl Pool {
     /// One for each worker. `frames` are all those of `umem`.
-    pub(super) fn share_out(id: usize, umem: &Umem, frames: Vec<FrameDesc>, workers: usize) -> Vec<Self> {
+    pub(super) fn share_out(
+        id: usize,
+        umem: &Umem,
+        frames: Vec<FrameDesc>,
+        capacity: usize,
+        workers: usize,
+    ) -> Vec<Self> {
         let depot = Arc::new(Mutex::new(frames));
         (0..workers)
-            .map(|_| Self { id, umem: umem.clone(), free: Vec::new(), depot: depot.clone() })
+            .map(|_| Self { id, umem: umem.clone(), capacity, free: Vec::new(), depot: depot.clone() })
             .collect()
     }
 
@@ -174,7 +189,8 @@ impl Packet {
         trailer: &[u8],
         has_room: impl FnOnce(usize) -> bool,
     ) -> Option<SmallVec<[Frame; 10]>> {
-        let count = (self.bytes(pools).len() + trailer.len()).div_ceil(FRAME_CAPACITY);
+        let capacity = pools[to].capacity;
+        let count = (self.bytes(pools).len() + trailer.len()).div_ceil(capacity);
         if !has_room(count) || pools[to].stock(count) < count {
             return None;
         }
@@ -183,8 +199,8 @@ impl Packet {
             free.drain(free.len() - count..).map(|descriptor| Frame { pool: to, descriptor }).collect();
         let (mut head, mut tail) = (&*self.bytes(pools), trailer);
         for (number, frame) in (1..).zip(&mut frames) {
-            let first = head.split_off(..head.len().min(FRAME_CAPACITY)).unwrap_or_default();
-            let second = tail.split_off(..tail.len().min(FRAME_CAPACITY - first.len())).unwrap_or_default();
+            let first = head.split_off(..head.len().min(capacity)).unwrap_or_default();
+            let second = tail.split_off(..tail.len().min(capacity - first.len())).unwrap_or_default();
             // An XDP program that moves a frame's start would leave it less room; none here does.
             assert!(pools[to].write(frame, 0, first) && pools[to].write(frame, first.len(), second));
             frame.descriptor.set_options(if number < count { CONTINUED } else { 0 });

@@ -14,7 +14,7 @@ use nix::sys::socket::{MsgFlags, recv, send, setsockopt, sockopt};
 use xsk_rs::config::{BindFlags, Interface, LibxdpFlags, QueueSize, SocketConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
-use super::pool::{FRAME_SIZE, Frame, Packet, Pool};
+use super::pool::{FOR_COPYING, Frame, Packet, Pool};
 
 pub(super) const TRANSMIT_SLOTS: u32 = 1024;
 /// From Linux 6.17: how many frames one system call may send in copy mode, instead of 32.
@@ -100,7 +100,7 @@ impl Socket {
 
     /// Both only save system calls, so a kernel may refuse them.
     fn widen_transmit(&self) {
-        let _ = setsockopt(self, sockopt::SndBufForce, &((TRANSMIT_SLOTS * FRAME_SIZE) as usize));
+        let _ = setsockopt(self, sockopt::SndBufForce, &((TRANSMIT_SLOTS * FOR_COPYING.size) as usize));
         let (fd, budget) = (self.as_fd().as_raw_fd(), TRANSMIT_SLOTS);
         // SAFETY: the kernel reads the four bytes of `budget`.
         unsafe { libc::setsockopt(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, (&raw const budget).cast(), 4) };

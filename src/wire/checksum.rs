@@ -1,10 +1,10 @@
 //! The Internet checksum (RFC 1071) and its incremental update (RFC 1624).
 
-use super::{Headers, be16, put_be16};
+use super::{Headers, IPV4_LEN, be16, put_be16};
 use crate::model::protocol;
 
 /// The one's complement sum of big-endian words; an odd last byte is padded.
-#[inline]
+#[inline(always)]
 pub fn sum(bytes: &[u8]) -> u16 {
     // Native words vectorise, and the sum is the same but for one final swap.
     let (words, tail) = bytes.as_chunks::<4>();
@@ -65,7 +65,10 @@ fn pseudo_header(headers: &Headers, len: usize) -> u16 {
 
 #[inline]
 pub fn ip_is_valid(frame: &[u8], headers: &Headers) -> bool {
-    headers.tuple.ipv6 || sum(&frame[headers.network..headers.transport]) == 0xffff
+    let header = &frame[headers.network..headers.transport];
+    // With its length known, the usual header needs no loop.
+    headers.tuple.ipv6
+        || 0xffff == <&[u8; IPV4_LEN]>::try_from(header).map_or_else(|_| sum(header), |plain| sum(plain))
 }
 
 /// True too where there is nothing to check: a fragment, another protocol, or IPv4 UDP without one.

@@ -63,13 +63,13 @@ pub struct Headers {
 
 impl Headers {
     /// Decodes an Ethernet frame.
-    #[inline]
+    #[inline(always)]
     pub fn decode(frame: &[u8]) -> Result<Self, DecodeError> {
         Self::decode_ethernet(frame, 0)
     }
 
     /// Decodes the Ethernet frame that starts at `start`.
-    #[inline]
+    #[inline(always)]
     pub fn decode_ethernet(frame: &[u8], start: usize) -> Result<Self, DecodeError> {
         let mut offset = start + ETHERNET_LEN;
         if frame.len() < offset {
@@ -98,7 +98,7 @@ impl Headers {
     }
 
     /// Decodes the IP packet that starts at `start`.
-    #[inline]
+    #[inline(always)]
     pub fn decode_ip(frame: &[u8], start: usize, ipv6: bool) -> Result<Self, Malformed> {
         let mut headers = ip::decode(frame, start, ipv6)?;
         if headers.end > frame.len() {
@@ -121,11 +121,13 @@ impl Headers {
 
     /// The packet that an ICMP error quotes. Only eight bytes of its transport header are certain,
     /// and its `end` is where the quote ends.
+    #[inline]
     pub fn quoted(&self, frame: &[u8]) -> Option<Self> {
         let (kind, _) = self.icmp(frame)?;
-        if !icmp::is_error(kind, self.tuple.ipv6) {
-            return None;
-        }
+        if icmp::is_error(kind, self.tuple.ipv6) { self.decode_quote(frame) } else { None }
+    }
+
+    fn decode_quote(&self, frame: &[u8]) -> Option<Self> {
         let mut quoted = ip::decode(&frame[..self.end], self.payload, self.tuple.ipv6).ok()?;
         quoted.end = quoted.end.min(self.end);
         let segment = &frame[quoted.transport..quoted.end];
@@ -137,7 +139,7 @@ impl Headers {
         Some(quoted)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_ports(&mut self, segment: &[u8]) {
         let tuple = &mut self.tuple;
         if tuple.has_ports() && segment.len() >= 4 {
@@ -196,7 +198,7 @@ impl Headers {
 }
 
 /// Checks the transport header and returns its length.
-#[inline]
+#[inline(always)]
 fn transport_len(tuple: &Tuple, segment: &[u8]) -> Result<usize, Malformed> {
     match tuple.protocol {
         protocol::TCP => tcp::header_len(segment).ok_or(Malformed::Tcp),

@@ -10,12 +10,12 @@ const AUTHENTICATION: u8 = 51;
 const DESTINATION: u8 = 60;
 
 /// Leaves `end` as the header states it, which may be past the frame.
-#[inline]
+#[inline(always)]
 pub(super) fn decode(frame: &[u8], start: usize, ipv6: bool) -> Result<Headers, Malformed> {
     if ipv6 { decode_v6(frame, start) } else { decode_v4(frame, start) }
 }
 
-#[inline]
+#[inline(always)]
 fn decode_v4(frame: &[u8], start: usize) -> Result<Headers, Malformed> {
     let header = frame.get(start..start + IPV4_LEN).ok_or(Malformed::Ipv4)?;
     let header_len = usize::from(header[0] & 0x0f) * 4;
@@ -49,6 +49,7 @@ fn decode_v4(frame: &[u8], start: usize) -> Result<Headers, Malformed> {
     })
 }
 
+#[inline(always)]
 fn decode_v6(frame: &[u8], start: usize) -> Result<Headers, Malformed> {
     let header = frame.get(start..start + IPV6_LEN).ok_or(Malformed::Ipv6)?;
     if header[0] >> 4 != 6 {
