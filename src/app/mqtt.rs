@@ -123,8 +123,9 @@ impl Messages for Mqtt {
         topic.into_iter().for_each(|topic| side.keep(TOPIC, topic));
         match kind {
             0 => side.raise("unassigned_msg_type"),
-            CONNECT => side.raise_if(std::mem::replace(&mut self.connected, true), "double_connect"),
-            _ if !self.connected && kind != CONNACK => side.raise("unintroduced_message"),
+            CONNECT => side.raise_if(self.connected, "double_connect"),
+            CONNACK => self.connected = true,
+            _ if !self.connected => side.raise("unintroduced_message"),
             _ => side.raise_if(qos == 3, "invalid_qos_level"),
         }
         if self.read(kind, body, side).is_none() {
@@ -197,7 +198,11 @@ impl Mqtt {
         match kind {
             PUBLISH => side.put(MESSAGE, body.0),
             CONNACK | PUBACK..=PUBCOMP | DISCONNECT | AUTH => {
-                body.u8().into_iter().for_each(|code| side.put_number(REASON, code))
+                // Version 5 may leave out a reason of zero.
+                body.u8()
+                    .or((self.version >= 5).then_some(0))
+                    .into_iter()
+                    .for_each(|code| side.put_number(REASON, code))
             }
             SUBACK | UNSUBACK => {
                 body.0.iter().take(MAX_TOPICS).for_each(|&code| side.put_number(REASON, code))
@@ -278,7 +283,7 @@ mod tests {
             [["ann"], ["hello"]]
         );
         assert_eq!(seen.request("mqtt.subscribe.topic"), ["a", "b"]);
-        assert_eq!(seen.request("mqtt.reason_code"), ["0", "0", "135"]);
+        assert_eq!(seen.request("mqtt.reason_code"), ["0", "0", "0", "135"]);
         assert_eq!(seen.events(), ["missing_publish"]);
         let test = |argument| holds(&MQTT, "mqtt.connect.flags", argument, b"", 0x82);
         assert!(test("username,!password") && !test("username,will"));

@@ -100,9 +100,6 @@ impl Messages for Sip {
         let (block, body) = rest.split_at(end.map_or(rest.len(), |end| end + 1));
         let block = &block[..block.len() - if block.ends_with(b"\r\n") { 2 } else { 0 }];
         ledger.frame(direction, PDU, bytes);
-        for (field, part) in PARTS[direction.index()].into_iter().zip([line, block, body]) {
-            ledger.frame(direction, field, part);
-        }
         let side = ledger.message(direction);
         side.raise_if(end.is_none(), "incomplete_data");
         if !read_line(direction, chomp(line), side) {
@@ -116,6 +113,9 @@ impl Messages for Sip {
         }
         if body.starts_with(b"v=") {
             read_session(body, side);
+        }
+        for (field, part) in PARTS[direction.index()].into_iter().zip([line, block, body]) {
+            ledger.frame(direction, field, part);
         }
     }
 

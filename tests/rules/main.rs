@@ -4,5 +4,7 @@ mod events;
 mod language;
 mod loading;
 mod properties;
+mod replay;
+mod streams;
 mod traffic;
 mod verdicts;

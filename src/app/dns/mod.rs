@@ -83,8 +83,7 @@ mod multicast {
 fn is_plausible(bytes: &[u8], len: usize) -> Option<Message<'_>> {
     let message = Message::parse(bytes)?;
     let count = message.entry_count();
-    let parses = bytes.len() < len || message.entries().count() >= message.counts[0].into();
-    (HEADER + 2 * count <= len && (count > 0 || len == HEADER) && parses).then_some(message)
+    (HEADER + 2 * count <= len && (count > 0 || len == HEADER)).then_some(message)
 }
 
 fn probe(opening: &Opening) -> Guess {

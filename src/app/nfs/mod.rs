@@ -44,8 +44,8 @@ fields! {
     RPC_PDU = frame(&["rpc.pdu"]);
     RPC_HEADER = frame(&["rpc.hdr"]);
     RPC_DATA = frame(&["rpc.data"]);
-    PDU = frame(&["nfs.pdu"]);
-    PDU_4 = frame(&["nfs4.pdu"]);
+    PDU = frame(&["nfs_pdu"]);
+    PDU_4 = frame(&["nfs4.pdu", "nfs4_pdu"]);
 }
 
 /// Unlike other ranges, these keywords' include their ends.

@@ -6,8 +6,6 @@
 
 mod budget;
 mod half;
-#[cfg(test)]
-mod tests;
 
 use std::sync::Arc;
 
