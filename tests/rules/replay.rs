@@ -118,29 +118,35 @@ fn an_alert_has_its_protocols_metadata() {
     );
 }
 
-fn fast_log(engine: &str) -> String {
+fn fast_log(engine: &str) -> Vec<String> {
     let rules = r#"
 alert udp any any -> any any (msg:"A \"quoted\"\; text"; content:"one"; classtype:trojan-activity; sid:1; rev:3;)
 drop http any any -> any any (msg:"Blocked"; http.uri; content:"/attack"; priority:2; gid:7; sid:2;)
-alert icmp any any -> any any (msg:"Echo"; itype:128; sid:3;)
-alert ip any any -> any any (msg:"Other"; ip_proto:89; sid:4;)"#;
+alert icmp any any -> any any (itype:128; sid:3;)
+alert ip any any -> any any (msg:"Any protocol"; ttl:7; sid:4;)"#;
     let link = || PacketBuilder::ethernet2([2; 6], [4; 6]);
-    let (mut echo, mut other) = (Vec::new(), Vec::new());
+    let mut echo = Vec::new();
     let address = |last| std::net::Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, last).octets();
     link().ipv6(address(1), address(2), 9).icmpv6_echo_request(1, 1).write(&mut echo, b"").unwrap();
-    link().ipv4([1; 4], [2; 4], 9).write(&mut other, IpNumber(89), b"hello").unwrap();
     let mut packets = Talk::open().ask("GET /attack HTTP/1.1\r\nHost: a\r\n\r\n").frames;
-    packets.extend([datagram(9, b"one"), echo, other]);
+    packets.extend([datagram(9, b"one"), echo]);
+    for number in 0..=u8::MAX {
+        packets.push(Vec::new());
+        let ip = link().ipv4([1; 4], [2; 4], 7);
+        ip.write(packets.last_mut().unwrap(), IpNumber(number), &[0; 40]).unwrap();
+    }
     let mut lines: Vec<_> = replay(engine, ETHERNET, &packets, rules, "fast.log")
         .split_inclusive('\n')
         .map(String::from)
         .collect();
     // Suricata's threads write in any order.
     lines.sort();
-    lines.concat()
+    lines
 }
 
 #[test]
 fn the_fast_log_is_suricatas_byte_for_byte() {
-    assert_eq!(fast_log(XSKFW), fast_log("suricata"));
+    let [ours, theirs] = [XSKFW, "suricata"].map(fast_log);
+    ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
+    assert_eq!([ours.len(), theirs.len()], [259; 2]);
 }

@@ -44,8 +44,13 @@ fields! {
     RPC_PDU = frame(&["rpc.pdu"]);
     RPC_HEADER = frame(&["rpc.hdr"]);
     RPC_DATA = frame(&["rpc.data"]);
-    PDU = frame(&["nfs_pdu"]);
-    PDU_4 = frame(&["nfs4.pdu", "nfs4_pdu"]);
+    PDU = frame(&["nfs.pdu"]);
+    CREDENTIALS = frame(&["rpc.creds"]).request();
+    STATUS = frame(&["nfs.status"]).response();
+    STATUS_4 = frame(&["nfs4.status"]).response();
+    HEADER_4 = frame(&["nfs4.hdr"]);
+    OPERATIONS_4 = frame(&["nfs4.ops"]);
+    PDU_4 = frame(&["nfs4.pdu"]);
 }
 
 /// Unlike other ranges, these keywords' include their ends.
@@ -86,6 +91,15 @@ fn name(reader: &mut Reader) -> Option<Vec<u8>> {
 /// Passes over a value of `len` bytes that a flag says is there.
 fn optional(reader: &mut Reader, len: usize) -> Option<()> {
     reader.u32().and_then(|flag| reader.take(if flag == 0 { 0 } else { len })).map(drop)
+}
+
+fn note_frames(direction: Direction, version: u32, body: &[u8], ledger: &mut Ledger) {
+    if version == 4 {
+        ledger.frames(direction, [PDU_4, HEADER_4, OPERATIONS_4], body, 8);
+    } else {
+        ledger.frame(direction, PDU, body);
+    }
+    ledger.frame(direction, if version == 4 { STATUS_4 } else { STATUS }, Reader(body).take_up_to(4));
 }
 
 /// What the reply to a call needs to know.
@@ -177,13 +191,14 @@ impl Nfs {
     fn call(&mut self, number: u32, mut body: Reader, ledger: &mut Ledger) -> Option<()> {
         let (program, version, procedure) = (body.skip(4).u32()?, body.u32()?, body.u32()?);
         let (flavour, credentials, _) = (body.u32()?, opaque(&mut body)?, opaque(body.skip(4))?);
+        ledger.frame(ToServer, CREDENTIALS, credentials);
         // Kerberos may have encrypted the arguments or wrapped them in a checksum.
         let service = Reader::at(credentials, 12).u32().filter(|_| flavour == 6).unwrap_or(1);
         if program != PROGRAM || procedure == 0 || service > 2 {
             return Some(());
         }
         body.skip(if service == 2 { 8 } else { 0 });
-        ledger.frame(ToServer, if version == 4 { PDU_4 } else { PDU }, body.0);
+        note_frames(ToServer, version, body.0, ledger);
         let mut call = Call { version, procedure, ..Call::default() };
         match version {
             2 | 3 => self.arguments(&mut call, body, ledger)?,
@@ -228,7 +243,7 @@ impl Nfs {
         let is_wrapped = flavour == 6
             && Reader(body.0).u32().is_some_and(|len| len > 4 && len as usize + 8 < body.0.len());
         body.skip(if is_wrapped { 8 } else { 0 });
-        ledger.frame(ToClient, if call.version == 4 { PDU_4 } else { PDU }, body.0);
+        note_frames(ToClient, call.version, body.0, ledger);
         if !accepted || body.u32()? != 0 && call.version < 4 {
             return Some(());
         }
