@@ -89,3 +89,12 @@ fn a_set_loads_as_people_save_it() {
     assert_eq!(check(settings, b"192.0.2.1"), "");
     assert!(check(settings, b"192.0.2.1\n192.0.2\x1b.300").contains("set.txt:2: `192.0.2\\"));
 }
+
+#[test]
+fn the_packaged_configuration_is_sound_with_and_without_its_settings() {
+    let packaged = include_str!("../packaging/xskfw.toml");
+    assert_eq!(check(packaged, b""), "");
+    let uncommented =
+        packaged.replace("\n#", "\n").replace("/var/lib/suricata/rules/suricata.rules", "set.txt");
+    assert_eq!(check(&uncommented, b"alert ip $HOME_NET any -> any any (sid:1;)"), "");
+}

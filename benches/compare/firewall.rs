@@ -28,6 +28,8 @@ pub enum Contender {
     Xskfw,
     /// The build of xskfw that `BASELINE` names.
     Baseline,
+    /// xskfw with every kind of EVE record.
+    FullEve,
     SuricataAfPacket,
     SuricataNfqueue,
     SuricataReplay,
@@ -41,6 +43,7 @@ impl fmt::Display for Contender {
         f.pad(match self {
             Self::Xskfw => "xskfw",
             Self::Baseline => "xskfw, baseline",
+            Self::FullEve => "xskfw, full EVE",
             Self::SuricataAfPacket => "Suricata, AF_PACKET",
             Self::SuricataNfqueue => "Suricata, NFQUEUE",
             Self::SuricataReplay => "Suricata",
@@ -61,7 +64,7 @@ impl Contender {
     /// Of the builds of xskfw.
     pub fn binary(self) -> Option<PathBuf> {
         match self {
-            Self::Xskfw => Some(env!("CARGO_BIN_EXE_xskfw").into()),
+            Self::Xskfw | Self::FullEve => Some(env!("CARGO_BIN_EXE_xskfw").into()),
             Self::Baseline => env::var_os("BASELINE").filter(|path| !path.is_empty()).map(PathBuf::from),
             _ => None,
         }

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
@@ -32,6 +31,7 @@ fn succeed(command: &mut Command) -> Result<()> {
 }
 
 struct Run {
+    /// Of CPU time, which on one CPU is the time taken, less any disturbance.
     seconds: f64,
     peak_megabytes: f64,
     /// Each rule that fired, with the flow that it fired on.
@@ -40,9 +40,9 @@ struct Run {
 
 fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
     let logs = tempfile::tempdir()?;
-    let peak = logs.path().join("peak");
+    let usage = logs.path().join("usage");
     let mut command = Command::new("taskset");
-    command.args(["-c", &chosen_cpu()?.to_string(), "time", "--format=%M", "--output"]).arg(&peak);
+    command.args(["-c", &chosen_cpu()?.to_string(), "time", "--format=%M %U %S", "--output"]).arg(&usage);
     match contender.binary() {
         Some(binary) => command.arg(binary),
         None => command.args(["suricata", "-c", SURICATA_SETTINGS, "--runmode", "single"]),
@@ -54,9 +54,12 @@ fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
         .arg(rules)
         .arg("-l")
         .arg(logs.path());
-    let start = Instant::now();
+    if contender == Contender::FullEve {
+        command.args(["--set", "eve.types=['alert','drop','flow','http','dns','tls','ssh']"]);
+    }
     succeed(&mut command).context(contender)?;
-    let seconds = start.elapsed().as_secs_f64();
+    let usage: Vec<f64> =
+        fs::read_to_string(usage)?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
 
     let rule_and_flow = |line: &str| {
         let rule = line.split_once("[**] ")?.1.split(' ').next()?;
@@ -67,7 +70,7 @@ fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
         .lines()
         .filter_map(rule_and_flow)
         .collect();
-    Ok(Run { seconds, peak_megabytes: fs::read_to_string(peak)?.trim().parse::<f64>()? / 1024.0, alerts })
+    Ok(Run { seconds: usage[1..].iter().sum(), peak_megabytes: usage[0] / 1024.0, alerts })
 }
 
 /// Making a mix takes a while, so it is kept with the build.
@@ -91,7 +94,8 @@ fn bits_in(capture: &Path) -> Result<f64> {
 }
 
 pub fn compare() -> Result<Vec<(String, Samples)>> {
-    let (work, contenders) = (tempfile::tempdir()?, Contender::against(&[Contender::SuricataReplay]));
+    let (work, contenders) =
+        (tempfile::tempdir()?, Contender::against(&[Contender::FullEve, Contender::SuricataReplay]));
     let (rules, empty) = (work.path().join("et-open.rules"), work.path().join("empty.pcap"));
     fs::write(&rules, et_open()?)?;
     let mut header = [0; PCAP_HEADER];
@@ -113,7 +117,7 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
     let peak = |runs: &[Vec<Run>]| samples(Figure::cost("MiB at most"), runs, &|_, run| run.peak_megabytes);
 
     let loads = run_all(&empty)?;
-    let loading = samples(Figure::cost("seconds"), &loads, &|_, run| run.seconds);
+    let loading = samples(Figure::cost("CPU seconds"), &loads, &|_, run| run.seconds);
     let load_times = loading.medians();
     let mut tables = vec![("loading".into(), loading), ("loading".into(), peak(&loads))];
     for name in ["enterprise", "apps"] {

@@ -115,7 +115,8 @@ pub fn prefetch<T: ?Sized>(value: &T) {
     {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         let start = std::ptr::from_ref(value).cast::<i8>();
-        for offset in (0..size_of_val(value)).step_by(64) {
+        // A value that does not start a line may end in one more.
+        for offset in (0..size_of_val(value)).step_by(64).chain(size_of_val(value).checked_sub(1)) {
             // SAFETY: a prefetch reads nothing that the program can observe.
             unsafe { _mm_prefetch(start.wrapping_add(offset), _MM_HINT_T0) };
         }

@@ -79,3 +79,21 @@ fn an_unusable_folder_is_named() {
     let error = Logs::open(file.path(), &Eve::default(), Vec::new()).unwrap_err().to_string();
     assert!(error.contains(file.path().to_str().unwrap()), "{error}");
 }
+
+#[test]
+fn community_ids_are_suricatas() {
+    let id = |src: &str, dst: &str, protocol, icmp| {
+        let [src, dst] = [src, dst].map(|end| end.parse::<std::net::SocketAddr>().unwrap());
+        let (src_port, dst_port, ipv6) = (src.port(), dst.port(), src.is_ipv6());
+        let tuple = Tuple { src: src.ip().into(), dst: dst.ip().into(), src_port, dst_port, protocol, ipv6 };
+        let (format, mut line) =
+            (eve::Format { zone: TimeZone::UTC, port_names: Vec::new(), seed: 0 }, Vec::new());
+        format.alert(&mut line, &Alert { tuple, icmp, ..alert() }).unwrap();
+        serde_json::from_slice::<Value>(&line).unwrap()["community_id"].take()
+    };
+    assert_eq!(id("10.2.38.178:49608", "48.2.39.48:80", 6, None), "1:7URuaO5v0JowY0C0GD75pDL1mLw=");
+    assert_eq!(id("48.2.39.48:80", "10.2.38.178:49608", 6, None), "1:7URuaO5v0JowY0C0GD75pDL1mLw=");
+    assert_eq!(id("10.0.0.2:0", "10.0.0.1:0", 1, Some((8, 0))), "1:E5tNYkCqpM09ZPfoLcq+JJj0QuQ=");
+    assert_eq!(id("10.0.0.1:0", "10.0.0.2:0", 1, Some((0, 0))), "1:E5tNYkCqpM09ZPfoLcq+JJj0QuQ=");
+    assert_eq!(id("[fd00::2]:5", "[fd00::1]:6", 17, None), "1:V+SrXCMddKFaujjgxwgytifGXDk=");
+}

@@ -4,6 +4,7 @@ mod events;
 mod language;
 mod loading;
 mod properties;
+mod records;
 mod replay;
 mod streams;
 mod traffic;

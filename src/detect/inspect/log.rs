@@ -10,16 +10,21 @@ use crate::model::{AlertSource, Direction, Event, Happening};
 /// Call it just before `app` settles the packet's direction, which frees these transactions.
 #[inline]
 pub(super) fn finished(app: &App, packet: &Packet, logged: ProtocolSet, events: &mut Vec<Event>) {
-    if logged == ProtocolSet::NONE {
-        return;
-    }
-    let is_wanted = |transaction: &&Transaction| logged.meets(ProtocolSet::only(transaction.protocol));
-    for transaction in app.transactions().filter(is_wanted).filter(|it| it.is_spent_after(packet.direction)) {
-        record(transaction, packet, events);
+    if logged != ProtocolSet::NONE {
+        let spent = app.transactions().filter(|transaction| transaction.is_spent_after(packet.direction));
+        spent.for_each(|transaction| record(transaction, packet, logged, events));
     }
 }
 
-fn record(transaction: &Transaction, packet: &Packet, events: &mut Vec<Event>) {
+pub(super) fn record(
+    transaction: &Transaction,
+    packet: &Packet,
+    logged: ProtocolSet,
+    events: &mut Vec<Event>,
+) {
+    if !logged.meets(ProtocolSet::only(transaction.protocol)) {
+        return;
+    }
     let kind = transaction.protocol.get().record_name();
     let Some(description) = transaction.description() else { return };
     let from_client =

@@ -212,5 +212,10 @@ impl Inspector {
             self.advance(packet, &flow, state, admission, false, true);
             self.conclude(&in_flow(packet, &flow, &state.known, Phase::Open), &mut state.memory, alerts);
         }
+        let headers = Headers { tuple: *tuple, ..Headers::default() };
+        let packet = in_flow(bare_packet(&[], &headers, now, false), flow, &state.known, Phase::Open);
+        for unfinished in state.deep.iter().flat_map(|deep| deep.app.transactions()) {
+            log::record(unfinished, &packet, self.rules.extras.logged, &mut self.records);
+        }
     }
 }

@@ -1,0 +1,82 @@
+//! The EVE records besides alerts.
+
+use serde_json::{Value, json};
+use xskfw::output::Logs;
+
+use crate::traffic::{Engine, INLINE, Talk, datagram, settings};
+
+/// What eve.json holds once the frames have passed and their flows have ended.
+fn records(types: &str, rules: &str, frames: &[Vec<u8>]) -> Vec<Value> {
+    let (types, folder) = (format!("eve.types={types}"), tempfile::tempdir().unwrap());
+    let mut engine = Engine::with(rules, &[&types], INLINE);
+    let mut logs = Logs::open(folder.path(), &settings(&[&types]).eve, Vec::new()).unwrap();
+    engine.alerts(frames).iter().for_each(|alert| logs.write_alert(alert).unwrap());
+    engine.pipeline.finish(engine.now);
+    engine.pipeline.output().events.iter().for_each(|event| logs.write_event(event).unwrap());
+    logs.flush().unwrap();
+    let text = std::fs::read_to_string(folder.path().join("eve.json")).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn picked(records: &[Value], pointers: &[&str]) -> Value {
+    let pick = |record: &Value| pointers.iter().map(|&at| record.pointer(at).cloned()).collect::<Value>();
+    records.iter().map(pick).collect()
+}
+
+fn browsing() -> Talk {
+    Talk::open()
+        .ask("GET /one HTTP/1.1\r\nHost: a\r\n\r\nGET /two HTTP/1.1\r\nHost: a\r\n\r\n")
+        .answer("HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhiHTTP/1.1 404 No\r\nContent-Length: 0\r\n\r\n")
+        .ask("GET /unanswered HTTP/1.1\r\nHost: a\r\nUser-Agent: \u{1b}[2J\"\r\n\r\n")
+}
+
+#[test]
+fn each_transaction_has_one_record_without_any_rule() {
+    let records = records("['http', 'flow']", "", &browsing().frames);
+    assert_eq!(
+        picked(&records, &["/event_type", "/dest_port", "/tx_id", "/http/url", "/http/status", "/app_proto"]),
+        json!([
+            ["http", 80, 0, "/one", 200, null],
+            ["http", 80, 1, "/two", 404, null],
+            ["http", 80, 2, "/unanswered", null, null],
+            ["flow", 80, null, null, null, "http"],
+        ])
+    );
+    assert_eq!(records[2]["http"]["http_user_agent"], "\u{1b}[2J\"");
+    assert!(records.iter().all(|record| record["flow_id"] == records[0]["flow_id"]));
+}
+
+#[test]
+fn only_the_chosen_types_are_written() {
+    let rule = "drop http any any -> any any (http.uri; content:\"/unanswered\"; sid:1;)";
+    let types = |types| picked(&records(types, rule, &browsing().frames), &["/event_type"]);
+    assert_eq!(types("['alert']"), json!([["alert"]]));
+    assert_eq!(types("['drop', 'dns']"), json!([["drop"]]));
+}
+
+#[test]
+fn a_question_and_a_handshake_that_get_no_answer_are_logged() {
+    let question = datagram(53, b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x07example\x03com\0\0\x01\0\x01");
+    let dns = &records("['dns']", "", &[question])[0]["dns"];
+    let expected = json!({"version": 2, "type": "query", "id": 0x1234, "rrname": "example.com", "rrtype": "A", "tx_id": 0, "opcode": 0});
+    assert_eq!(*dns, expected);
+    let ssh = records("['ssh']", "", &Talk::open().ask("SSH-2.0-Example_1\r\n").frames);
+    assert_eq!(picked(&ssh, &["/ssh/client/software_version"]), json!([["Example_1"]]));
+}
+
+#[test]
+fn drops_show_their_packet_and_their_reason() {
+    let rule = "drop tcp any any -> any 80 (flow:established,to_server; content:\"evil\"; sid:1;)";
+    let records = records("['drop', 'flow']", rule, &Talk::open().ask("evil").answer("late").frames);
+    assert_eq!(
+        picked(&records[..2], &["/direction", "/drop/reason", "/drop/len", "/drop/tcpseq", "/drop/ack"]),
+        json!([["to_server", "rules", 44, u32::MAX - 19, true], ["to_client", "flow drop", 44, 5001, true]])
+    );
+    assert_eq!(
+        picked(
+            &records[2..],
+            &["/flow/action", "/flow/alerted", "/flow/pkts_toserver", "/flow/reason", "/tcp/state"]
+        ),
+        json!([["drop", true, 3, "shutdown", "established"]])
+    );
+}
