@@ -36,14 +36,15 @@ struct {
 	__uint(max_entries, 64);
 } sockets SEC(".maps");
 
+/* The kernel takes the padding off a SYN; other frames end here. */
+#define LAST_BYTE 63
+
 struct frame {
 	__u8 to[ETH_ALEN], from[ETH_ALEN];
 	__u16 type;
 	struct iphdr ip;
 	/* Of UDP, only the ports are used. */
 	struct tcphdr tcp;
-	__u8 rest[9];
-	__u8 last;
 } __attribute__((packed));
 
 #define SWAP(a, b)                  \
@@ -83,12 +84,13 @@ SEC("xdp")
 int sink(struct xdp_md *ctx)
 {
 	struct frame *frame = (void *)(long)ctx->data;
+	__u8 *last = (__u8 *)frame + LAST_BYTE;
 
 	if ((void *)(frame + 1) > (void *)(long)ctx->data_end || frame->type != bpf_htons(ETH_P_IP) ||
 	    frame->ip.protocol == IPPROTO_ICMP)
 		return XDP_DROP;
 	add(TRANSLATED, bpf_ntohl(frame->ip.saddr) >> 24 != 10);
-	add(FORBIDDEN, frame->last == '!');
+	add(FORBIDDEN, (void *)(last + 1) <= (void *)(long)ctx->data_end && *last == '!');
 	add(ARRIVED, 1);
 	return add(ANSWERING, 0) ? answer(frame) : XDP_DROP;
 }
