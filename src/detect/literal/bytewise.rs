@@ -15,6 +15,7 @@ pub(super) struct Filter {
     pub allowed: [[u8; 256]; WIDTH],
     /// The same for a byte's low and high nibble apart, for shuffles that reach only 16 entries.
     pub by_nibble: [[[u8; 16]; 2]; WIDTH],
+    pub longest: usize,
 }
 
 /// The low and the high nibbles that a bucket admits at each place, as bit sets.
@@ -54,7 +55,8 @@ impl Filter {
         choose_windows(patterns, WIDTH);
         // The shortest choose first, since they spoil a bucket for the longer ones.
         patterns.sort_by_key(|pattern| pattern.bytes.len().min(WIDTH));
-        let mut filter = Self { allowed: [[0; 256]; WIDTH], by_nibble: [[[0; 16]; 2]; WIDTH] };
+        let longest = patterns.last().map_or(0, |pattern| pattern.bytes.len());
+        let mut filter = Self { longest, allowed: [[0; 256]; WIDTH], by_nibble: [[[0; 16]; 2]; WIDTH] };
         let mut buckets = [Nibbles::default(); BUCKETS];
         let lengths: Vec<_> = patterns.iter().map(|pattern| pattern.bytes.len().min(WIDTH)).collect();
         for (pattern, &length) in patterns.iter_mut().zip(&lengths) {

@@ -36,7 +36,8 @@ pub(super) struct Confirm {
     /// The bits of a word that each bucket hashes.
     keys: [u64; BUCKETS],
     /// The buckets with a literal that can end in eight zeros. Long runs of zeros pass most filters.
-zero_buckets: u8, shift: u32,
+    zero_buckets: u8,
+    shift: u32,
     shortest: usize,
     /// How far before its last byte a literal's window can start.
     reach: usize,
@@ -117,7 +118,10 @@ impl Confirm {
         }
         let reach = |entry: &Entry| usize::from(entry.len).min(usize::from(entry.tail) + WIDEST) - 1;
         let zeros = entries.iter().filter(|entry| entry.word == 0);
-Self { zero_buckets: zeros.fold(0, |buckets, entry| buckets | 1 << (entry.bucket_and_case & !NOCASE)), keys, shift,
+        Self {
+            zero_buckets: zeros.fold(0, |buckets, entry| buckets | 1 << (entry.bucket_and_case & !NOCASE)),
+            keys,
+            shift,
             shortest: entries.iter().map(|entry| entry.len.into()).min().unwrap_or(usize::MAX),
             reach: entries.iter().map(reach).max().unwrap_or(0),
             occupied: occupied.into(),
@@ -139,8 +143,10 @@ Self { zero_buckets: zeros.fold(0, |buckets, entry| buckets | 1 << (entry.bucket
     #[inline(always)]
     fn check(&self, search: &mut Search, window_end: usize, mut buckets: u8) {
         let word = last_word(&search.haystack[..window_end]);
-        if word == 0 { buckets &= self.zero_buckets; }
-while buckets != 0 {
+        if word == 0 {
+            buckets &= self.zero_buckets;
+        }
+        while buckets != 0 {
             let bucket = buckets.trailing_zeros() as u8;
             buckets &= buckets - 1;
             let (slot, bit) = locate(word & self.keys[usize::from(bucket)], bucket, self.shift);

@@ -36,7 +36,7 @@ fn fold(byte: u8) -> u16 {
 }
 
 fn class_of(pattern: &Pattern) -> usize {
-    WIDTHS.partition_point(|&width| width <= pattern.bytes.len()) - 1
+    WIDTHS.partition_point(|&width| width <= pattern.head().len()) - 1
 }
 
 /// How many buckets each width gets: one if it is used, and the spare ones where most would pass.
@@ -66,7 +66,7 @@ impl<const GRAM: usize> Filter<GRAM> {
         let shares = share_buckets(counts, GRAM);
 
         // From 4 to 128 KiB. The narrowest windows are tested least often, so they need the most room.
-        let room = patterns.len() + 64 * counts[0] + 24 * (counts[1] + counts[2]) + 4 * counts[3];
+        let room = patterns.len() + 64 * counts[0] + 24 * counts[1] + 400 * counts[2] + 100 * counts[3];
         let bits = room.next_power_of_two().ilog2().clamp(9, 14);
         let mut filter = Self { excluded: Box::default(), shift: 16 - bits, initial: 0 };
         let (mut excluded, mut untested) = (vec![u64::MAX; 1 << bits], 0);

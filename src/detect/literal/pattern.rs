@@ -2,9 +2,12 @@
 
 use super::Literal;
 
-/// A window ends at most this far before its literal does, which bounds the bytes that a scan of the
+/// A window ends this far at most, padding aside, before its literal does, which bounds the bytes that a scan of the
 /// next piece of a stream reads again.
 const LONGEST_TAIL: usize = 24;
+
+/// With the byte before the run, enough for a window of any filter.
+const KEPT_OF_RUN: usize = 3;
 
 /// Clears the bit in which the cases of a letter differ.
 pub(super) const FOLD: u8 = !0x20;
@@ -27,6 +30,16 @@ impl<'a> Pattern<'a> {
             Self { bytes, nocase, literals, window_end: bytes.len(), bucket: 0 }
         };
         literals.chunk_by(|a, b| (a.bytes, a.nocase) == (b.bytes, b.nocase)).map(pattern).collect()
+    }
+
+    /// Moves a window that ends in a run of one byte back to where the run starts, even if that narrows it.
+    /// Otherwise every place in a packet's padding would have to be confirmed.
+    fn avoid_padding(&mut self) {
+        let run = self.head().chunk_by(|a, b| a == b).next_back().map_or(0, <[u8]>::len);
+        let end = self.window_end - run + KEPT_OF_RUN;
+        if run > KEPT_OF_RUN + 1 && run < self.window_end && self.bytes.len() - end <= u8::MAX.into() {
+            self.window_end = end;
+        }
     }
 
     /// From the literal's start to its window's end.
@@ -78,4 +91,5 @@ pub(super) fn choose_windows(patterns: &mut [Pattern], width: usize) {
         let tail = tails.min_by_key(|(_, costs)| costs.iter().sum::<u32>()).map_or(0, |(tail, _)| tail);
         pattern.window_end = pattern.bytes.len() - tail;
     }
+    patterns.iter_mut().for_each(Pattern::avoid_padding);
 }

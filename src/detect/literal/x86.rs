@@ -33,7 +33,13 @@ impl Vectors {
     ) {
         if !self.has_avx512 {
             // SAFETY: `available` found AVX2.
-            return unsafe { bytewise_avx2(filter, bytes, candidate) };
+            return unsafe {
+                match filter.longest {
+                    ..=2 => bytewise_avx2::<2>(filter, bytes, candidate),
+                    3 => bytewise_avx2::<3>(filter, bytes, candidate),
+                    _ => bytewise_avx2::<WIDTH>(filter, bytes, candidate),
+                }
+            };
         }
         let (mut next, mut buckets) = (0, [0; 64]);
         while next < bytes.len() {
@@ -52,7 +58,12 @@ impl Vectors {
         candidate: impl FnMut(usize, u8),
     ) {
         // SAFETY: `available` found AVX2.
-        unsafe { grams_avx2(filter, bytes, candidate) }
+        unsafe {
+            match GRAM {
+                2 => grams_avx2::<GRAM, 2>(filter, bytes, candidate),
+                _ => grams_avx2::<GRAM, 1>(filter, bytes, candidate),
+            }
+        }
     }
 }
 
@@ -66,6 +77,7 @@ fn report(mut lanes: u64, buckets: &[u8], first_end: usize, candidate: &mut impl
     }
 }
 
+#[inline]
 #[target_feature(enable = "avx2")]
 fn nonzero_lanes(bytes: __m256i) -> u64 {
     u64::from(!_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, _mm256_setzero_si256())) as u32)
@@ -106,8 +118,13 @@ fn bytewise_avx512(
     (start, 0)
 }
 
+/// Only the last `TESTED` bytes of each window are looked up.
 #[target_feature(enable = "avx2,bmi2")]
-fn bytewise_avx2(filter: &bytewise::Filter, bytes: &[u8], mut candidate: impl FnMut(usize, u8)) {
+fn bytewise_avx2<const TESTED: usize>(
+    filter: &bytewise::Filter,
+    bytes: &[u8],
+    mut candidate: impl FnMut(usize, u8),
+) {
     const BEFORE: usize = WIDTH - 1;
     let Some(last_start) = bytes.len().checked_sub(BEFORE + 32) else {
         return filter.scan(bytes, 0..bytes.len(), candidate);
@@ -121,7 +138,7 @@ fn bytewise_avx2(filter: &bytewise::Filter, bytes: &[u8], mut candidate: impl Fn
         let start = next.min(last_start);
         let block = &bytes[start..start + BEFORE + 32];
         let mut buckets = _mm256_set1_epi8(-1);
-        for (back, &[low, high]) in tables.iter().enumerate() {
+        for (back, &[low, high]) in tables[..TESTED].iter().enumerate() {
             let text: __m256i = pod_read_unaligned(&block[BEFORE - back..][..32]);
             let low = _mm256_shuffle_epi8(low, _mm256_and_si256(text, nibble));
             let high = _mm256_shuffle_epi8(high, _mm256_and_si256(_mm256_srli_epi16::<4>(text), nibble));
@@ -135,63 +152,73 @@ fn bytewise_avx2(filter: &bytewise::Filter, bytes: &[u8], mut candidate: impl Fn
     }
 }
 
-/// The table indices of the 32 grams that start `bytes`: bytes 0-7 and 16-23, then 8-15 and 24-31.
+/// The table indices of the grams at the sixteen even places that start `bytes`.
+#[inline]
 #[target_feature(enable = "avx2")]
-fn hash_grams<const GRAM: usize>(bytes: &[u8], shift: u32) -> [__m256i; 2] {
-    let zero = _mm256_setzero_si256();
-    let mut sums = [zero; 2];
+fn hash_grams<const GRAM: usize>(bytes: &[u8], shift: u32) -> __m256i {
+    let mut sum = _mm256_setzero_si256();
     for at in 0..GRAM {
         let text: __m256i = pod_read_unaligned(&bytes[at..at + 32]);
-        let case = _mm256_and_si256(_mm256_srli_epi16::<1>(text), _mm256_set1_epi8(0x20));
-        let folded = _mm256_andnot_si256(case, text);
-        let multiplier = _mm256_set1_epi16(MULTIPLIERS[at] as i16);
-        for (sum, half) in
-            sums.iter_mut().zip([_mm256_unpacklo_epi8(folded, zero), _mm256_unpackhi_epi8(folded, zero)])
-        {
-            *sum = _mm256_add_epi16(*sum, _mm256_mullo_epi16(half, multiplier));
-        }
+        let case = _mm256_and_si256(_mm256_srli_epi16::<1>(text), _mm256_set1_epi16(0x20));
+        let folded = _mm256_and_si256(_mm256_xor_si256(case, _mm256_set1_epi16(0xff)), text);
+        sum = _mm256_add_epi16(sum, _mm256_mullo_epi16(folded, _mm256_set1_epi16(MULTIPLIERS[at] as i16)));
     }
-    let shift = _mm_cvtsi32_si128(shift as i32);
-    [_mm256_srl_epi16(sums[0], shift), _mm256_srl_epi16(sums[1], shift)]
+    _mm256_srl_epi16(sum, _mm_cvtsi32_si128(shift as i32))
 }
 
+/// Loads from the table are the cost, so a window that holds two grams or more is tested at every other
+/// place only. `PHASES` is then one, and otherwise two.
 #[target_feature(enable = "avx2,bmi2")]
-fn grams_avx2<const GRAM: usize>(
+fn grams_avx2<const GRAM: usize, const PHASES: usize>(
     filter: &grams::Filter<GRAM>,
     bytes: &[u8],
     mut candidate: impl FnMut(usize, u8),
 ) {
+    const BLOCKS: usize = 16;
     let (table, shift) = filter.table();
     assert!(usize::from(u16::MAX >> shift) < table.len());
-    let (mut start, mut state) = (0, filter.initial);
-    let grams = bytes.len().saturating_sub(GRAM - 1);
-    let (rest, mut padded) = (&bytes[grams / 32 * 32..], [0; 64]);
-    padded[..rest.len()].copy_from_slice(rest);
-    // Indices are stored well before they are loaded, which is quicker than taking them from registers.
-    let mut hashed = [[_mm256_setzero_si256(); 2]; 8];
-    while start < grams {
-        let hashed = &mut hashed[..(grams - start).div_ceil(32).min(8)];
-        for (indices, start) in hashed.iter_mut().zip((start..).step_by(32)) {
-            *indices = hash_grams::<GRAM>(bytes.get(start..start + 32 + GRAM - 1).unwrap_or(&padded), shift);
+    let (grams, mut state) =
+        (bytes.len().saturating_sub(GRAM - 1), _mm256_set1_epi64x(filter.initial as i64));
+    let whole = bytes.len().saturating_sub(GRAM) / 32 * 32;
+    let mut padded = [0; 64];
+    padded[..bytes.len() - whole].copy_from_slice(&bytes[whole..]);
+    // Three short loops, so that a mispredicted candidate does not hold up the loads of later blocks.
+    let mut hashed = [[_mm256_setzero_si256(); PHASES]; BLOCKS];
+    let mut passed = [_mm256_setzero_si256(); BLOCKS];
+    for first in (0..grams).step_by(32 * BLOCKS) {
+        let hashed = &mut hashed[..(grams - first).div_ceil(32).min(BLOCKS)];
+        for (block, indices) in hashed.iter_mut().enumerate() {
+            let start = first + 32 * block;
+            let text = if start < whole { &bytes[start..start + 32 + GRAM] } else { &padded[..32 + GRAM] };
+            for (phase, indices) in indices.iter_mut().enumerate() {
+                *indices = hash_grams::<GRAM>(&text[phase..], shift);
+            }
         }
-        for indices in cast_slice::<_, [u16; 32]>(hashed) {
-            // SAFETY: an index is a `u16` shifted right by `shift`, as in the assertion.
-            let entry = |at: usize| unsafe { *table.get_unchecked(usize::from(indices[at])) };
-
+        let mut busy = 0u32;
+        for (block, (phases, buckets)) in hashed.iter().zip(&mut passed).enumerate() {
             // Each 64-bit lane gathers eight positions, and spills into the next what reaches beyond them.
             let (mut within, mut beyond) = (_mm256_setzero_si256(), _mm256_setzero_si256());
-            for at in 0..8 {
-                let entries: __m256i = cast([entry(at), entry(16 + at), entry(8 + at), entry(24 + at)]);
-                let bits = 8 * at as i32;
-                within = _mm256_or_si256(within, _mm256_sll_epi64(entries, _mm_cvtsi32_si128(bits)));
-                beyond = _mm256_or_si256(beyond, _mm256_srl_epi64(entries, _mm_cvtsi32_si128(64 - bits)));
+            for (phase, indices) in cast_slice::<_, [u16; 16]>(phases).iter().enumerate() {
+                // SAFETY: an index is a `u16` shifted right by `shift`, as in the assertion.
+                let entry = |at: usize| unsafe { *table.get_unchecked(usize::from(indices[at])) };
+                for at in 0..4 {
+                    let entries: __m256i = cast([entry(at), entry(4 + at), entry(8 + at), entry(12 + at)]);
+                    let bits = 8 * (2 * at + phase) as i32;
+                    within = _mm256_or_si256(within, _mm256_sll_epi64(entries, _mm_cvtsi32_si128(bits)));
+                    beyond = _mm256_or_si256(beyond, _mm256_srl_epi64(entries, _mm_cvtsi32_si128(64 - bits)));
+                }
             }
-            let [a, b, c, last]: [u64; 4] = cast(beyond);
-            let excluded = _mm256_or_si256(within, cast([state, a, b, c]));
-            let buckets = _mm256_xor_si256(excluded, _mm256_set1_epi8(-1));
-            let lanes = _bzhi_u64(nonzero_lanes(buckets), (grams - start).min(32) as u32);
-            report(lanes, &cast::<_, [u8; 32]>(buckets), start + GRAM, &mut candidate);
-            (start, state) = (start + 32, last);
+            let carried = _mm256_permute4x64_epi64::<0b10_01_00_11>(beyond);
+            let excluded = _mm256_or_si256(within, _mm256_blend_epi32::<3>(carried, state));
+            (*buckets, state) = (_mm256_xor_si256(excluded, _mm256_set1_epi8(-1)), carried);
+            busy |= u32::from(_mm256_testz_si256(*buckets, *buckets) == 0) << block;
+        }
+        while busy != 0 {
+            let block = busy.trailing_zeros() as usize;
+            busy &= busy - 1;
+            let start = first + 32 * block;
+            let lanes = _bzhi_u64(nonzero_lanes(passed[block]), (grams - start).min(32) as u32);
+            report(lanes, cast_slice(&passed[block..=block]), start + GRAM, &mut candidate);
         }
     }
 }

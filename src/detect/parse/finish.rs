@@ -238,8 +238,11 @@ fn key(inspections: &[Inspection], protocols: ProtocolSet) -> Option<(u8, u8)> {
         for (check, index) in inspection.checks().iter().zip(0..=u8::MAX).filter(|_| usable) {
             let Check::Content(content @ Content { negated: false, .. }) = check else { continue };
             // Padding is full of short runs of zeros, and finding them all costs more than trying the rule.
-if matches!(content.needle.bytes(), bytes if bytes.len() < 8 && bytes.iter().all(|&byte| byte == 0)) { continue; }
-let telling = field.is_none_or(|field| !PREDICTABLE.contains(&field.name()));
+            if matches!(content.needle.bytes(), bytes if bytes.len() < 8 && bytes.iter().all(|&byte| byte == 0))
+            {
+                continue;
+            }
+            let telling = field.is_none_or(|field| !PREDICTABLE.contains(&field.name()));
             let rank = (telling, content.fast_pattern, content.needle.strength());
             if best.is_none_or(|(known, _)| rank > known) {
                 best = Some((rank, (place, index)));
