@@ -123,7 +123,7 @@ static __always_inline bool is_of_kind(const struct flow_record *record, const s
 
 static __always_inline bool open_ticket(__u32 ticket, struct flow *flow)
 {
-	flow->record = array_item(&records, (ticket - 1) / 2);
+	flow->record = array_item(&records, ((ticket & ~TICKET_RETURNS) - 1) / 2);
 	if (!flow->record)
 		return false;
 	flow->ticket = ticket;

@@ -204,6 +204,8 @@ struct local_address {
  * A ticket names a flow and a direction while a packet crosses the host's stack: twice the slot, plus the
  * direction, plus one. Zero is no flow.
  */
+/* Set in the ticket of a packet that a worker must see again as it leaves. */
+#define TICKET_RETURNS 0x40000000
 
 #define EGRESS_NOTES 0x10000
 /* Where a caught frame holds its note's serial: in the last four bytes of the source address. */

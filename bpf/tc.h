@@ -201,7 +201,7 @@ int port_egress(struct __sk_buff *skb)
 		account(shared, &flow, ACTION_DROP, packets, bytes);
 		return TCX_DROP;
 	}
-	if (known && leaves_as_recorded(port, &packet, &flow)) {
+	if (known && !(alive && ticket & TICKET_RETURNS) && leaves_as_recorded(port, &packet, &flow)) {
 		bool passes = judged;
 
 		if (!judged && entry_for(&flow, &packet, place | PLACE_EGRESS).action == ENTRY_KERNEL &&

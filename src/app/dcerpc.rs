@@ -148,7 +148,6 @@ struct Packet<'a> {
 struct Call {
     number: u32,
     transaction: u64,
-    about: (Option<[u8; 18]>, Option<u16>),
     stubs: [Option<u16>; 2],
 }
 
@@ -265,15 +264,17 @@ impl<const FIRST: FieldId> Rpc<FIRST> {
             }
             let is_answered = direction == ToServer && matches!(packet.kind, REQUEST | BIND | ALTER_CONTEXT);
             let transaction = if is_answered { ledger.open().id } else { ledger.open_one_way(direction).id };
-            let about = (packet.interface, packet.operation);
-            self.calls.push(Call { number: packet.call, transaction, about, stubs: [None; 2] });
+            for side in Direction::BOTH.into_iter().filter(|&side| is_answered || side == direction) {
+                let side = ledger.side(transaction, side);
+                packet.interface.iter().for_each(|bytes| side.keep(interface, bytes));
+                packet.operation.iter().for_each(|&number| side.keep_number(operation, number));
+            }
+            self.calls.push(Call { number: packet.call, transaction, stubs: [None; 2] });
             self.calls.len() - 1
         });
         let call = &mut self.calls[index];
         let side = ledger.side(call.transaction, direction);
         if side.progress() < BEGUN {
-            call.about.0.iter().for_each(|bytes| side.keep(interface, bytes));
-            call.about.1.iter().for_each(|&number| side.keep_number(operation, number));
             side.keep_number(kind, packet.kind);
             call.stubs[direction.index()] =
                 matches!(packet.kind, REQUEST | RESPONSE).then(|| side.open_body(&[stub])).flatten();

@@ -12,7 +12,7 @@ mod dns;
 mod driver;
 mod file;
 mod framing;
-mod ftp;
+pub mod ftp;
 mod head;
 mod http;
 mod http2;

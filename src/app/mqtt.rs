@@ -118,6 +118,9 @@ impl Messages for Mqtt {
         };
         let side = self.side(direction, kind, number, ledger);
         side.keep_number(TYPE, kind);
+        if self.connected {
+            side.put_number(VERSION, self.version);
+        }
         side.put_number(FLAGS, bytes[0]);
         side.put_number(QOS, qos);
         topic.into_iter().for_each(|topic| side.keep(TOPIC, topic));

@@ -35,6 +35,8 @@ pub struct Config {
     pub sets: BTreeMap<String, AddressSet>,
     pub policy: Option<PolicySettings>,
     pub nat: NatSettings,
+    /// Where FTP is followed through the policy and NAT. Unset means port 21.
+    pub ftp_ports: Option<Vec<u16>>,
     pub bypass: Bypass,
     pub eve: Eve,
     pub flows: Flows,

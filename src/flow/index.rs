@@ -104,7 +104,7 @@ impl FlowIndex {
     }
 
     pub fn redeem(&self, ticket: u32) -> Option<Found> {
-        let number = ticket.checked_sub(1)?;
+        let number = (ticket & !TICKET_RETURNS).checked_sub(1)?;
         let found = Found { slot: Slot(number / 2), direction: Direction::BOTH[number as usize % 2] };
         self.records.get(found.slot.index())?.has(FLOW_IN_USE).then_some(found)
     }

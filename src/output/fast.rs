@@ -24,7 +24,7 @@ pub(super) fn write(out: &mut Vec<u8>, alert: &Alert, zone: &TimeZone) -> io::Re
         "{}  {action}[**] [{gid}:{sid}:{rev}] {} [**] [Classification: {}] [Priority: {priority}] \
          {{{}}} {}:{src_port} -> {}:{dst_port}",
         local(alert.time, zone).strftime("%m/%d/%Y-%H:%M:%S.%6f"),
-        printable(message),
+        printable(if message.is_empty() { "(null)" } else { message }),
         printable(category.as_deref().unwrap_or("(null)")),
         protocol_name(tuple.protocol, "PROTO:"),
         address_text(tuple.src_ip()),

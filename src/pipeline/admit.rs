@@ -20,6 +20,8 @@ use crate::wire::icmp;
 pub(super) struct Admission {
     ingress: u32,
     diversion: Option<Diversion>,
+    /// An FTP control connection has announced it.
+    announced: bool,
     ruling: Option<(Crossing, Ruling)>,
 }
 
@@ -95,7 +97,13 @@ impl<'a> Run<'a> {
         };
         let mut crossing = cross(headers.tuple);
         let arrives = frame.origin.egress.is_none() && !sorted.wrapped;
-        let diversion = if arrives { network.divert(&crossing)? } else { None };
+        let inside = super::ftp::announced(&headers.tuple);
+        let diversion = match inside {
+            _ if !arrives => None,
+            Some(inside) => Diversion::announced(&headers.tuple, inside),
+            None => network.divert(&crossing)?,
+        };
+        let announced = inside.is_some();
         if let Some(diversion) = &diversion {
             crossing = cross(diversion.applied_to(headers.tuple));
         }
@@ -104,13 +112,14 @@ impl<'a> Run<'a> {
             return if refused {
                 Err(DropReason::Policy.into())
             } else {
-                Ok(Admission { ingress, diversion, ruling: None })
+                Ok(Admission { ingress, diversion, announced, ruling: None })
             };
         };
         network.check_source(policy, ingress, &crossing)?;
         let marks = Marks { mark: frame.origin.egress.map_or(0, |egress| egress.mark), ..Marks::default() };
-        let ruling = policy.decide(&crossing, marks, diversion.and_then(|diversion| diversion.action));
-        Ok(Admission { ingress, diversion, ruling: Some((crossing, ruling)) })
+        let given = diversion.and_then(|diversion| diversion.action).or(announced.then_some(Action::Inspect));
+        let ruling = policy.decide(&crossing, marks, given);
+        Ok(Admission { ingress, diversion, announced, ruling: Some((crossing, ruling)) })
     }
 
     /// Ends the way of a packet that the policy refuses, unless a record should make XDP drop the next ones.
@@ -175,6 +184,9 @@ impl<'a> Run<'a> {
         if flow.direction() == Direction::ToClient {
             record.raise(FLOW_OPENED_BY_SERVER);
         }
+        if admission.announced {
+            self.state.ftp.admit(flow.found.slot, &sorted.headers.tuple);
+        }
         if let Some(diversion) = admission.diversion.filter(|_| !admission.refuses()) {
             self.redirect(network, flow, diversion, frame.time)?;
         }
@@ -222,7 +234,8 @@ impl<'a> Run<'a> {
             network.crossing(ingress, place(&frame.origin), vlans, record.inside_tuple(flow.direction()));
         network.check_source(policy, ingress, &crossing)?;
         let moved = flow.direction() == record.opener() && ingress != record.ingress.get();
-        if moved && refuses(policy.decide(&crossing, Marks::default(), network.admission_of(record)).action) {
+        let admission = || network.admission_of(record).or(self.state.ftp.admission(flow.found.slot));
+        if moved && refuses(policy.decide(&crossing, Marks::default(), admission()).action) {
             return Err(DropReason::Policy.into());
         }
         Ok(())
@@ -233,7 +246,8 @@ impl<'a> Run<'a> {
         let record = self.index.record(slot);
         record.generation.set(network.generation);
         record.lower(FLOW_EXEMPT);
-        if record.has(FLOW_REFUSED) || !network.upholds_translation(record) {
+        let is_diverted_data = record.has(FLOW_NAT_SERVER) && self.state.ftp.admission(slot).is_some();
+        if record.has(FLOW_REFUSED) || !is_diverted_data && !network.upholds_translation(record) {
             self.end(slot, now);
             return false;
         }
@@ -254,7 +268,7 @@ impl<'a> Run<'a> {
 
     fn rule_again(&mut self, network: &Network, slot: Slot, now: Timestamp) {
         let (record, marking) = (self.index.record(slot), &network.rulebook.marking);
-        let admission = network.admission_of(record);
+        let admission = network.admission_of(record).or(self.state.ftp.admission(slot));
         let Some(policy) = &network.rulebook.policy else {
             record.lower(FLOW_HOLDS_LIMIT);
             record.trail.set(0);

@@ -5,7 +5,7 @@
 
 use super::plan::{Way, place};
 use super::{Egress, Fate, Flow, Frame, Network, Outcome, Run, Sorted};
-use crate::model::layout::{FLOW_HOST_NAT, FLOW_TUNNEL};
+use crate::model::layout::{FLOW_HOST_NAT, FLOW_TUNNEL, TICKET_RETURNS};
 use crate::model::{Direction, DropReason, Tuple};
 use crate::wire::rewrite::{self, End};
 use crate::wire::tcp::SYN;
@@ -39,7 +39,14 @@ impl<'a> Run<'a> {
             }
         }
         let ticket = if flow.record.has(FLOW_TUNNEL) { 0 } else { flow.found.ticket() };
-        self.send(network, frame, headers, way, ticket)
+        if !network.follows_ftp(flow.record) {
+            return self.send(network, frame, headers, way, ticket);
+        }
+        if leaves_by.is_none() && flow.record.new_source(flow.direction()).is_some() {
+            return self.send(network, frame, headers, way, ticket | TICKET_RETURNS);
+        }
+        let fate = self.send(network, frame, headers, way, ticket)?;
+        Ok(self.follow_ftp(network, frame, headers, flow, fate))
     }
 
     #[inline]
@@ -146,6 +153,9 @@ impl<'a> Run<'a> {
         }
         if let Some(to) = flow.record.new_source(flow.direction()) {
             rewrite::translate(frame.bytes, headers, End::Source, to);
+            if network.follows_ftp(flow.record) {
+                return Ok(Some(self.follow_ftp(network, frame, headers, flow, Fate::Resume)));
+            }
         }
         Ok(Some(Fate::Resume))
     }

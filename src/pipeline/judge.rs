@@ -251,6 +251,7 @@ impl<'a> Run<'a> {
         if self.state.options.logs_flows {
             self.log_end(found, summary, now);
         }
+        self.state.ftp.forget(slot);
         self.state.flows.close(slot);
     }
 }

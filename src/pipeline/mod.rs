@@ -7,6 +7,7 @@ mod deliver;
 mod events;
 mod fragments;
 mod frame;
+mod ftp;
 mod inherit;
 mod judge;
 mod network;
@@ -83,6 +84,7 @@ struct State {
     sweep: sweep::Progress,
     /// What the flows that have ended carried.
     ledger: Ledger,
+    ftp: ftp::Connections,
     notes: events::Notes,
     output: Output,
 }
@@ -155,6 +157,7 @@ impl Pipeline {
                 error_budget: answer::Budget::default(),
                 sweep: sweep::Progress::default(),
                 ledger: Ledger::default(),
+                ftp: ftp::Connections::default(),
                 output: Output::default(),
             },
             sorted: Box::new([Sorted::default(); BATCH]),
@@ -328,6 +331,9 @@ impl Run<'_> {
             return self.pass_alone(frame, sorted, None);
         }
         let flow = self.flow_for(frame, sorted)?;
+        if flow.record.is_translated() && network.follows_ftp(flow.record) {
+            self.unshift_ftp(frame, headers, flow);
+        }
         let seen = self.track(frame, headers, flow)?;
         let way = self.way_for(network, frame, sorted, flow);
         self.check_forwardable(network, frame, headers, way)?;

@@ -128,6 +128,7 @@ impl Run<'_> {
         let (src, dst) = flow.routed_addresses();
         let mut way = network.way(place, vlans, src, dst);
         let mut leaves_worker = flow.is_released() && flow.is_settled() && bypass != BypassPath::Local;
+        leaves_worker &= !network.follows_ftp(record);
         if leaves_worker && bypass == BypassPath::Kernel && way != Way::Stack {
             leaves_worker = self.kernel_can_take(network, flow, place);
             way = if leaves_worker { Way::Stack } else { way };

@@ -10,6 +10,7 @@ pub struct Rulebook {
     pub policy: Option<Policy>,
     pub nat: nat::Rules,
     pub marking: Marking,
+    pub ftp_ports: Vec<u16>,
 }
 
 impl Rulebook {
@@ -22,6 +23,7 @@ impl Rulebook {
             policy: policy.transpose()?,
             nat: nat::Rules::compile(&mut vocabulary)?,
             marking: Marking::new(config)?,
+            ftp_ports: config.ftp_ports.clone().unwrap_or(vec![21]),
         })
     }
 

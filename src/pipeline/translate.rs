@@ -1,6 +1,6 @@
 //! Gives a flow the addresses that the NAT rules say, and takes them back.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::{Flow, Frame, Network, Outcome, Run};
@@ -27,6 +27,12 @@ pub(super) struct Diversion {
 }
 
 impl Diversion {
+    /// To the end that a connection was announced for, unless it is addressed to that already.
+    pub fn announced(tuple: &Tuple, inside: SocketAddr) -> Option<Self> {
+        let (to, action) = ((inside.ip(), inside.port()), Some(Action::Inspect));
+        (inside.ip() != tuple.dst_ip()).then_some(Self { to, action, to_mapping: false, turns_at: None })
+    }
+
     pub fn applied_to(&self, tuple: Tuple) -> Tuple {
         Tuple { dst: self.to.0.into(), dst_port: self.to.1, ..tuple }
     }

@@ -105,3 +105,27 @@ pub fn route(frame: &mut [u8], headers: &Headers, from: [u8; 6], to: [u8; 6]) {
         checksum::update(ip, 10, 0x0100, 0);
     }
 }
+
+/// Where a TCP header has its two numbers.
+pub const SEQUENCE: usize = 4;
+pub const ACKNOWLEDGEMENT: usize = 8;
+
+pub fn shift_sequence(frame: &mut [u8], headers: &Headers, field: usize, by: i32) {
+    let number = &mut frame[headers.transport + field..][..4];
+    let (old, new) = (sum(number), super::be32(number, 0).wrapping_add_signed(by).to_be_bytes());
+    number.copy_from_slice(&new);
+    checksum::update(frame, headers.transport + 16, old, sum(&new));
+}
+
+/// A copy of a TCP segment's frame that carries other bytes.
+pub fn with_payload(frame: &[u8], headers: &Headers, payload: &[u8]) -> Vec<u8> {
+    let mut made = [&frame[..headers.payload], payload].concat();
+    let (field, uncounted) = if headers.tuple.ipv6 { (4, super::IPV6_LEN) } else { (2, 0) };
+    let headers = Headers { end: made.len(), ..*headers };
+    put_be16(&mut made, headers.network + field, (headers.end - headers.network - uncounted) as u16);
+    if !headers.tuple.ipv6 {
+        checksum::fill_ipv4(&mut made, headers.network);
+    }
+    checksum::fill_transport(&mut made, &headers);
+    made
+}

@@ -11,6 +11,7 @@ mod load;
 mod logs;
 mod masquerade;
 mod policy;
+mod protocols;
 mod refusals;
 mod routing;
 mod single_port;

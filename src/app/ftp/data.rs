@@ -1,17 +1,16 @@
 //! An FTP data connection, which is one file.
 
-use super::channel;
+use super::PURPOSES;
 use crate::app::file::Transfer;
 use crate::app::record::name_of;
 use crate::app::*;
 
 pub static FTP_DATA: Protocol = Protocol::over_tcp(&["ftp-data"], |opening| {
-    Guess::when(channel::is_announced((opening.server_port, opening.addresses)))
+    Guess::when(PURPOSES.get((opening.server_port, opening.addresses)).is_some())
 })
 .parsed(FIELDS, |_| Box::<Data>::default(), describe);
 
-pub const COMMANDS: &[(&str, u64)] =
-    &[("RETR", 1), ("STOR", 2), ("APPE", 3), ("STOU", 4), ("LIST", 5), ("NLST", 6), ("MLSD", 7)];
+pub const COMMANDS: &[(&str, u64)] = &[("RETR", 1), ("STOR", 2), ("APPE", 3), ("STOU", 4)];
 
 fields! {
     events [];
@@ -25,7 +24,7 @@ struct Data([Option<Transfer>; 2]);
 impl Parser for Data {
     fn feed(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) -> usize {
         let transfer = self.0[direction.index()].get_or_insert_with(|| {
-            let purpose = channel::claim((ledger.server_port, ledger.addresses)).unwrap_or_default();
+            let purpose = PURPOSES.claim((ledger.server_port, ledger.addresses)).unwrap_or_default();
             let transfer = Transfer::open(direction, &purpose.name, ledger);
             transfer.side(ledger).keep_number(COMMAND, purpose.command);
             transfer

@@ -1,6 +1,5 @@
 //! FTP's control connection. A command and its replies are a transaction.
 
-mod channel;
 mod data;
 #[cfg(test)]
 mod tests;
@@ -8,7 +7,6 @@ mod tests;
 use std::collections::VecDeque;
 use std::net::IpAddr;
 
-use channel::{Announcement, Purpose};
 pub(super) use data::FTP_DATA;
 
 use super::argument::BOOLEANS;
@@ -16,6 +14,7 @@ use super::head::{chomp, is, leading_number, starts_with, word};
 use super::ledger::MAX_OPEN;
 use super::record::name_of;
 use super::*;
+use crate::flow::expected::{Announcement, Expected};
 use crate::model::Address;
 
 pub(super) static FTP: Protocol = Protocol::over_tcp(&["ftp"], probe)
@@ -28,7 +27,7 @@ const MAX_LINE: usize = 4096;
 /// The most lines of one reply that rules see.
 const MAX_REPLY_LINES: usize = 1024;
 /// A data connection is never expected on a service's port, which would hide that service from its rules.
-const MIN_DATA_PORT: u16 = 1024;
+pub const MIN_DATA_PORT: u16 = 1024;
 const MODES: &[(&str, u64)] = &[("active", 0), ("passive", 1)];
 
 fields! {
@@ -43,6 +42,15 @@ fields! {
     MODE = named(&["ftp.mode"], MODES);
 }
 
+/// What a data connection is for.
+#[derive(Default)]
+struct Purpose {
+    command: u64,
+    name: Vec<u8>,
+}
+
+static PURPOSES: Expected<Purpose> = Expected::none();
+
 fn probe(opening: &Opening) -> Guess {
     let on_own_port = opening.server_port == 21 && opening.is_from_client();
     let commands = ["USER ", "PASS ", "PORT ", "FEAT", "AUTH TLS", "AUTH SSL", "SYST", "OPTS ", "QUIT"];
@@ -55,7 +63,7 @@ fn probe(opening: &Opening) -> Guess {
 }
 
 /// The address and the port in `h,h,h,h,p,p` or `|family|address|port|`, whatever is around them.
-fn endpoint(text: &[u8]) -> Option<(Option<Address>, u16)> {
+pub fn endpoint(text: &[u8]) -> Option<(Option<Address>, u16)> {
     let text = str::from_utf8(text).ok()?;
     if let [_, _, address, port, _] = text.split('|').collect::<Vec<_>>()[..] {
         return Some((address.parse::<IpAddr>().ok().map(Address::from), port.parse().ok()?));
@@ -75,7 +83,7 @@ struct Ftp {
     reply_lines: usize,
     /// By direction: the next bytes are the rest of a line that was cut.
     overflowing: [bool; 2],
-    announcement: Option<Announcement>,
+    announcement: Option<Announcement<Purpose>>,
 }
 
 impl Messages for Ftp {
@@ -115,7 +123,7 @@ impl Ftp {
     fn announce(&mut self, listener: Direction, port: u16, id: u64, ledger: &mut Ledger) {
         let addresses = [listener.reverse(), listener].map(|end| ledger.addresses[end.index()]);
         self.announcement =
-            (port >= MIN_DATA_PORT).then(|| Announcement::new((port, addresses), Purpose::default()));
+            (port >= MIN_DATA_PORT).then(|| PURPOSES.announce((port, addresses), Purpose::default()));
         let side = ledger.side(id, listener);
         side.keep_number(PORT, port);
         side.keep_number(MODE, listener == ToClient);
@@ -146,7 +154,9 @@ impl Ftp {
         } else if let Some(&(_, command)) = data::COMMANDS.iter().find(|(name, _)| is(verb, name)) {
             let purpose = Purpose { command, name: argument.into() };
             self.announcement =
-                self.announcement.as_ref().map(|earlier| Announcement::new(earlier.0, purpose));
+                self.announcement.as_ref().map(|earlier| PURPOSES.announce(earlier.key, purpose));
+        } else if ["LIST", "NLST", "MLSD"].iter().any(|listing| is(verb, listing)) {
+            self.announcement = None;
         }
         id
     }

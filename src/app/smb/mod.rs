@@ -34,7 +34,7 @@ fields! {
     ];
     files [true, true];
     INTERFACE = dcerpc::SHARED[0];
-    _OPERATION = dcerpc::SHARED[1].request();
+    _OPERATION = dcerpc::SHARED[1];
     _STUB = dcerpc::SHARED[2];
     _PACKET_TYPE = dcerpc::SHARED[3];
     VERSION = number(&["smb.version"]);
