@@ -98,7 +98,7 @@ fn a_literal_is_found_at_every_place_and_from_every_start() {
 
 #[test]
 fn literals_without_a_window_of_their_own_go_to_the_automaton() {
-    let crowd: Set = (0..400).map(|n| (format!("{n}{}", "a".repeat(40)).into_bytes(), n % 2 == 0)).collect();
+    let crowd: Set = (0..400).map(|n| (format!("{n}{}", "ab".repeat(20)).into_bytes(), n % 2 == 0)).collect();
     let giant: Set = vec![(vec![b'a'; 1100], false), (b"17a".to_vec(), false)];
     for set in [crowd, giant] {
         assert!(matcher_of(&set).automaton.is_some());
