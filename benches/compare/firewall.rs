@@ -187,7 +187,9 @@ impl<'a> Firewall<'a> {
     }
 
     fn nftables(host: &Host, job: Job) -> Result<Self> {
-        let translate = if let Job::Pool = job { format!("snat to {POOL}") } else { "masquerade".into() };
+        // Given the whole pool, the kernel puts several hosts on one address and then fails to find them ports.
+        let one_each = format!("snat to ip saddr and 0.0.0.255 or {}", POOL.trim_end_matches("/24"));
+        let translate = if let Job::Pool = job { &one_each } else { "masquerade" };
         let rules = format!(
             "table ip firewall {{
                 chain forward {{
