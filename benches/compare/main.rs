@@ -7,6 +7,7 @@ mod burst;
 mod firewall;
 mod hold;
 mod probe;
+mod protocols;
 mod replay;
 mod report;
 mod sockets;
@@ -81,13 +82,14 @@ const ROWS: &[Row] = &[
         table("64-byte UDP packets of 10,000 flows, ET Open", samples)
     }),
     ("et-open-replay", replay::compare),
+    ("protocols", protocols::compare),
 ];
 
 fn main() -> ExitCode {
     let wanted: Vec<_> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let mut outcome = ExitCode::SUCCESS;
     for &(name, row) in ROWS.iter().filter(|(name, _)| wanted.iter().all(|word| name.contains(word))) {
-        if name.starts_with("et-open") && !replay::has_data() {
+        if (name.starts_with("et-open") || name == "protocols") && !replay::has_data() {
             println!("{name}: not run, because it needs ../shared/et-open and ../shared/traffic\n");
             continue;
         }

@@ -11,7 +11,7 @@ use crate::firewall::{Contender, SURICATA_SETTINGS};
 use crate::report::{Figure, Samples, rounds};
 use crate::threads::chosen_cpu;
 
-const SHARED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared");
+pub const SHARED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared");
 const PCAP_HEADER: usize = 24;
 const LEAST_AGREEMENT: f64 = 0.95;
 
@@ -74,14 +74,18 @@ fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
 }
 
 /// Making a mix takes a while, so it is kept with the build.
-fn mix(name: &str) -> Result<PathBuf> {
+pub fn mix(name: &str, folder: &Path, options: &[&str]) -> Result<PathBuf> {
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}.pcap"));
     if !path.exists() {
         let (traffic, unfinished) = (Path::new(SHARED).join("traffic"), path.with_extension("part"));
-        succeed(Command::new(traffic.join("mix")).arg(traffic.join(name)).arg(&unfinished))?;
+        succeed(Command::new(traffic.join("mix")).arg(folder).arg(&unfinished).args(options))?;
         fs::rename(unfinished, &path)?;
     }
     Ok(path)
+}
+
+fn recorded(name: &str) -> Result<PathBuf> {
+    mix(name, &Path::new(SHARED).join("traffic").join(name), &[])
 }
 
 /// Reads the capture, which also brings it into the page cache, and adds up its frames.
@@ -94,12 +98,21 @@ fn bits_in(capture: &Path) -> Result<f64> {
 }
 
 pub fn compare() -> Result<Vec<(String, Samples)>> {
-    let (work, contenders) =
-        (tempfile::tempdir()?, Contender::against(&[Contender::FullEve, Contender::SuricataReplay]));
-    let (rules, empty) = (work.path().join("et-open.rules"), work.path().join("empty.pcap"));
-    fs::write(&rules, et_open()?)?;
+    let mixes = [("enterprise", recorded("enterprise")?), ("apps", recorded("apps")?)];
+    compare_on(&et_open()?, &mixes, &[Contender::FullEve, Contender::SuricataReplay])
+}
+
+/// The last of the `others` is Suricata.
+pub fn compare_on(
+    text: &str,
+    mixes: &[(&str, PathBuf)],
+    others: &[Contender],
+) -> Result<Vec<(String, Samples)>> {
+    let (work, contenders) = (tempfile::tempdir()?, Contender::against(others));
+    let (rules, empty) = (work.path().join("test.rules"), work.path().join("empty.pcap"));
+    fs::write(&rules, text)?;
     let mut header = [0; PCAP_HEADER];
-    std::io::Read::read_exact(&mut fs::File::open(mix("apps")?)?, &mut header)?;
+    std::io::Read::read_exact(&mut fs::File::open(&mixes[0].1)?, &mut header)?;
     // One frame of zeros, since Suricata refuses a capture with none.
     fs::write(&empty, [&header[..], &[0; 8], &60u32.to_le_bytes(), &60u32.to_le_bytes(), &[0; 60]].concat())?;
 
@@ -120,14 +133,16 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
     let loading = samples(Figure::cost("CPU seconds"), &loads, &|_, run| run.seconds);
     let load_times = loading.medians();
     let mut tables = vec![("loading".into(), loading), ("loading".into(), peak(&loads))];
-    for name in ["enterprise", "apps"] {
-        let capture = mix(name)?;
-        let (bits, runs) = (bits_in(&capture)?, run_all(&capture)?);
+    for (name, capture) in mixes {
+        let (bits, runs) = (bits_in(capture)?, run_all(capture)?);
         let (ours, theirs) = (&runs[0][0].alerts, &runs[0][contenders.len() - 1].alerts);
         let (both, either) = (ours.intersection(theirs).count(), ours.union(theirs).count());
         let agreement =
             format!("the {name} mix, where {both} of {either} alerts (rule and flow) are the same");
-        ensure!(both as f64 >= LEAST_AGREEMENT * either as f64, "the engines disagree on {agreement}");
+        ensure!(
+            both > 0 && both as f64 >= LEAST_AGREEMENT * either as f64,
+            "the engines disagree on {agreement}"
+        );
         let rate =
             samples(Figure::rate("Gbit/s"), &runs, &|at, run| bits / (run.seconds - load_times[at]) / 1e9);
         tables.extend([(agreement, rate), (format!("the {name} mix"), peak(&runs))]);

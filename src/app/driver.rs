@@ -301,7 +301,8 @@ impl App {
         (self.picked_up || !self.tcp) && self.original.is_none()
     }
 
-    fn adopt(&mut self, protocol: ProtocolId, needs: &Needs) {
+    /// Skips detection.
+    pub fn adopt(&mut self, protocol: ProtocolId, needs: &Needs) {
         self.detection = Detection::Known(protocol);
         let wanted = needs.fields[protocol.index()];
         match protocol.get().parsing.as_ref().filter(|parsing| parsing.steers || wanted.is_some()) {

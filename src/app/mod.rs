@@ -8,6 +8,8 @@ mod argument;
 mod ber;
 mod dcerpc;
 mod dhcp;
+mod dht;
+mod dnp3;
 mod dns;
 mod driver;
 mod file;
@@ -22,6 +24,7 @@ mod ldap;
 mod ledger;
 mod mailbox;
 mod mime;
+mod modbus;
 mod mqtt;
 mod nfs;
 mod ntp;
@@ -85,6 +88,9 @@ pub static PROTOCOLS: &[&Protocol] = &[
     &nfs::NFS,
     &rfb::RFB,
     &telnet::TELNET,
+    &modbus::MODBUS,
+    &dnp3::DNP3,
+    &dht::DHT,
     &mqtt::MQTT,
 ];
 
@@ -140,6 +146,19 @@ impl Needs {
     /// Asks for a protocol's transactions, which is enough for their EVE fields.
     pub fn parse(&mut self, protocol: ProtocolId) {
         self.fields[protocol.index()].get_or_insert_default();
+    }
+
+    /// Every field of every protocol.
+    pub fn everything(with_frames: bool) -> Self {
+        let mut needs = Self::default();
+        for protocol in ProtocolId::all() {
+            let fields = protocol.get().fields.iter().zip(0..);
+            for (field, id) in fields.filter(|(field, _)| with_frames || field.kind != Kind::Frame) {
+                let directions = Direction::BOTH.into_iter().filter(|&direction| field.exists(direction));
+                directions.for_each(|direction| needs.read(protocol, id, direction));
+            }
+        }
+        needs
     }
 
     pub fn read(&mut self, protocol: ProtocolId, field: FieldId, direction: Direction) {

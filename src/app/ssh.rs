@@ -136,7 +136,8 @@ fn describe(transaction: &Transaction, record: &mut Record) {
     {
         let side = transaction.side(direction);
         let end = Record::of(|end| {
-            end.texts(side, &[("proto_version", VERSION), ("software_version", SOFTWARE)]);
+            end.text("proto_version", side.bytes(VERSION));
+            end.text("software_version", side.bytes(SOFTWARE).map(|software| head::word(software).0));
             end.set("hassh", Record::of(|hassh| hassh.texts(side, &[("hash", hash), ("string", text)])));
         });
         record.set(key, end);
@@ -166,7 +167,7 @@ mod tests {
         assert_eq!([seen.request("ssh.software"), seen.response("ssh.proto")], [["Client-2"], ["1.99"]]);
         assert_eq!(seen.request("ssh.hassh.string"), ["kex;enc1;mac1;zip1"]);
         assert_eq!(seen.response("ssh.hassh.server.string"), ["kex;enc2;mac2;zip2"]);
-        assert_eq!(seen.records[&0]["ssh"]["server"]["software_version"], "Server 1");
+        assert_eq!(seen.records[&0]["ssh"]["server"]["software_version"], "Server");
         assert_eq!((seen.phase, seen.events()), (Phase::Encrypted, vec![]));
     }
 }

@@ -90,14 +90,7 @@ pub struct Flow {
 
 impl Flow {
     pub fn new(protocol: u8, port: u16, frames: bool) -> Self {
-        let mut needs = Needs::default();
-        for protocol in ProtocolId::all() {
-            let fields = protocol.get().fields.iter().enumerate();
-            for (id, field) in fields.filter(|(_, field)| frames || field.kind != Kind::Frame) {
-                let directions = Direction::BOTH.into_iter().filter(|&direction| field.exists(direction));
-                directions.for_each(|direction| needs.read(protocol, id as FieldId, direction));
-            }
-        }
+        let needs = Needs::everything(frames);
         let app =
             App::new(&Tuple { src_port: 40_000, dst_port: port, protocol, ..Tuple::default() }, ToServer);
         Self { app, needs, limits: Limits::new(&Reassembly::default()), seen: Seen::default() }

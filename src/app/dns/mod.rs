@@ -238,9 +238,18 @@ fn describe(transaction: &Transaction, record: &mut Record) {
         answer.set("opcode", message.opcode());
         section(Section::Question).take(1).for_each(|entry| describe_entry(&message, &entry, answer));
         answer.set("rcode", name_of(RCODES, message.rcode()));
-        let answers =
-            section(Section::Answer).map(|entry| Record::of(|one| describe_entry(&message, &entry, one)));
-        answer.set("answers", answers.collect::<Vec<_>>());
+        let described =
+            |own| section(own).map(|entry| Record::of(|one| describe_entry(&message, &entry, one)));
+        let mut grouped = serde_json::Map::new();
+        for Record(entry, _) in described(Section::Answer) {
+            if let Some((kind, data)) = entry["rrtype"].as_str().zip(entry.get("rdata")) {
+                let list = grouped.entry(kind).or_insert(serde_json::json!([])).as_array_mut();
+                list.into_iter().for_each(|list| list.push(data.clone()));
+            }
+        }
+        answer.set("answers", described(Section::Answer).collect::<Vec<_>>());
+        answer.set("grouped", grouped);
+        answer.set("authorities", described(Section::Authority).collect::<Vec<_>>());
     });
     record.set("answer", answer);
 }
@@ -256,6 +265,19 @@ fn describe_entry(message: &Message, entry: &Entry, record: &mut Record) {
     record.set("rrtype", name_of(TYPES, entry.kind).map_or_else(|| entry.kind.to_string(), String::from));
     record.set("ttl", (entry.section != Section::Question).then_some(entry.ttl));
     let mut data = Reader(entry.data);
+    if entry.kind == 6 {
+        let mut numbers = Reader::at(entry.data, entry.data.len().saturating_sub(20));
+        let zone = Record::of(|zone| {
+            ["mname", "rname"]
+                .into_iter()
+                .zip(message.names_in(entry))
+                .for_each(|(key, at)| zone.set(key, name(at)));
+            ["serial", "refresh", "retry", "expire", "minimum"]
+                .into_iter()
+                .for_each(|key| zone.set(key, numbers.u32()));
+        });
+        return record.set("soa", zone);
+    }
     let text = match entry.kind {
         1 => data.array::<4>().map(|address| IpAddr::from(address).to_string()),
         28 => data.array::<16>().map(|address| IpAddr::from(address).to_string()),

@@ -120,6 +120,7 @@ fn own_field(direction: Direction, name: &[u8]) -> Option<(FieldId, bool)> {
         (ToClient, 6, b's') => ("server", SERVER, false),
         (ToClient, 8, b'l') => ("location", LOCATION, true),
         (ToClient, 10, b's') => ("set-cookie", COOKIE, false),
+        (ToClient, 13, b'c') => ("content-range", CONTENT_RANGE, true),
         (_, 10, b'c') => ("connection", CONNECTION, false),
         (_, 12, b'c') => ("content-type", CONTENT_TYPE, true),
         (_, 14, b'c') => ("content-length", CONTENT_LENGTH, false),

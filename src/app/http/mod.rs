@@ -75,6 +75,7 @@ fields! {
     LOCATION = header(&["http.location"]).response();
     REQUEST_BODY = Field::new(Kind::Body, &["http.request_body"]).request().or_after_content("http_client_body");
     RESPONSE_BODY = Field::new(Kind::Body, &["http.response_body"]).response().or_after_content("http_server_body");
+    CONTENT_RANGE = hidden(&["content range"]).response();
     FORWARDED_FOR = hidden(&["forwarded for"]).request();
     REQUEST_FRAME = frame(&["request"]).request();
     RESPONSE_FRAME = frame(&["response"]).response();
@@ -151,6 +152,16 @@ pub(super) fn describe(transaction: &Transaction, record: &mut Record) {
     let content_type =
         response.bytes(CONTENT_TYPE).and_then(|value| value.split(|&byte| byte == b';').next());
     record.text("http_content_type", content_type);
+    let range = response.bytes(CONTENT_RANGE).map(|raw| {
+        Record::of(|range| {
+            range.text("raw", raw);
+            let numbers =
+                head::word(raw).1.split(|byte| b"-/".contains(byte)).map(|text| leading_number(text, 10));
+            let keys = if raw.contains(&b'-') { &["start", "end", "size"][..] } else { &["start", "size"] };
+            keys.iter().zip(numbers).for_each(|(key, number)| range.set(key, number));
+        })
+    });
+    record.set("content_range", range);
     record.texts(request, &[("http_refer", REFERER), ("http_method", METHOD), ("protocol", VERSION)]);
     record.set("status", response.bytes(STATUS).and_then(|status| leading_number(status, 10)));
     record.text("redirect", response.bytes(LOCATION));

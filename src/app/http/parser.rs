@@ -170,6 +170,8 @@ impl Half {
 
     fn chunk_size(&mut self, direction: Direction, line: &[u8], ledger: &mut Ledger) {
         let (side, text) = (ledger.side(self.transaction, direction), line.trim_ascii());
+        // As Suricata logs it: with this line, and the line's end that follows the data.
+        side.length += leading_number(text, 16).map_or(0, |size| line.len() as u64 + 2 * size.min(1));
         side.raise_if(
             text.contains(&b';'),
             either(direction, "request_chunk_extension", "response_chunk_extension"),

@@ -19,6 +19,7 @@ pub struct Hello<'a> {
     is_client: bool,
     legacy_version: u16,
     pub random: &'a [u8],
+    pub session: &'a [u8],
     ciphers: &'a [u8],
     extensions: &'a [u8],
 }
@@ -58,9 +59,7 @@ impl<'a> Hello<'a> {
         let (legacy_version, random) = (reader.u16()?, reader.take(32)?);
         // The drafts of TLS 1.3 before the 22nd had no session or compression in a server's hello.
         let early_draft = !is_client && (0x7f00..0x7f16).contains(&legacy_version);
-        if !early_draft {
-            reader.counted(1)?;
-        }
+        let session = if early_draft { &[] } else { reader.counted(1)? };
         let ciphers = if is_client { reader.counted(2)? } else { reader.take(2)? };
         if is_client {
             reader.counted(1)?;
@@ -68,7 +67,14 @@ impl<'a> Hello<'a> {
             reader.u8()?;
         }
         let len = reader.u16().unwrap_or(0);
-        Some(Self { is_client, legacy_version, random, ciphers, extensions: reader.take_up_to(len.into()) })
+        Some(Self {
+            is_client,
+            legacy_version,
+            random,
+            session,
+            ciphers,
+            extensions: reader.take_up_to(len.into()),
+        })
     }
 
     pub fn extensions(&self) -> impl Iterator<Item = (u16, &'a [u8])> + use<'a> {

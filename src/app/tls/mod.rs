@@ -56,6 +56,7 @@ fields! {
     JA3S_STRING = buffer(&["ja3s.string"]).response().at(GREETED);
     JA4 = buffer(&["ja4.hash", "ja4_hash"]).request().at(GREETED);
     VERSION = hidden(&["version"]).at(GREETED);
+    SESSION = hidden(&["session"]).at(GREETED);
     STATE = hidden(&["state"]);
     LEAF = hidden(&["certificate"]).at(CERTIFIED);
     CHAIN = multi(&["tls.certs"]).at(CERTIFIED);
@@ -155,6 +156,7 @@ impl Messages for Handshake {
 
 fn read_hello(direction: Direction, hello: &Hello, side: &mut Side) {
     side.keep_number(VERSION, hello.version());
+    side.keep(SESSION, hello.session);
     side.put(RANDOM, hello.random);
     side.put(RANDOM_TIME, &hello.random[..4]);
     side.put(RANDOM_BYTES, &hello.random[4..]);
@@ -309,6 +311,11 @@ impl Tls {
 fn describe(transaction: &Transaction, record: &mut Record) {
     let (client, server) = (transaction.side(ToServer), transaction.side(ToClient));
     server.bytes(LEAF).into_iter().for_each(|der| certificate::describe(der, record));
+    // TLS 1.3 echoes the session whether or not it resumes one.
+    let is_echoed = client
+        .bytes(SESSION)
+        .is_some_and(|session| !session.is_empty() && server.bytes(SESSION) == Some(session));
+    record.set("session_resumed", (is_echoed && server.number(VERSION) < Some(0x0304)).then_some(true));
     record.text("sni", client.bytes(SNI));
     let version = match server.number(VERSION) {
         None => "UNDETERMINED".into(),
@@ -317,6 +324,7 @@ fn describe(transaction: &Transaction, record: &mut Record) {
         Some(0x0301) => "TLSv1".into(),
         Some(version @ 0x0302..=0x0304) => format!("TLS 1.{}", version - 0x0301),
         Some(draft @ 0x7f00..0x8000) => format!("TLS 1.3 draft-{}", draft - 0x7f00),
+        Some(draft @ 0xfb00..0xfc00) => format!("TLS 1.3 draft-{}-fb", draft - 0xfb00),
         Some(other) => format!("0x{other:04x}"),
     };
     record.set("version", version);
