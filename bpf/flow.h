@@ -74,9 +74,32 @@ static __always_inline void count(__u32 action, __u32 packets, __u32 bytes)
 
 static __always_inline bool is_local(const __u64 *address, bool ipv6)
 {
-	__u64 key[3] = { address[0], address[1], ipv6 };
+	__u64 key[3] = { address[0], address[1], ipv6 ? LOCAL_IPV6 : LOCAL_IPV4 };
 
 	return bpf_map_lookup_elem(&local_addresses, key);
+}
+
+/* Finds the zone of a parsed frame, as `Network::zone` does. `at` is the offset of the host's end's address. */
+static __always_inline void locate(void *start, void *end, const __u32 at, const struct settings *shared, __u8 place,
+				   struct packet *packet)
+{
+	const struct port *port = port_at(shared, place);
+	__u32 outer = packet->vlans.each[0], inner = packet->vlans.each[1], segment = port->segment;
+	__u64 key[3] = { 0, 0, LOCAL_MAC + place - 1 };
+
+	if (start + ETH_HLEN > end)
+		return;
+	key[0] = mac_number(start + at);
+	packet->ours = key[0] && key[0] == port->mac;
+	if (!packet->ours && port->flags & PORT_MORE_MACS)
+		packet->ours = bpf_map_lookup_elem(&local_addresses, key);
+	if (packet->ours || !segment)
+		return;
+	if (port->pvid && outer - 1 >= TAG_ID) {
+		inner = outer;
+		outer = port->pvid;
+	}
+	packet->tuple.zone = segment | (outer & TAG_ID) | (inner & TAG_ID) << 12;
 }
 
 /* The hash must equal `TupleHasher::hash` in src/flow/hash.rs, which explains it. */
@@ -93,7 +116,8 @@ static __always_inline __u64 hash_tuple(const struct settings *shared, const str
 {
 	const shared_u64 *keys = shared->hash_keys;
 	__u64 sum = hash_end(keys, tuple->src, tuple->src_port, tuple->ipv6) +
-		    hash_end(keys, tuple->dst, tuple->dst_port, tuple->ipv6) + tuple->protocol;
+		    hash_end(keys, tuple->dst, tuple->dst_port, tuple->ipv6) +
+		    (tuple->protocol | (__u64)tuple->zone << 8);
 
 	return (sum ^ (sum >> 32)) * keys[6];
 }
@@ -118,7 +142,7 @@ static __always_inline bool is_of_kind(const struct flow_record *record, const s
 	__u16 wanted = FLOW_IN_USE | (tuple->ipv6 ? FLOW_IPV6 : 0);
 
 	return (record->flags & (FLOW_IN_USE | FLOW_IPV6)) == wanted && record->protocol == tuple->protocol &&
-	       !record->zone;
+	       record->zone == tuple->zone;
 }
 
 static __always_inline bool open_ticket(__u32 ticket, struct flow *flow)

@@ -15,6 +15,16 @@ typedef volatile __u64 shared_u64;
 
 #define MAX_PORTS 32
 #define MAX_QUEUES 256
+#define MAX_EXITS 8192
+
+/* A VLAN tag is kept as its identifier and these bits, so that zero is no tag. */
+#define TAG_ID 0x0fff
+/* It is of 802.1ad. */
+#define TAG_SERVICE 0x1000
+/* It has a priority alone. */
+#define TAG_PRIORITY 0x2000
+/* It is of neither standard, or a third follows it. */
+#define TAG_ODD 0x4000
 
 /* What the programs do with one direction of a flow. */
 #define ENTRY_WORKER 0
@@ -33,10 +43,10 @@ struct flow_entry {
 	__u16 vlans[2];
 };
 
-/* One word too. `port` is a port's index plus one, or zero where the host's stack forwards. */
+/* One word too. `exit` is zero where the host's stack forwards. */
 struct flow_hop {
 	__u8 mac[6];
-	__u16 port;
+	__u16 exit;
 };
 
 /* One direction. Its packets arrive with this tuple, and leave with the reverse of the other side's. */
@@ -144,12 +154,39 @@ struct flow_bucket {
 #define PORT_GENERIC_XDP 0x10
 /* Global IPv6 addresses are among those sources. */
 #define PORT_HIDES_GLOBAL 0x20
+/* The host has further MAC addresses on it, which `local_addresses` lists. */
+#define PORT_MORE_MACS 0x40
+/* It is one end of a wire; the other is the port next to it. */
+#define PORT_WIRE 0x80
 
 struct port {
 	shared_u32 ifindex;
 	shared_u32 flags;
 	/* The address in the first six bytes. */
 	shared_u64 mac;
+	/* The high bits of the zone of what it switches; zero for a routed port. */
+	shared_u32 segment;
+	/* The VLAN of untagged frames, on a bridge that filters. */
+	shared_u32 pvid;
+	/* What xskfw has changed on it; see src/daemon/adjust.rs. */
+	shared_u32 adjusted;
+	shared_u32 reserved;
+};
+
+/* Without the first two, the exit is routed. */
+#define EXIT_BRIDGED 0x01
+#define EXIT_WIRE 0x02
+#define EXIT_KEEPS_TAGS 0x04
+
+/* A way out of the host. */
+struct exit {
+	/* Six bytes of source address, the port's index plus one, and the flags. */
+	shared_u64 way;
+	/* As they stand in the frame, and then zeros. */
+	shared_u64 tags;
+	/* The interface that the host would have sent by. */
+	shared_u32 ifindex;
+	shared_u32 reserved;
 };
 
 struct settings {
@@ -177,6 +214,7 @@ struct settings {
 	/* Tells this instance's stamps on packets from another's. */
 	shared_u16 stamp;
 	struct port ports[MAX_PORTS];
+	struct exit exits[MAX_EXITS];
 	/* A port's index plus one, by the low bits of its ifindex. */
 	shared_u8 port_of[0x10000];
 };
@@ -195,9 +233,14 @@ struct action_count {
 	__u64 bytes;
 };
 
+/* The kinds of address. That of a MAC address is this plus its port's index. */
+#define LOCAL_IPV4 0
+#define LOCAL_IPV6 1
+#define LOCAL_MAC 2
+
 struct local_address {
 	__u8 address[16];
-	__u64 ipv6;
+	__u64 kind;
 };
 
 /*
@@ -230,7 +273,7 @@ struct egress_note {
 /* Where a frame goes that a worker sends through the helper. */
 #define HANDBACK_STACK 1
 #define HANDBACK_PORT 2
-/* Out of the port, once the kernel has found the next hop's address. */
+/* Out of the interface whose index stands in `ticket`, once the kernel has found the next hop's address. */
 #define HANDBACK_RESOLVE 3
 
 /* Follows the frame. */

@@ -15,6 +15,8 @@
 #include <bpf/bpf_endian.h>
 #include <bpf/bpf_helpers.h>
 
+#include "maps.h"
+
 #define IPPROTO_OSPF 89
 #define IPPROTO_VRRP 112
 
@@ -41,6 +43,7 @@ enum kind {
 struct tuple {
 	__u64 src[2];
 	__u64 dst[2];
+	__u32 zone;
 	__u16 src_port;
 	__u16 dst_port;
 	__u8 protocol;
@@ -61,6 +64,8 @@ struct packet {
 	__u32 transport_header_len;
 	__u8 ttl;
 	__u8 tcp_flags;
+	/* It is not being switched: the host's end of it is one of the host's own MAC addresses. */
+	bool ours;
 	bool icmp;
 	bool icmp_request;
 };
@@ -83,6 +88,19 @@ static __always_inline __u64 address_sum(__u64 first, __u64 second)
 static __always_inline bool is_tag(__be16 type)
 {
 	return type == bpf_htons(ETH_P_8021Q) || type == bpf_htons(ETH_P_8021AD);
+}
+
+/* As `Tags::tag` in src/wire/vlan.rs. */
+static __always_inline __u16 tag_of(__be16 type, __u16 control)
+{
+	__u16 id = control & TAG_ID;
+
+	return id | (type == bpf_htons(ETH_P_8021AD) ? TAG_SERVICE : 0) | (id ? 0 : TAG_PRIORITY);
+}
+
+static __always_inline __u64 mac_number(const void *mac)
+{
+	return *(const __u32 *)mac | (__u64)((const __u16 *)mac)[2] << 32;
 }
 
 static __always_inline enum kind sort_not_ip(const struct ethhdr *ethernet, __be16 type)
@@ -226,7 +244,7 @@ static __always_inline enum kind parse(void *start, void *end, struct packet *pa
 	for (int tag = 0; tag < 2; tag++) {
 		if (!is_tag(type) || (void *)(next + 2) > end)
 			break;
-		packet->vlans.each[tag] = bpf_ntohs(next[0]) & 0x0fff;
+		packet->vlans.each[tag] = tag_of(type, bpf_ntohs(next[0]));
 		type = next[1];
 		next += 2;
 		packet->network += 4;

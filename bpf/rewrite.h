@@ -107,31 +107,40 @@ union hop {
 	struct flow_hop hop;
 };
 
-static __always_inline bool is_addressed_to(const struct ethhdr *ethernet, const struct port *port)
-{
-	union hop own = { .word = port->mac };
-	const __u16 *to = (const __u16 *)ethernet->h_dest;
+/* A copy of `struct exit`, or zeros for none. */
+struct way {
+	union {
+		__u64 word;
+		__u16 parts[4];
+		struct {
+			__u8 mac[6];
+			__u8 place;
+			__u8 flags;
+		};
+	};
+	union {
+		__u64 word;
+		__u32 each[2];
+		__be16 parts[4];
+	} tags;
+};
 
-	return !((to[0] ^ own.parts[0]) | (to[1] ^ own.parts[1]) | (to[2] ^ own.parts[2]));
-}
-
-/* Takes one off the TTL and addresses the frame from `port` to the next hop. */
-static __always_inline void route(void *start, void *end, const struct packet *packet, const struct port *port,
+/* Takes one off the TTL and addresses the frame to the next hop, unless it is being switched. */
+static __always_inline void route(void *start, void *end, const struct packet *packet, const struct way *way,
 				  union hop next)
 {
-	union hop own = { .word = port->mac };
 	__u16 *macs = bytes_at(start, end, 0, ETH_HLEN);
 	/* Long enough for the hop limit of IPv6 too. */
 	struct iphdr *ip = bytes_at(start, end, packet->network, sizeof(*ip));
 
-	if (!macs || !ip)
+	if (!macs || !ip || way->flags & (EXIT_BRIDGED | EXIT_WIRE))
 		return;
 	macs[0] = next.parts[0];
 	macs[1] = next.parts[1];
 	macs[2] = next.parts[2];
-	macs[3] = own.parts[0];
-	macs[4] = own.parts[1];
-	macs[5] = own.parts[2];
+	macs[3] = way->parts[0];
+	macs[4] = way->parts[1];
+	macs[5] = way->parts[2];
 	if (packet->tuple.ipv6) {
 		((struct ipv6hdr *)ip)->hop_limit--;
 	} else {
@@ -140,14 +149,31 @@ static __always_inline void route(void *start, void *end, const struct packet *p
 	}
 }
 
-/* The port that an offloaded packet leaves by, or NULL if a router could not send it on as it is. */
-static __always_inline const struct port *way_out(void *start, void *end, const struct settings *shared, __u8 place,
-						  const struct packet *packet, __u32 ip_len, struct flow_entry entry,
-						  union hop next)
+/* Finds the way of an offloaded packet. False if it cannot be sent on as it is. */
+static __always_inline bool way_out(void *start, void *end, const struct settings *shared, const struct packet *packet,
+				    __u32 ip_len, struct flow_entry entry, union hop next, struct way *way)
 {
-	struct ethhdr *ethernet = bytes_at(start, end, 0, ETH_HLEN);
+	const struct exit *exit = &shared->exits[next.hop.exit % MAX_EXITS];
 
-	if (!ethernet || !next.hop.port || packet->ttl <= 1 || ip_len > entry.mtu)
-		return 0;
-	return is_addressed_to(ethernet, port_at(shared, place)) ? port_at(shared, next.hop.port) : 0;
+	if (start + ETH_HLEN > end || !next.hop.exit || ip_len > entry.mtu)
+		return false;
+	way->word = exit->way;
+	way->tags.word = exit->tags;
+	if (way->flags & EXIT_WIRE)
+		return true;
+	if (way->flags & EXIT_BRIDGED)
+		return mac_number(start) == (next.word & 0xffffffffffff);
+	return packet->ours && packet->ttl > 1;
+}
+
+static __always_inline bool changes_tags(const struct packet *packet, const struct way *way)
+{
+	return (packet->vlans.both || way->tags.word) && !(way->flags & EXIT_KEEPS_TAGS);
+}
+
+/* A bridge keeps a frame's priority, and a router does not. */
+static __always_inline void keep_priority(const struct packet *packet, struct way *way, __u16 control)
+{
+	if (way->flags & EXIT_BRIDGED && packet->vlans.both && way->tags.word)
+		way->tags.parts[1] |= bpf_htons(control & ~TAG_ID);
 }

@@ -49,8 +49,8 @@ static __always_inline enum kind parse_skb(struct __sk_buff *skb, struct packet 
 		bpf_skb_pull_data(skb, wanted);
 	kind = parse(TC_START(skb), TC_END(skb), packet);
 	if (skb->vlan_present) {
-		packet->vlans.each[1] = packet->vlans.each[0];
-		packet->vlans.each[0] = skb->vlan_tci & 0x0fff;
+		packet->vlans.each[1] = packet->vlans.each[0] | (packet->vlans.each[1] ? TAG_ODD : 0);
+		packet->vlans.each[0] = tag_of(skb->vlan_proto, skb->vlan_tci);
 	}
 	return kind == KIND_PLAIN && packet->network + packet->ip_len > skb->len ? KIND_UNUSUAL : kind;
 }
@@ -64,6 +64,16 @@ static __always_inline void translate_skb(struct __sk_buff *skb, const struct pa
 static __always_inline void mark(struct __sk_buff *skb, const struct settings *shared, const struct flow *flow)
 {
 	skb->mark = (skb->mark & ~shared->mark_mask) | flow->record->mark;
+}
+
+static __always_inline bool retag_skb(struct __sk_buff *skb, const struct packet *packet, struct way *way)
+{
+	keep_priority(packet, way, skb->vlan_tci);
+	if ((packet->vlans.each[0] && bpf_skb_vlan_pop(skb)) || (packet->vlans.each[1] && bpf_skb_vlan_pop(skb)))
+		return false;
+	if (way->tags.each[1] && bpf_skb_vlan_push(skb, way->tags.parts[2], bpf_ntohs(way->tags.parts[3])))
+		return false;
+	return !way->tags.each[0] || !bpf_skb_vlan_push(skb, way->tags.parts[0], bpf_ntohs(way->tags.parts[1]));
 }
 
 /* Sees what XDP passed, after GRO, and what the workers handed over. */
@@ -80,26 +90,35 @@ int port_ingress(struct __sk_buff *skb)
 
 	if (!shared)
 		return TCX_DROP;
+	place = shared->port_of[skb->ifindex & 0xffff];
+	/* XDP passes nothing from a wire that should not cross it. */
+	if (port_at(shared, place)->flags & PORT_WIRE) {
+		skb->tc_index = stamp(shared, STAMP_DONE);
+		return bpf_redirect(port_at(shared, ((place - 1) ^ 1) + 1)->ifindex, 0);
+	}
 	handed_over = skb->tc_index == stamp(shared, STAMP_HANDED_OVER);
 	kind = parse_skb(skb, &packet);
 	skb->tc_index = handed_over ? judged_stamp(shared, &packet) : 0;
-	if (handed_over || kind != KIND_PLAIN || !find_flow(&packet, &flow))
+	if (handed_over || kind != KIND_PLAIN)
+		return TCX_NEXT;
+	locate(TC_START(skb), TC_END(skb), 0, shared, place, &packet);
+	if (!find_flow(&packet, &flow))
 		return TCX_NEXT;
 
-	place = shared->port_of[skb->ifindex & 0xffff];
 	entry = entry_for(&flow, &packet, place);
 	if (entry.action == ENTRY_OFFLOAD) {
 		__u32 headers = packet.transport - packet.network + packet.transport_header_len;
 		__u32 ip_len = skb->gso_size ? headers + skb->gso_size : packet.ip_len;
 		union hop next = { .word = flow.own->hop };
-		const struct port *departure =
-			way_out(TC_START(skb), TC_END(skb), shared, place, &packet, ip_len, entry, next);
+		struct way way = {};
 
-		if (departure) {
-			route(TC_START(skb), TC_END(skb), &packet, departure, next);
+		if (way_out(TC_START(skb), TC_END(skb), shared, &packet, ip_len, entry, next, &way)) {
+			route(TC_START(skb), TC_END(skb), &packet, &way, next);
 			translate_skb(skb, &packet, &flow, translates_source(&flow), translates_destination(&flow));
+			if (changes_tags(&packet, &way) && !retag_skb(skb, &packet, &way))
+				return TCX_DROP;
 			skb->tc_index = stamp(shared, STAMP_DONE);
-			return bpf_redirect(departure->ifindex, 0);
+			return bpf_redirect(port_at(shared, way.place)->ifindex, 0);
 		}
 	}
 	if (entry.action != ENTRY_WORKER) {
@@ -117,7 +136,7 @@ static __always_inline bool may_need_hiding(const struct port *port, enum kind k
 	const struct tuple *tuple = &packet->tuple;
 	bool ipv6_too = (*(__u8 *)tuple->src & 0xfe) == 0xfc || port->flags & PORT_HIDES_GLOBAL;
 
-	if (!(port->flags & PORT_HIDES) || kind == KIND_NOT_IP)
+	if (!(port->flags & PORT_HIDES) || kind == KIND_NOT_IP || tuple->zone)
 		return false;
 	return (tuple->ipv6 ? ipv6_too : tuple->src[0] != 0) && !is_local(tuple->src, tuple->ipv6);
 }
@@ -184,14 +203,18 @@ int port_egress(struct __sk_buff *skb)
 	skb->tc_index = 0;
 	if (stamped == stamp(shared, STAMP_DONE))
 		return TCX_NEXT;
+	place = shared->port_of[skb->ifindex & 0xffff];
+	port = port_at(shared, place);
+	/* The host has no business on a wire. */
+	if (port->flags & PORT_WIRE)
+		return TCX_DROP;
 	kind = parse_skb(skb, &packet);
 	/* A tunnel that wraps a packet clears its ingress port. */
 	judged = forwarded && stamped == judged_stamp(shared, &packet);
-	if (kind == KIND_LINK || (kind == KIND_NEIGHBOURLY && !forwarded) || (judged && !shared->translates))
+	if (kind == KIND_LINK || kind == KIND_NEIGHBOURLY || (judged && !shared->translates))
 		return TCX_NEXT;
 
-	place = shared->port_of[skb->ifindex & 0xffff];
-	port = port_at(shared, place);
+	locate(TC_START(skb), TC_END(skb), ETH_ALEN, shared, place, &packet);
 	alive = workers_alive(shared);
 	bytes += (packets - 1) * (packet.transport + packet.transport_header_len);
 	if (judged)
@@ -263,7 +286,9 @@ int helper_ingress(struct __sk_buff *skb)
 		return bpf_redirect(ifindex, BPF_F_INGRESS);
 	}
 	skb->tc_index = stamp(shared, STAMP_DONE);
-	return handback.target == HANDBACK_RESOLVE ? bpf_redirect_neigh(ifindex, 0, 0, 0) : bpf_redirect(ifindex, 0);
+	if (handback.target == HANDBACK_RESOLVE)
+		return bpf_redirect_neigh(handback.ticket, 0, 0, 0);
+	return bpf_redirect(ifindex, 0);
 }
 
 /* Keeps the host's own chatter from the workers. */

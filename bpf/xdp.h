@@ -10,6 +10,29 @@
 /* No verdict yet. */
 #define UNDECIDED (-1)
 
+/* Moves the addresses, so that the way's tags fit between them and the packet. */
+static __always_inline bool retag_in_xdp(struct xdp_md *ctx, const struct packet *packet, struct way *way)
+{
+	int len = way->tags.each[1] ? 8 : way->tags.each[0] ? 4 : 0;
+	__u32 *words = bytes_at(XDP_START(ctx), XDP_END(ctx), 0, 20), macs[3];
+
+	if (!words)
+		return false;
+	__builtin_memcpy(macs, words, sizeof(macs));
+	keep_priority(packet, way, bpf_ntohs(((__be16 *)words)[7]));
+	if (bpf_xdp_adjust_head(ctx, packet->network - ETH_HLEN - len))
+		return false;
+	words = bytes_at(XDP_START(ctx), XDP_END(ctx), 0, 20);
+	if (!words)
+		return false;
+	__builtin_memcpy(words, macs, sizeof(macs));
+	if (len > 0)
+		words[3] = way->tags.each[0];
+	if (len > 4)
+		words[4] = way->tags.each[1];
+	return true;
+}
+
 /* Carries out the flow's entry if the packet allows. */
 static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *shared, __u8 place,
 				     const struct packet *packet, const struct flow *flow, __u32 len)
@@ -19,10 +42,11 @@ static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *
 	union hop next = { .word = flow->own->hop };
 	const struct port *departure = 0;
 	struct checksum_change change;
+	struct way way = {};
 	__u32 needed;
 
-	if (entry.action == ENTRY_OFFLOAD)
-		departure = way_out(start, end, shared, place, packet, packet->ip_len, entry, next);
+	if (entry.action == ENTRY_OFFLOAD && way_out(start, end, shared, packet, packet->ip_len, entry, next, &way))
+		departure = port_at(shared, way.place);
 	if ((!departure && entry.action != ENTRY_KERNEL) || !follow_tcp(start, end, shared, packet, flow))
 		return UNDECIDED;
 	account(shared, flow, departure ? ACTION_OFFLOAD : ACTION_KERNEL, 1, len);
@@ -38,18 +62,24 @@ static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *
 
 	change = translate(start, end, packet, flow, translates_source(flow), translates_destination(flow));
 	mend_in_xdp(start, end, packet, change);
-	route(start, end, packet, departure, next);
+	route(start, end, packet, &way, next);
+	if (changes_tags(packet, &way) && !retag_in_xdp(ctx, packet, &way))
+		return XDP_DROP;
 	return bpf_redirect(departure->ifindex, 0);
 }
 
 /* Without workers, the host gets its own traffic and nothing else. tc stops what it would forward. */
-static __always_inline bool passes_unjudged(const struct settings *shared, enum kind kind, const struct packet *packet,
-					    bool translated)
+static __always_inline bool passes_unjudged(const struct settings *shared, const struct port *port, enum kind kind,
+					    const struct packet *packet, bool translated)
 {
 	__u8 first = *(__u8 *)packet->tuple.dst;
 	bool to_group = packet->tuple.ipv6 ? first == 0xff : first >> 4 == 0xe || packet->tuple.dst[0] == 0xffffffff;
 
-	if (shared->fail_open || kind == KIND_NOT_IP || to_group)
+	if (shared->fail_open)
+		return true;
+	if (port->flags & PORT_WIRE)
+		return false;
+	if (kind == KIND_NOT_IP || to_group)
 		return true;
 	return !translated && is_local(packet->tuple.dst, packet->tuple.ipv6);
 }
@@ -74,7 +104,9 @@ int port_xdp(struct xdp_md *ctx)
 		if (packet.network + packet.ip_len > len && kind == KIND_PLAIN)
 			kind = KIND_UNUSUAL;
 	}
-	if (kind == KIND_LINK || (kind == KIND_NEIGHBOURLY && is_local(packet.tuple.dst, packet.tuple.ipv6))) {
+	locate(XDP_START(ctx), XDP_END(ctx), 0, shared, place, &packet);
+	if (kind == KIND_LINK ||
+	    (kind == KIND_NEIGHBOURLY && (packet.tuple.zone || is_local(packet.tuple.dst, packet.tuple.ipv6)))) {
 		count(ACTION_PASS, 1, len);
 		return XDP_PASS;
 	}
@@ -96,7 +128,7 @@ int port_xdp(struct xdp_md *ctx)
 		count(ACTION_WORKER, 1, len);
 		return XDP_REDIRECT;
 	}
-	if (passes_unjudged(shared, kind, &packet, translated)) {
+	if (passes_unjudged(shared, port_at(shared, place), kind, &packet, translated)) {
 		if (known)
 			lose_track(&flow);
 		count(ACTION_PASS, 1, len);

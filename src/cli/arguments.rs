@@ -32,6 +32,9 @@ pub struct Arguments {
     /// Hide inside addresses behind this port's own
     #[arg(long, value_name = "IFACE")]
     masquerade: Vec<String>,
+    /// Join the two ports as a cable would, instead of routing or bridging
+    #[arg(long)]
+    wire: bool,
     /// Log what drop rules match, but let it through
     #[arg(long)]
     alert_only: bool,
@@ -130,6 +133,7 @@ impl Arguments {
         replace(&mut config.masquerade, &self.masquerade);
         replace(&mut config.cpus, self.cpus.as_ref().map_or(&[], |cpus| &cpus.0));
         config.queues = self.queues.or(config.queues);
+        config.wire |= self.wire;
         config.alert_only |= self.alert_only;
         config.fail_open |= self.fail_open;
         if !self.only_rules.is_empty() {

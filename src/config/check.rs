@@ -18,9 +18,17 @@ impl Config {
         if let Some((_, port)) = ports.iter().enumerate().find(|(at, port)| ports[..*at].contains(port)) {
             return Some(format!("the port {port} is named twice; name each once"));
         }
-        if let Some(port) = self.masquerade.iter().find(|port| !ports.contains(port)) {
+        let translates =
+            !(self.masquerade.is_empty() && self.nat.source.is_empty() && self.nat.destination.is_empty());
+        if self.wire && (translates || !self.nat.r#static.is_empty()) {
+            return Some(
+                "a wire changes no byte, so it cannot translate; leave out --wire, or the NAT rules".into(),
+            );
+        }
+        if self.wire && ports.len() != 2 {
             return Some(format!(
-                "cannot masquerade on {port}, which xskfw does not hold; add --iface {port}"
+                "a wire joins two ports, and {} are named; give --iface twice",
+                ports.len()
             ));
         }
         if self.queues.is_some_and(|queues| !(1..=MAX_QUEUES).contains(&(queues as usize))) {

@@ -29,6 +29,7 @@ pub struct Config {
     pub cpus: Vec<usize>,
     pub forwarding: Forwarding,
     pub masquerade: Vec<String>,
+    pub wire: bool,
     pub alert_only: bool,
     pub fail_open: bool,
     pub zones: BTreeMap<String, Words>,
@@ -73,6 +74,7 @@ pub struct Bypass {
     pub mask: Option<u32>,
     pub drop_mark: u32,
     pub extra_marks: Words,
+    pub conntrack: bool,
 }
 
 /// Where a flow goes once it needs no more inspection.

@@ -11,7 +11,7 @@ use super::say;
 use crate::config::Timeouts;
 use crate::flow::FlowIndex;
 use crate::host::conntrack::Conntrack;
-use crate::host::neighbour;
+use crate::host::{bridge, neighbour};
 use crate::model::Direction;
 use crate::model::layout::{FLOW_INTRODUCED, FlowRecord};
 use crate::pipeline::Request;
@@ -28,6 +28,7 @@ pub fn start(index: Arc<FlowIndex>, timeouts: Timeouts) -> io::Result<Sender<Req
                 Request::Introduce(slot) => introduce([index.record(slot)].into_iter(), &timeouts),
                 // It fails only for a port that is down or gone, whose flows are being planned again.
                 Request::KeepNeighbour { ifindex, address } => drop(neighbour::refresh(ifindex, address)),
+                Request::KeepStation { ifindex, station } => drop(bridge::refresh(ifindex, station)),
             }
         }
     })?;

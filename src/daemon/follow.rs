@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use strum::IntoEnumIterator;
 
+use super::adjust::HELD_DOWN;
 use super::forwarding::{self, Choice};
-use super::ports::Port;
+use super::ports::{self, Port};
 use super::report::{PortStatus, Rate};
+use super::wire::Propagation;
 use super::{Firewall, clerk, say};
-use crate::classify::Interface;
 use crate::config::{Config, Forwarding};
 use crate::host::Monitor;
 use crate::host::link::{self, XdpFeatures};
@@ -18,7 +19,8 @@ use crate::model::Path;
 use crate::model::layout::*;
 use crate::nat::Mappings;
 use crate::offload::{Action, Hook, Maps};
-use crate::pipeline::{Network, Rulebook};
+use crate::pipeline::{Exits, Network, Rulebook};
+use crate::route::Switching;
 
 /// How often rates are taken, and the ports asked about what they do not announce.
 const SAMPLE: Duration = Duration::from_millis(500);
@@ -44,6 +46,11 @@ pub struct Follower {
     pins_last: bool,
     pub rulebook: Arc<Rulebook>,
     pub mappings: Arc<Mappings>,
+    /// The latest that was made.
+    network: Option<Arc<Network>>,
+    wire: Propagation,
+    /// A port has been made again, or has more queues or other members, so the sockets must be made again too.
+    pub ports_changed: bool,
     direct: Vec<bool>,
     host_filters: bool,
     sampled: Option<(Instant, Vec<ActionCount>)>,
@@ -67,6 +74,9 @@ impl Follower {
             pins_last,
             rulebook,
             mappings: Arc::default(),
+            network: None,
+            wire: Propagation::new(),
+            ports_changed: false,
             direct,
             host_filters: false,
             sampled: None,
@@ -90,6 +100,16 @@ impl Follower {
         let Firewall { config, maps, crew, .. } = firewall;
         let changes = self.monitor.wait(patience)?;
         let old = firewall.view.load_full();
+        if config.wire {
+            self.wire
+                .follow(&maps.settings().ports, &self.monitor.state().routing)
+                .context("cannot pass on the wire's link state")?;
+        }
+        if !Arc::ptr_eq(&self.monitor.state().routing.links, &firewall.network.load().routing.links) {
+            let ifindexes = |ports: &[Port]| ports.iter().map(|port| port.link.ifindex).collect::<Vec<_>>();
+            self.ports_changed |=
+                ports::find(config).is_ok_and(|found| ifindexes(&found) != ifindexes(&self.ports));
+        }
         if changes.any || self.failing {
             maps.settings().generation.add((changes.stale || self.failing).into());
             let (view, network) = self.survey(config, maps)?;
@@ -105,7 +125,10 @@ impl Follower {
             firewall.view.store(Arc::new(View { rates: old.rates.clone(), ..view }));
         }
         if self.sampled.as_ref().is_none_or(|(time, _)| time.elapsed() >= SAMPLE) {
-            let (ports, rates) = (self.tell_ports(maps), self.take_rates(maps));
+            let (ports, rates) = (self.tell_ports(maps, &firewall.network.load()), self.take_rates(maps));
+            let has_grown =
+                |port: &Port| link::queues(port.link.ifindex).is_ok_and(|now| now.current > port.queues);
+            self.ports_changed |= self.ports.iter().any(has_grown);
             firewall.view.store(Arc::new(View { ports, rates, ..View::clone(&firewall.view.load()) }));
         }
         Ok(())
@@ -114,16 +137,22 @@ impl Follower {
     /// Tells the programs about the host as it is now, and returns what to tell the operator and the workers.
     pub fn survey(&mut self, config: &Config, maps: &Maps) -> Result<(View, Arc<Network>)> {
         let host = self.monitor.state();
+        let (shared, rulebook) = (maps.settings(), &self.rulebook);
+        let ifindexes: Vec<_> = self.ports.iter().map(|port| port.link.ifindex).collect();
+        let exits =
+            self.network.as_ref().map_or_else(|| Exits::read(&shared.exits), |earlier| earlier.exits.clone());
+        let mut network = Network::following(exits, host.routing.clone(), &ifindexes, rulebook.clone());
+        network.exits.write(&shared.exits);
         let local =
             host.routing.local_addresses().flat_map(|net| net.hosts().take(LOCAL_ADDRESSES_PER_ROUTE));
-        maps.set_local_addresses(local).context("cannot list the host's addresses for the programs")?;
-        let (shared, rulebook) = (maps.settings(), &self.rulebook);
+        maps.set_local_addresses(local, network.topology.own_macs())
+            .context("cannot list the host's addresses for the programs")?;
         shared.translates.set((host.translates || !rulebook.nat.is_empty()).into());
         shared.mark_mask.set(rulebook.marking.mask);
         shared.has_policy.set(rulebook.policy.is_some().into());
 
-        let (direct, choice) = forwarding::choose(config.forwarding, &self.ports, host);
-        let mut warnings = forwarding::warnings(config.forwarding, &self.ports, host, &rulebook.nat);
+        let (direct, choice) = forwarding::choose(config, &self.ports, host, &network.topology);
+        let mut warnings = forwarding::warnings(config.forwarding, host, &network);
         if !self.pins_last {
             warnings.push(format!(
                 "{} goes with this process, so the ports will forward unfiltered once it ends. Mount the BPF file \
@@ -131,24 +160,18 @@ impl Follower {
                 config.paths.pins.display()
             ));
         }
-        let ifindexes: Vec<_> = self.ports.iter().map(|port| port.link.ifindex).collect();
-        let busy_ports = host.busy_ports.clone();
-        let mut network = Network {
-            generation: shared.generation.get(),
-            mappings: self.mappings.clone(),
-            forced_direct: config.forwarding == Forwarding::Direct,
-            host_filters: !host.duties.is_empty(),
-            host_reroutes: host.reroutes && direct.contains(&false),
-            is_busy: Arc::new(move |protocol, port| busy_ports.contains(protocol, port)),
-            ..Network::new(host.routing.clone(), &ifindexes, rulebook.clone())
-        };
+        network.generation = shared.generation.get();
+        network.mappings = self.mappings.clone();
+        network.forced_direct = config.forwarding == Forwarding::Direct;
+        network.host_filters = !host.duties.is_empty();
+        network.host_reroutes = host.reroutes && direct.contains(&false);
+        network.busy_ports = host.busy_ports.clone();
         for ((seen, port), direct) in network.ports.iter_mut().zip(&self.ports).zip(direct) {
             (seen.direct, seen.unfinished_checksums) = (direct, port.is_virtual());
         }
-        Ok((
-            View { forwarding: choice, ports: self.tell_ports(maps), warnings, rates: Vec::new() },
-            Arc::new(network),
-        ))
+        let view =
+            View { forwarding: choice, ports: self.tell_ports(maps, &network), warnings, rates: Vec::new() };
+        Ok((view, self.network.insert(Arc::new(network)).clone()))
     }
 
     /// Calls `publish`. Flows that the new network sends into the host's stack get conntrack entries first.
@@ -181,31 +204,34 @@ impl Follower {
     }
 
     /// Writes what the programs need to know of each port, and returns the same for `status`.
-    fn tell_ports(&self, maps: &Maps) -> Vec<PortStatus> {
-        let describe = |(port, shared): (&Port, &crate::model::layout::Port)| {
+    fn tell_ports(&self, maps: &Maps, network: &Network) -> Vec<PortStatus> {
+        let describe = |(number, port): (usize, &Port)| {
+            let (shared, seen, standing) =
+                (&maps.settings().ports[number], network.ports[number], network.topology.ports[number]);
             let ifindex = port.link.ifindex;
             let link = self.monitor.state().routing.link(ifindex);
             let features = link::xdp_features(ifindex).unwrap_or_default();
             let takes_redirect = port.xdp == Hook::Xdp && features.contains(XdpFeatures::TAKES_REDIRECT);
-            let name = link.map_or(&port.link.name, |link| &link.name);
-            let (hides, hides_global) = self.rulebook.nat.hides_behind(Interface::named(name));
             let flags = [
-                (PORT_HIDES, hides),
-                (PORT_HIDES_GLOBAL, hides_global),
+                (PORT_HIDES, seen.hides),
+                (PORT_HIDES_GLOBAL, seen.hides_global),
+                (PORT_MORE_MACS, standing.more_macs),
+                (PORT_WIRE, matches!(standing.switching, Switching::Wire(_))),
                 (PORT_TAKES_REDIRECT, takes_redirect),
                 (PORT_TAKES_MULTI_BUFFER, features.contains(XdpFeatures::TAKES_MULTI_BUFFER_REDIRECT)),
                 (PORT_UNFINISHED_CHECKSUMS, port.is_virtual()),
                 (PORT_GENERIC_XDP, port.xdp == Hook::GenericXdp),
             ];
             shared.flags.set(flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).sum());
-            shared.set_mac(link.and_then(|link| link.mac).unwrap_or_default());
-            let problem = match (link, link::queues(ifindex)) {
-                (None, _) => Some("it is gone".into()),
-                (Some(link), _) if !link.up => Some("its link is down".into()),
-                (_, Ok(queues)) if queues.current > port.queues => {
-                    Some(format!("it now has {} queues; restart xskfw to serve them", queues.current))
+            shared.set_mac(standing.mac.unwrap_or_default());
+            shared.segment.set(standing.segment);
+            shared.pvid.set(standing.pvid.into());
+            let problem = match link {
+                None => Some("it is gone".into()),
+                Some(_) if shared.adjusted.get() & HELD_DOWN != 0 => {
+                    Some("it is down, since the wire's other end is".into())
                 }
-                _ => None,
+                Some(link) => (!link.up).then(|| "its link is down".into()),
             };
             PortStatus {
                 name: port.link.name.clone(),
@@ -217,7 +243,7 @@ impl Follower {
                 problem,
             }
         };
-        self.ports.iter().zip(&maps.settings().ports).map(describe).collect()
+        self.ports.iter().enumerate().map(describe).collect()
     }
 
     fn take_rates(&mut self, maps: &Maps) -> Vec<Rate> {

@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::ports::Port;
 use crate::classify::Interface;
-use crate::config::Forwarding;
-use crate::host::HostState;
-use crate::nat;
+use crate::config::{Config, Forwarding};
+use crate::host::{Duty, HostState};
+use crate::pipeline::Network;
+use crate::route::Topology;
 
 /// How transit traffic is forwarded, and why.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,23 +26,30 @@ impl fmt::Display for Choice {
 }
 
 /// For each port whether it may skip the stack, and the same in words.
-pub fn choose(configured: Forwarding, ports: &[Port], host: &HostState) -> (Vec<bool>, Choice) {
+pub fn choose(config: &Config, ports: &[Port], host: &HostState, topology: &Topology) -> (Vec<bool>, Choice) {
     let all = |kind, reason: &str| {
         (vec![kind == Forwarding::Direct; ports.len()], Choice { kind, reason: reason.into() })
     };
-    if configured != Forwarding::Auto {
-        return all(configured, "the configuration says so");
+    if config.wire {
+        return all(Forwarding::Direct, "the ports are a wire");
     }
-    if ports.len() == 1 {
+    if config.forwarding != Forwarding::Auto {
+        return all(config.forwarding, "the configuration says so");
+    }
+    if topology.routed_count() == 1
+        && topology.ports.iter().all(|port| port.carrier == topology.ports[0].carrier)
+    {
         return all(Forwarding::Kernel, "xskfw holds only one port");
     }
     let mut obstacles: Vec<String> = Vec::new();
-    let mut is_direct = |port: &Port| {
-        let ifindex = port.link.ifindex;
-        let duties = host.duties.iter().filter(|duty| duty.ifindex.is_none_or(|only| only == ifindex));
-        let master = host.routing.link(ifindex).and_then(|link| host.routing.link(link.master?));
+    let mut is_direct = |(number, port): (u8, &Port)| {
+        let touches =
+            |duty: &&Duty| duty.ifindex.is_none_or(|only| topology.ports_beneath(only).contains(&number));
+        let master = host.routing.link(port.link.ifindex).and_then(|link| host.routing.link(link.master?));
+        let master = master.filter(|_| topology.ports[usize::from(number)].is_enslaved);
         let enslaved = master.map(|master| format!("{} as a member of {}", port.link.name, master.name));
-        let own: Vec<_> = duties.map(ToString::to_string).chain(enslaved).collect();
+        let own: Vec<_> =
+            host.duties.iter().filter(touches).map(ToString::to_string).chain(enslaved).collect();
         let direct = own.is_empty();
         for obstacle in own {
             if !obstacles.contains(&obstacle) {
@@ -50,7 +58,7 @@ pub fn choose(configured: Forwarding, ports: &[Port], host: &HostState) -> (Vec<
         }
         direct
     };
-    let direct: Vec<bool> = ports.iter().map(&mut is_direct).collect();
+    let direct: Vec<bool> = (0..).zip(ports).map(&mut is_direct).collect();
     let obstacles = obstacles.join(", ");
     let choice = match direct.iter().filter(|&&direct| direct).count() {
         count if count == ports.len() => Choice {
@@ -66,11 +74,15 @@ pub fn choose(configured: Forwarding, ports: &[Port], host: &HostState) -> (Vec<
     (direct, choice)
 }
 
-pub fn warnings(configured: Forwarding, ports: &[Port], host: &HostState, nat: &nat::Rules) -> Vec<String> {
+pub fn warnings(configured: Forwarding, host: &HostState, network: &Network) -> Vec<String> {
     let mut warnings = Vec::new();
-    let forced = configured == Forwarding::Direct;
-    for Port { link, .. } in ports {
-        let (name, (hides, _)) = (&link.name, nat.hides_behind(Interface::named(&link.name)));
+    let (forced, routes_between) = (configured == Forwarding::Direct, network.topology.routed_count() > 1);
+    let mut links: Vec<_> =
+        network.topology.covered().filter_map(|(ifindex, _)| host.routing.link(ifindex)).collect();
+    links.sort_by_key(|link| link.ifindex);
+    for link in links {
+        let (name, (hides, _)) =
+            (&link.name, network.rulebook.nat.hides_behind(Interface::named(&link.name)));
         for rule in host.source_nat.iter().filter(|rule| hides && !forced && rule.applies_to(link.ifindex)) {
             warnings.push(format!(
                 "NAT conflict on {name}: both xskfw's source NAT and the host's {} would translate the same flows. \
@@ -80,13 +92,27 @@ pub fn warnings(configured: Forwarding, ports: &[Port], host: &HostState, nat: &
             ));
         }
         let routes = host.routing.prefixes(link.ifindex).any(|prefix| prefix.addr().is_ipv4());
-        let forwards = host.routing.link(link.ifindex).is_none_or(|link| link.settings.forward_ipv4);
-        if ports.len() > 1 && routes && !forwards && !forced {
+        if routes_between && routes && !link.settings.forward_ipv4 && !forced {
             warnings.push(format!(
                 "The host does not forward IPv4 from {name}, so neither does xskfw. To route, run \
                  `sysctl -w net.ipv4.ip_forward=1`."
             ));
         }
     }
+    warnings.extend(stray_nat(network));
     warnings
+}
+
+/// Names a NAT rule whose outside interface is there, but on no port that xskfw holds.
+pub fn stray_nat(network: &Network) -> Option<String> {
+    let mut links: Vec<_> = network
+        .routing
+        .links
+        .values()
+        .map(|link| (Interface::named(&link.name), network.holds(link.ifindex)))
+        .collect();
+    links.sort_by_key(|(name, _)| name.number());
+    let (name, line) = network.rulebook.nat.stray_rule(&links)?;
+    let rule = line.map_or("masquerade".into(), |line| format!("apply the NAT rule on line {line}"));
+    Some(format!("cannot {rule} on {name}, which xskfw does not hold; add --iface {name}"))
 }

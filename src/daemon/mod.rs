@@ -1,5 +1,6 @@
 //! Start-up, threads, the control socket and shutdown.
 
+mod adjust;
 mod clerk;
 pub mod control;
 mod crew;
@@ -12,6 +13,7 @@ mod preflight;
 pub mod report;
 mod start;
 mod supervisor;
+mod wire;
 mod worker;
 
 use std::sync::Arc;
@@ -55,18 +57,35 @@ pub fn run(config: Config) -> Result<()> {
     ctrlc::set_handler(move || stop_on_signal.store(true, Ordering::Relaxed))?;
 
     let afterwards = while_stopped(config.fail_open);
-    let mut running = start::start(config)?;
+    let mut running = start::start(config.clone(), None)?;
     let mut supervisor = supervisor::Supervisor::told_ready();
-    let outcome = (|| {
-        while !stop.load(Ordering::Relaxed) {
-            running.take_turn(TURN)?;
-            supervisor.reassure(running.workers_are_alive());
+    let outcome = loop {
+        let turn = running.take_turn(TURN);
+        if turn.is_err() || stop.load(Ordering::Relaxed) {
+            drop(running);
+            break turn;
         }
-        Ok(())
-    })();
-    drop(running);
+        supervisor.reassure(running.workers_are_alive());
+        if let Some(rules) = running.outgrown() {
+            say("the ports have changed; binding them again");
+            drop(running);
+            running = match start_again(&config, &rules) {
+                Ok(running) => running,
+                Err(error) => break Err(error),
+            };
+        }
+    };
     say(format_args!("stopped. {afterwards}"));
     outcome
+}
+
+/// A port that has just been made may need a moment to become what it should be.
+fn start_again(config: &Config, rules: &Arc<RuleSet>) -> Result<start::Running> {
+    const ATTEMPTS: usize = 50;
+    let attempt = || start::start(config.clone(), Some(rules.clone()));
+    (1..ATTEMPTS)
+        .find_map(|_| attempt().inspect_err(|_| std::thread::sleep(TURN)).ok())
+        .map_or_else(attempt, Ok)
 }
 
 fn while_stopped(fail_open: bool) -> &'static str {
@@ -98,6 +117,8 @@ pub fn detach(paths: &Paths, force: bool) -> Result<Vec<String>> {
     );
     control::remove_if_dead(&paths.run);
     link::delete(&pins.helper_names()[0]).context("cannot delete the helper veth pair")?;
+    let adjustments = pins.settings().map(|settings| adjust::Adjustments::noted(&settings[0]));
     let freed = pins.remove().with_context(|| format!("cannot remove the pins in {}", folder.display()))?;
+    adjust::Adjustments::undo(adjustments.unwrap_or_default());
     Ok(link::all()?.into_iter().filter(|link| freed.contains(&link.ifindex)).map(|link| link.name).collect())
 }

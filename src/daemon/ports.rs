@@ -1,14 +1,15 @@
 //! Finds the ports, and says why one cannot be used.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use ipnet::IpNet;
 use nix::errno::Errno;
 
 use crate::config::Config;
 use crate::host::link::{self, XdpFeatures};
-use crate::model::layout::MAX_QUEUES;
+use crate::model::layout::{MAX_PORTS, MAX_QUEUES};
 use crate::offload::{Attachment, Hook};
 use crate::ring::Device;
-use crate::route::Link;
+use crate::route::{Link, Routing};
 
 /// The helper pair must carry a port's largest frame and a trailer.
 pub const HELPER_MTU: u32 = 16_384;
@@ -26,29 +27,66 @@ pub struct Port {
     pub zero_copy: bool,
 }
 
+/// A bond or a bridge stands for its members.
 pub fn find(config: &Config) -> Result<Vec<Port>> {
-    let mut ports: Vec<Port> = Vec::new();
-    for name in &config.interfaces {
-        let port = Port::find(name, config)?;
-        // The programs tell ports apart by these bits.
-        if let Some(twin) = ports.iter().find(|other| other.link.ifindex as u16 == port.link.ifindex as u16) {
-            bail!("{name} and {} have the same interface index; name only one of them", twin.link.name);
+    let (links, mut ports) = (link::all()?, Vec::<Port>::new());
+    let mut named =
+        config.interfaces.iter().rev().map(|name| named(name, &links)).collect::<Result<Vec<_>>>()?;
+    while let Some(link) = named.pop() {
+        if matches!(link.kind.as_str(), "bond" | "bridge") {
+            let members: Vec<_> = links.iter().filter(|member| member.master == Some(link.ifindex)).collect();
+            ensure!(
+                !members.is_empty(),
+                "{} has no members yet; add them first, or name the ports themselves",
+                link.name
+            );
+            named.extend(members.into_iter().rev().cloned());
+            continue;
         }
-        ports.push(port);
+        // The programs tell ports apart by these bits.
+        if let Some(twin) = ports.iter().find(|other| other.link.ifindex as u16 == link.ifindex as u16) {
+            bail!(
+                "{} and {} have the same interface index; name only one of them",
+                link.name,
+                twin.link.name
+            );
+        }
+        ports.push(Port::new(link, config)?);
     }
+    ensure!(ports.len() <= MAX_PORTS, "these are {} ports, but xskfw holds at most {MAX_PORTS}", ports.len());
+    ensure!(!config.wire || ports.len() == 2, "a wire joins two ports, not bonds or bridges of them");
     Ok(ports)
 }
 
-impl Port {
-    fn find(name: &str, config: &Config) -> Result<Self> {
-        let Some(link) = link::find(name)? else {
-            let links = link::all()?.into_iter().filter(|link| link.mac.is_some());
-            let names: Vec<_> = links.map(|link| link.name).take(32).collect();
+fn named(name: &str, links: &[Link]) -> Result<Link> {
+    link::find(name)?.ok_or_else(|| {
+        let names: Vec<_> =
+            links.iter().filter(|link| link.mac.is_some()).map(|link| &*link.name).take(32).collect();
+        anyhow!("there is no interface {name}; name one of this host's Ethernet ports: {}", names.join(", "))
+    })
+}
+
+/// Refuses a wire that would cut the host off.
+pub fn check_wire(ports: &[Port], routing: &Routing) -> Result<()> {
+    for Port { link, .. } in ports {
+        let name = &link.name;
+        let is_in_use = |net: &IpNet| !matches!(net, IpNet::V6(net) if net.addr().is_unicast_link_local());
+        if let Some(net) = routing.prefixes(link.ifindex).find(is_in_use) {
             bail!(
-                "there is no interface {name}; name one of this host's Ethernet ports: {}",
-                names.join(", ")
+                "{name} has an address in {net}, but a wire carries nothing for the host; remove it: ip address flush dev {name}"
             );
-        };
+        }
+        ensure!(
+            link.master.is_none(),
+            "{name} belongs to a bond or a bridge; free it: ip link set {name} nomaster"
+        );
+    }
+    Ok(())
+}
+
+impl Port {
+    fn new(link: Link, config: &Config) -> Result<Self> {
+        let name = &link.name;
         ensure!(link.mac.is_some(), "{name} is not an Ethernet port; name the port that carries its traffic");
         ensure!(
             link.mtu <= MAX_MTU,

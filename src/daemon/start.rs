@@ -7,12 +7,12 @@ use anyhow::{Context, Result, bail, ensure};
 use arc_swap::ArcSwap;
 use ipnet::IpNet;
 
+use super::adjust::Adjustments;
 use super::crew::{Crew, Outlets, Threads};
 use super::follow::Follower;
 use super::journal::Scribe;
 use super::ports::{self, HELPER_MTU, Port};
-use super::{Firewall, clerk, control, logger, preflight, say};
-use crate::classify::Interface;
+use super::{Firewall, clerk, control, forwarding, logger, preflight, say};
 use crate::config::Config;
 use crate::detect::{self, LoadOptions, Mode, RuleSet};
 use crate::flow::FlowTable;
@@ -22,9 +22,9 @@ use crate::model::Path as FlowPath;
 use crate::model::layout::{FLOW_ACCEPTED, FLOW_DENIED, FLOW_REFUSED, MAX_PORTS, Settings};
 use crate::offload::{Maps, Pins, Programs};
 use crate::output::Logs;
-use crate::pipeline::{Options, Pipeline, Rulebook};
+use crate::pipeline::{Network, Options, Pipeline, Rulebook};
 use crate::ring::{self, Device, Rings};
-use crate::route::{Link, Routing};
+use crate::route::{Link, Routing, Topology};
 
 /// The fields are in the order in which they must go.
 pub struct Running {
@@ -43,6 +43,11 @@ impl Running {
         ensure!(self.threads.all_run(), "a worker has failed");
         self.follower.follow(&self.firewall, length);
         Ok(())
+    }
+
+    /// Its rules, if it must be started again on other ports.
+    pub fn outgrown(&self) -> Option<Arc<RuleSet>> {
+        self.follower.ports_changed.then(|| self.firewall.rules.clone())
     }
 
     pub fn workers_are_alive(&self) -> bool {
@@ -77,18 +82,23 @@ impl Drop for Helper {
     }
 }
 
-pub fn start(config: Config) -> Result<Running> {
+/// `rules` are those of the run before, if only the ports have changed.
+pub fn start(config: Config, rules: Option<Arc<RuleSet>>) -> Result<Running> {
     preflight::check_kernel()?;
     let mut ports = ports::find(&config)?;
     preflight::check_privilege()?;
     let cpus = preflight::choose_cpus(&config, ports.iter().map(|port| port.queues).max().unwrap_or(1))?;
     let monitor = Monitor::open().context("cannot read the host's network state")?;
     let mode = Mode { blocking: !config.alert_only, live: true };
-    let rules = load_rules(&config, mode, &ports, &monitor.state().routing)?;
+    let routing = &monitor.state().routing;
+    if config.wire {
+        ports::check_wire(&ports, routing)?;
+    }
+    let rules = rules.map_or_else(|| load_rules(&config, mode, &ports, routing), Ok)?;
 
     let pins = Pins::claim(&config.paths.pins)?;
     let edition = pins.settings().map_or(0, |settings| next_edition(&settings[0]));
-    let rulebook = load_rulebook(&config, edition, &ports)?;
+    let rulebook = load_rulebook(&config, edition, &ports, routing)?;
     let listener = control::Listener::bind(&config.paths.run)?;
     let names = ports.iter().map(|port| port.link.name.clone()).collect();
     let logs = Logs::open(config.paths.live_logs(), &config.eve, names)?;
@@ -96,9 +106,11 @@ pub fn start(config: Config) -> Result<Running> {
     let maps = Arc::new(maps);
     let helper = Helper::create(&pins, &programs, cpus.len() as u32)
         .context("cannot make the helper veth pair; the kernel needs the veth module")?;
+    let adjustments = Adjustments::make(&ports, config.wire)?;
     let rings = bind(&mut ports, &helper, cpus.len(), &maps)?;
 
     let (earlier_ports, shared) = (maps.ports(), maps.settings());
+    let earlier_adjustments = Adjustments::noted(shared);
     maps.set_ports(&ports.iter().map(|port| port.link.ifindex).collect::<Vec<_>>());
     shared.helper_ifindex.set(helper.kernel_end.ifindex);
     let (logger, log) = logger::Logger::start(logs, maps.clone())?;
@@ -139,6 +151,7 @@ pub fn start(config: Config) -> Result<Running> {
             ports.iter().find(|port| port.link.ifindex == refusal.ifindex).expect("it was one of them");
         return Err(port.explain(refusal));
     }
+    adjustments.keep(earlier_adjustments, shared);
     shared.fail_open.set(config.fail_open.into());
 
     view.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
@@ -185,17 +198,12 @@ fn next_edition(settings: &Settings) -> u8 {
     settings.edition.get() % 254 + 1
 }
 
-fn load_rulebook(config: &Config, edition: u8, ports: &[Port]) -> Result<Arc<Rulebook>> {
+fn load_rulebook(config: &Config, edition: u8, ports: &[Port], routing: &Routing) -> Result<Arc<Rulebook>> {
     let rulebook = Rulebook::compile(config, edition.into())?;
     rulebook.idle_rules(config).iter().for_each(|problem| say(format_args!("warning: {problem}")));
-    let held: Vec<_> = ports.iter().map(|port| Interface::named(&port.link.name)).collect();
-    if let Some(line) = rulebook.nat.stray_rule(&held) {
-        let rule = line.map_or("a NAT rule".into(), |line| format!("the NAT rule on line {line}"));
-        bail!(
-            "{rule} names no interface that xskfw holds, so it would never apply; add its port to `interfaces`"
-        );
-    }
-    Ok(Arc::new(rulebook))
+    let held: Vec<_> = ports.iter().map(|port| port.link.ifindex).collect();
+    let network = Network::new(routing.clone(), &held, Arc::new(rulebook));
+    forwarding::stray_nat(&network).map_or(Ok(network.rulebook), |problem| bail!(problem))
 }
 
 fn load_rules(config: &Config, mode: Mode, ports: &[Port], routing: &Routing) -> Result<Arc<RuleSet>> {
@@ -203,9 +211,13 @@ fn load_rules(config: &Config, mode: Mode, ports: &[Port], routing: &Routing) ->
         IpNet::V4(net) => net.addr().is_private(),
         IpNet::V6(net) => net.addr().is_unique_local(),
     };
-    let inside = ports.iter().filter(|port| routing.prefixes(port.link.ifindex).any(is_private));
+    let held: Vec<_> = ports.iter().map(|port| port.link.ifindex).collect();
+    let mut inside: Vec<_> =
+        Topology::new(routing, &held, false).covered().map(|(ifindex, _)| ifindex).collect();
+    inside.sort_unstable();
+    let inside = inside.into_iter().filter(|&ifindex| routing.prefixes(ifindex).any(is_private));
     let extra_home_net = inside
-        .flat_map(|port| routing.prefixes(port.link.ifindex))
+        .flat_map(|ifindex| routing.prefixes(ifindex))
         .filter(|net| matches!(net, IpNet::V6(net) if !net.addr().is_unicast_link_local()))
         .collect();
     let loaded = detect::load(config, &LoadOptions { mode, extra_home_net })?;

@@ -12,6 +12,7 @@ use crate::model::{DropReason, Timestamp};
 use crate::offload::Maps;
 use crate::pipeline::{BATCH, Egress, Fate, Frame, Made, Origin, Pipeline};
 use crate::ring::{Exchange, Packet, Rings};
+use crate::wire::vlan::Retag;
 
 /// How often a worker beats and sweeps, and so the longest that it sleeps.
 const TICK: Duration = Duration::from_millis(250);
@@ -103,7 +104,7 @@ impl Worker {
         if self.batch.is_empty() {
             return false;
         }
-        let mut fates = [Fate::Consumed; BATCH];
+        let mut fates = [(Fate::Consumed, None); BATCH];
         {
             let mut frames = SmallVec::<[Frame; BATCH]>::new();
             let rings = &self.io.rings;
@@ -111,9 +112,14 @@ impl Worker {
                 self.batch.iter_mut().map(|item| Frame::new(rings.bytes(&mut item.packet), item.origin, now)),
             );
             self.pipeline.process(&mut frames);
-            fates.iter_mut().zip(&frames).for_each(|(fate, frame)| *fate = frame.fate);
+            fates.iter_mut().zip(&frames).for_each(|(fate, frame)| *fate = (frame.fate, frame.retag));
         }
-        self.batch.drain(..).zip(fates).for_each(|(item, fate)| self.io.carry_out(item, fate));
+        for (mut item, (fate, retag)) in self.batch.drain(..).zip(&fates) {
+            if let Some((old, new)) = retag.as_ref().map(Retag::splice) {
+                self.io.rings.splice(&mut item.packet, old, new);
+            }
+            self.io.carry_out(item, *fate);
+        }
         self.pass_on_output();
         true
     }
@@ -178,7 +184,9 @@ impl Io {
                 self.transmit(port.into(), packet, &[], |tally| &tally.transmitted);
             }
             Fate::Transmit(port) => self.hand_back(packet, port, HANDBACK_PORT, Egress::default()),
-            Fate::Resolve(port) => self.hand_back(packet, port, HANDBACK_RESOLVE, Egress::default()),
+            Fate::Resolve(ticket) => {
+                self.hand_back(packet, 0, HANDBACK_RESOLVE, Egress { ticket, ..Egress::default() })
+            }
             Fate::Stack { ticket } => {
                 self.hand_back(packet, origin.port, HANDBACK_STACK, Egress { ticket, ..Egress::default() });
             }

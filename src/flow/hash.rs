@@ -1,6 +1,7 @@
 //! The keyed hash of a tuple. bpf/flow.h computes the same one.
 
 use std::hash::{BuildHasher, RandomState};
+use std::num::Wrapping;
 
 use crate::model::layout::HASH_KEYS;
 use crate::model::{Address, Tuple};
@@ -19,19 +20,19 @@ impl TupleHasher {
     }
 
     /// The lowest bits are poorly mixed.
-    #[inline]
+    #[inline(always)]
     pub fn hash(&self, tuple: &Tuple, zone: u32) -> u64 {
-        let ends = self.end(tuple.src, tuple.src_port).wrapping_add(self.end(tuple.dst, tuple.dst_port));
+        let end = |address, port| self.end(address, port, tuple.ipv6);
+        let ends = end(tuple.src, tuple.src_port).wrapping_add(end(tuple.dst, tuple.dst_port));
         self.scramble(ends.wrapping_add(u64::from(tuple.protocol) | u64::from(zone) << 8))
     }
 
     #[inline]
-    pub fn end(&self, address: Address, port: u16) -> u64 {
+    fn end(&self, address: Address, port: u16, ipv6: bool) -> u64 {
         let [a, b, c, d] = bytemuck::cast::<_, [u32; 4]>(address.0);
-        let terms = [a, b, c, d, port.into()].into_iter().zip(self.keys);
-        self.scramble(
-            terms.fold(self.keys[5], |sum, (word, key)| sum.wrapping_add(key.wrapping_mul(word.into()))),
-        )
+        let term = |key: usize, word: u32| Wrapping(self.keys[key]) * Wrapping(u64::from(word));
+        let rest = if ipv6 { term(1, b) + term(2, c) + term(3, d) } else { Wrapping(0) };
+        self.scramble((term(0, a) + rest + term(4, port.into()) + term(5, 1)).0)
     }
 
     #[inline]

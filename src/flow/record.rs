@@ -99,6 +99,13 @@ impl FlowSide {
         self.entry.publish(bytemuck::cast(FlowEntry { action: ENTRY_WORKER, place, mtu: 0, vlans }));
     }
 
+    /// The same for one that is switched, and addressed to `mac`.
+    #[inline]
+    pub fn expect_from(&self, place: u8, vlans: [u16; 2], mac: [u8; 6]) {
+        self.expect_at(place, vlans);
+        self.hop.set(bytemuck::cast(FlowHop { mac, exit: 0 }));
+    }
+
     /// Sends this direction back to the worker. That is always safe.
     #[inline]
     pub fn recall(&self) {
@@ -206,7 +213,7 @@ impl FlowRecord {
             Timestamp(other.started.get()),
         );
         for (side, theirs) in self.sides.iter().zip(&other.sides) {
-            side.expect_at(theirs.entry().place, theirs.entry().vlans);
+            side.expect_from(theirs.entry().place, theirs.entry().vlans, theirs.hop().mac);
             side.xdp_packets.set(theirs.xdp_packets.get());
             side.xdp_bytes.set(theirs.xdp_bytes.get());
             side.worker_packets.set(theirs.worker_packets.get());

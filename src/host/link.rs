@@ -7,7 +7,9 @@ use libc::{IFLA_AF_SPEC, IFLA_IFNAME, IFLA_LINKINFO, IFLA_MTU, IFLA_NUM_RX_QUEUE
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 
 use super::netlink::{Bytes, Request, Socket, optional};
-use crate::route::{Link, LinkSettings};
+use crate::route::{BridgePort, Link, LinkSettings, Member, Role};
+use crate::wire::ether_type;
+use crate::wire::vlan::Tags;
 
 const HEADER_LEN: usize = 16;
 const VETH_INFO_PEER: u16 = 1;
@@ -33,6 +35,8 @@ mod ethtool {
     pub const HEADER_IFINDEX: u16 = 1;
     pub const FEATURES_CHANGEABLE: u16 = 2;
     pub const FEATURES_WANTED: u16 = 3;
+    pub const FEATURES_ACTIVE: u16 = 4;
+    pub const ONLY_SET_BITS: u16 = 1;
     pub const BITS: u16 = 3;
     pub const BIT: u16 = 1;
     pub const BIT_NAME: u16 = 2;
@@ -68,12 +72,66 @@ fn header(ifindex: u32, flags: i32) -> Vec<u8> {
     [0, ifindex, flags as u32, flags as u32].map(u32::to_ne_bytes).concat()
 }
 
+/// Attribute numbers from linux/if_link.h, without their `IFLA_`.
+mod info {
+    pub const VLAN_ID: u16 = 1;
+    pub const VLAN_PROTOCOL: u16 = 5;
+    pub const BOND_MODE: u16 = 1;
+    pub const BOND_SLAVE_STATE: u16 = 1;
+    pub const BOND_SLAVE_MII_STATUS: u16 = 2;
+    pub const BR_VLAN_FILTERING: u16 = 7;
+    pub const BR_VLAN_PROTOCOL: u16 = 8;
+    pub const BR_MULTI_BOOLOPT: u16 = 46;
+    pub const BRPORT_STATE: u16 = 1;
+    pub const BRPORT_VLAN_TUNNEL: u16 = 29;
+    pub const BRPORT_ISOLATED: u16 = 33;
+    pub const BRPORT_LOCKED: u16 = 39;
+}
+
+fn role(link_info: Bytes) -> Role {
+    /// Round robin, active-backup, XOR and LACP.
+    const PLAIN_BONDS: [u8; 4] = [0, 1, 2, 4];
+    /// Spanning tree has a state for each VLAN.
+    const MST_ENABLED: u32 = 1 << 2;
+    let data = link_info.nested(libc::IFLA_INFO_DATA);
+    let is_service = |protocol| u16::from_be_bytes(data.nested(protocol).array(0)) == ether_type::QINQ;
+    match link_info.text(libc::IFLA_INFO_KIND).as_str() {
+        "vlan" => {
+            Role::Vlan(Tags::tag(data.nested(info::VLAN_ID).u16_at(0), is_service(info::VLAN_PROTOCOL)))
+        }
+        "macvlan" => Role::Macvlan,
+        "bond" => Role::Bond { rewrites: !PLAIN_BONDS.contains(&data.nested(info::BOND_MODE).u8_at(0)) },
+        "bridge" if is_service(info::BR_VLAN_PROTOCOL) => Role::Other,
+        "bridge" if data.nested(info::BR_MULTI_BOOLOPT).u32_at(0) & MST_ENABLED != 0 => Role::Other,
+        "bridge" => Role::Bridge { filters: data.nested(info::BR_VLAN_FILTERING).u8_at(0) != 0 },
+        _ => Role::Other,
+    }
+}
+
+fn member(link_info: Bytes) -> Member {
+    const FORWARDING: u8 = 3;
+    let byte = |kind| link_info.nested(libc::IFLA_INFO_SLAVE_DATA).nested(kind).u8_at(0);
+    match link_info.text(libc::IFLA_INFO_SLAVE_KIND).as_str() {
+        "bond" => Member::OfBond {
+            active: byte(info::BOND_SLAVE_STATE) == 0 && byte(info::BOND_SLAVE_MII_STATUS) == 0,
+        },
+        "bridge" => Member::OfBridge(BridgePort {
+            forwards: byte(info::BRPORT_STATE) == FORWARDING
+                && byte(info::BRPORT_LOCKED) | byte(info::BRPORT_VLAN_TUNNEL) == 0,
+            isolated: byte(info::BRPORT_ISOLATED) != 0,
+            ..BridgePort::default()
+        }),
+        _ => Member::Other,
+    }
+}
+
 fn parse(body: Bytes) -> Link {
     let attrs = body.skip(HEADER_LEN);
     let ipv4 = attrs.nested(IFLA_AF_SPEC).nested(libc::AF_INET as u16).nested(IFLA_INET_CONF);
     let ipv6 = attrs.nested(IFLA_AF_SPEC).nested(libc::AF_INET6 as u16).nested(IFLA_INET6_CONF);
     let has_ipv6 = !ipv6.0.is_empty() && ipv6.u32_at(4 * conf::IPV6_DISABLED) == 0;
     let up = (libc::IFF_UP | libc::IFF_LOWER_UP) as u32;
+    let (role, is_local) = (role(attrs.nested(IFLA_LINKINFO)), attrs.get(libc::IFLA_LINK_NETNSID).is_none());
     Link {
         ifindex: body.u32_at(4),
         name: attrs.text(IFLA_IFNAME),
@@ -82,6 +140,12 @@ fn parse(body: Bytes) -> Link {
         up: body.u32_at(8) & up == up,
         master: attrs.u32(libc::IFLA_MASTER),
         kind: attrs.nested(IFLA_LINKINFO).text(libc::IFLA_INFO_KIND),
+        lower: attrs
+            .u32(libc::IFLA_LINK)
+            .filter(|_| is_local && matches!(role, Role::Vlan(_) | Role::Macvlan)),
+        role,
+        member: member(attrs.nested(IFLA_LINKINFO)),
+        promiscuous: body.u32_at(8) & libc::IFF_PROMISC as u32 != 0,
         settings: LinkSettings {
             forward_ipv4: ipv4.u32_at(4 * conf::IPV4_FORWARDING) != 0,
             forward_ipv6: ipv6.u32_at(4 * conf::IPV6_FORCE_FORWARDING) != 0,
@@ -94,7 +158,8 @@ fn parse(body: Bytes) -> Link {
 pub(super) fn dump(socket: &mut Socket) -> io::Result<Vec<Link>> {
     let request = Request::dump(libc::RTM_GETLINK, &header(0, 0))
         .u32(libc::IFLA_EXT_MASK, libc::RTEXT_FILTER_SKIP_STATS as u32);
-    socket.ask(&request, |body| Some(parse(body)))
+    let mut links = socket.ask(&request, |body| Some(parse(body)))?;
+    super::bridge::add_vlans(socket, &mut links).map(|()| links)
 }
 
 pub fn all() -> io::Result<Vec<Link>> {
@@ -181,7 +246,12 @@ fn existing(name: &str) -> io::Result<Link> {
 }
 
 fn bring_up_plain(link: &Link) -> io::Result<()> {
-    switch_off_transmit_offloads(link.ifindex)?;
+    let changeable = features(link.ifindex)?.changeable;
+    let offloads = changeable
+        .iter()
+        .map(String::as_str)
+        .filter(|&name| name.starts_with("tx-") && name != "tx-scatter-gather");
+    set_features(link.ifindex, &offloads.collect::<Vec<_>>(), false)?;
     let mut socket = Socket::route()?;
     let set = |flags| Request::acked(libc::RTM_SETLINK, 0, &header(link.ifindex, flags));
     optional(socket.command(&set(libc::IFF_NOARP).nest(IFLA_AF_SPEC, |families| {
@@ -190,18 +260,56 @@ fn bring_up_plain(link: &Link) -> io::Result<()> {
     socket.command(&set(libc::IFF_UP | libc::IFF_NOARP))
 }
 
-fn switch_off_transmit_offloads(ifindex: u32) -> io::Result<()> {
+pub fn set_flag(ifindex: u32, flag: i32, on: bool) -> io::Result<()> {
+    let header = [0, ifindex, if on { flag as u32 } else { 0 }, flag as u32].map(u32::to_ne_bytes).concat();
+    Socket::route()?.command(&Request::acked(libc::RTM_SETLINK, 0, &header))
+}
+
+/// A port's offloads, by the kernel's names.
+pub struct Features {
+    active: Vec<String>,
+    changeable: Vec<String>,
+}
+
+impl Features {
+    pub fn is_active(&self, name: &str) -> bool {
+        self.active.iter().any(|active| active == name)
+    }
+
+    pub fn can_change(&self, name: &str) -> bool {
+        self.changeable.iter().any(|changeable| changeable == name)
+    }
+}
+
+pub fn features(ifindex: u32) -> io::Result<Features> {
     let mut family = Generic::open("ethtool")?;
-    let offloads: Vec<String> = family.ask(&family.about(ethtool::FEATURES_GET, ifindex), |attrs| {
-        let bits = attrs.nested(ethtool::FEATURES_CHANGEABLE).nested(ethtool::BITS).attrs();
-        bits.filter(|(_, bit)| bit.get(ethtool::BIT_VALUE).is_some())
-            .map(|(_, bit)| bit.text(ethtool::BIT_NAME))
-            .filter(|name| name.starts_with("tx-") && name != "tx-scatter-gather")
-            .collect()
-    })?;
-    let off = |bits: Request, name: &String| bits.nest(ethtool::BIT, |bit| bit.text(ethtool::BIT_NAME, name));
+    family.ask(&family.about(ethtool::FEATURES_GET, ifindex), |attrs| {
+        let names = |set: Bytes| {
+            let is_set =
+                |bit: &Bytes| set.get(ethtool::ONLY_SET_BITS).or(bit.get(ethtool::BIT_VALUE)).is_some();
+            set.nested(ethtool::BITS)
+                .attrs()
+                .map(|(_, bit)| bit)
+                .filter(is_set)
+                .map(|bit| bit.text(ethtool::BIT_NAME))
+                .collect()
+        };
+        Features {
+            active: names(attrs.nested(ethtool::FEATURES_ACTIVE)),
+            changeable: names(attrs.nested(ethtool::FEATURES_CHANGEABLE)),
+        }
+    })
+}
+
+pub fn set_features(ifindex: u32, names: &[&str], on: bool) -> io::Result<()> {
+    let mut family = Generic::open("ethtool")?;
+    let add = |bits: Request, name: &&str| {
+        bits.nest(ethtool::BIT, |bit| {
+            if on { bit.attr(ethtool::BIT_VALUE, []) } else { bit }.text(ethtool::BIT_NAME, name)
+        })
+    };
     let request = family.about(ethtool::FEATURES_SET, ifindex).nest(ethtool::FEATURES_WANTED, |wanted| {
-        wanted.nest(ethtool::BITS, |bits| offloads.iter().fold(bits, off))
+        wanted.nest(ethtool::BITS, |bits| names.iter().fold(bits, add))
     });
     family.socket.command(&request)
 }

@@ -1,6 +1,7 @@
 //! What Linux was told to do, read over netlink.
 
 mod address;
+pub mod bridge;
 pub mod conntrack;
 mod duty;
 mod fib;
@@ -17,4 +18,3 @@ pub use duty::Duty;
 pub use kernel::KernelVersion;
 pub use monitor::{Changes, HostState, Monitor};
 pub use netfilter::HostNat;
-pub use ports::BusyPorts;

@@ -13,7 +13,8 @@ use super::duty::{self, Duty, Ipsec};
 use super::fib::{self, Applied};
 use super::netfilter::{HostNat, Netfilter};
 use super::netlink::{Message, Socket};
-use super::{BusyPorts, address, link, neighbour};
+use super::{address, bridge, link, neighbour, ports};
+use crate::nat::BusyPorts;
 use crate::route::Routing;
 
 /// How often to ask about what sends no notification.
@@ -238,6 +239,7 @@ impl Monitor {
         let (socket, routing) = (&mut self.requests, &mut self.state.routing);
         if self.outdated.contains(Outdated::NEIGHBOURS) {
             self.changes.store(&mut routing.neighbours, neighbour::dump(socket)?);
+            self.changes.store(&mut routing.stations, bridge::stations(socket)?);
         }
         if self.outdated.contains(Outdated::NEXTHOPS) {
             self.changes.store(&mut routing.nexthops, fib::dump_nexthops(socket)?);
@@ -265,7 +267,7 @@ impl Monitor {
             return Ok(());
         };
         *due = Instant::now() + PORTS_INTERVAL - PROBE_INTERVAL / 2;
-        let ports = BusyPorts::read(socket)?;
+        let ports = ports::busy(socket)?;
         if ports != self.state.busy_ports {
             self.state.busy_ports = ports;
             self.changes.note(false);
@@ -300,6 +302,18 @@ fn notice(routing: &mut Routing, changes: &mut Changes, message: Message) -> Out
 }
 
 fn notice_neighbour(routing: &mut Routing, changes: &mut Changes, message: Message) {
+    if let Some((station, port)) = bridge::parse(message.body) {
+        let port = Some(port).filter(|_| message.kind == libc::RTM_NEWNEIGH);
+        if routing.stations.get(&station).copied() != port {
+            let stations = Arc::make_mut(&mut routing.stations);
+            match port {
+                Some(port) => stations.insert(station, port),
+                None => stations.remove(&station),
+            };
+            // Even a new one changes the way of flows that were being flooded.
+            changes.note(true);
+        }
+    }
     let Some((key, mac)) = neighbour::parse(message.body) else { return };
     let mac = mac.filter(|_| message.kind == libc::RTM_NEWNEIGH);
     let known = routing.neighbours.get(&key).copied();

@@ -13,6 +13,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 use strum::{EnumCount, IntoEnumIterator};
 
+use super::busy::Bitmap;
 use super::ports::{Owner, Ports};
 use super::{Entry, Event, Journal, Kind, Plan};
 use crate::classify::{address_number, number_address};
@@ -130,20 +131,20 @@ impl Mappings {
     }
 
     /// Finds or makes the mapping of a flow's inside end. `wanted.outside` counts only for masquerade, where it
-    /// has the interface's address. `is_busy` says which ports of an address the host uses itself.
+    /// has the interface's address. `busy` says which ports of an address the host uses itself.
     #[inline]
-    pub fn acquire(
+    pub fn acquire<'a>(
         &self,
         plan: &Arc<Plan>,
         wanted: Binding,
-        is_busy: impl Fn(IpAddr, u16) -> bool,
+        busy: impl Fn(IpAddr) -> &'a Bitmap,
         now: Timestamp,
     ) -> Result<(IpAddr, u16), DropReason> {
         let book = &mut *self.book();
         let own = plan.masquerades().then(|| address_number(wanted.outside.0));
         let subscriber = book.subscriber(plan, address_number(wanted.inside.0), own)?;
         let address = number_address(book.publics[book.subscribers[subscriber].public].address);
-        match book.port_for(subscriber, &wanted, |port| is_busy(address, port)) {
+        match book.port_for(subscriber, &wanted, busy(address)) {
             Ok((port, is_new)) => {
                 book.bind(subscriber, &Binding { outside: (address, port), ..wanted }, is_new, now);
                 Ok((address, port))
@@ -297,7 +298,7 @@ impl Book {
         &mut self,
         number: usize,
         wanted: &Binding,
-        is_busy: impl Fn(u16) -> bool,
+        busy: &Bitmap,
     ) -> Result<(u16, bool), DropReason> {
         let subscriber = &self.subscribers[number];
         let (plan, public) = (&subscriber.plan, &mut self.publics[subscriber.public]);
@@ -314,9 +315,9 @@ impl Book {
         }
         self.draws += 1;
         let random = self.secret.hash_one(self.draws);
-        let choose_in = |block| ports.choose(plan.block_ports(block), random, &is_busy);
+        let choose_in = |block| ports.choose(plan.block_ports(block), random, busy);
         let port = match (plan.block, plan.seat(subscriber.address)) {
-            (None, _) => ports.choose(plan.ports.clone(), random, &is_busy),
+            (None, _) => ports.choose(plan.ports.clone(), random, busy),
             (_, Some((_, block))) => choose_in(block),
             (_, None) => {
                 let (count, start) = (plan.blocks_per_address(), self.secret.hash_one(!self.draws) as u16);

@@ -1,6 +1,7 @@
 //! Address translation: which rule applies to a connection, and who holds which outside port.
 
 mod book;
+mod busy;
 mod compile;
 mod journal;
 mod plan;
@@ -10,6 +11,7 @@ mod rules;
 mod tests;
 
 pub use book::{Binding, Inbound, Mapping, Mappings, Usage};
+pub use busy::{BusyPorts, NONE_BUSY};
 pub use journal::{Entry, Event, Journal};
 pub use plan::Plan;
 pub use ports::Kind;

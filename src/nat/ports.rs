@@ -7,10 +7,13 @@ use hashbrown::HashTable;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumCount, EnumIter, EnumString};
 
+use super::busy::Bitmap;
 use crate::model::{Tuple, protocol};
 
 /// From so many mappings on, a plain array of all ports is smaller than it is slow to do without.
 const DENSE_FROM: usize = 4096;
+/// So many ports are tried at random before the rest are searched.
+const DRAWS: usize = 12;
 const PORTS: usize = 1 << 16;
 
 /// The protocols whose ports are translated. Those of ICMP are the identifiers of its queries.
@@ -86,15 +89,26 @@ impl Slots {
         }
     }
 
-    /// The first free port in `range`.
     #[inline]
-    fn first_free(&self, mut range: Range<u32>) -> Option<u32> {
-        let Self::Dense { taken, .. } = self else { return range.find(|&port| self.get(port as u16) == 0) };
+    fn is_taken(&self, port: u32) -> bool {
+        match self {
+            Self::Sparse(slots) => slots.contains_key(&(port as u16)),
+            Self::Dense { taken, .. } => taken[port as usize / 64] >> (port % 64) & 1 != 0,
+        }
+    }
+
+    /// The first port in `range` that is neither taken nor busy.
+    fn first_free(&self, mut range: Range<u32>, busy: &Bitmap) -> Option<u32> {
         while !range.is_empty() {
-            match !taken[range.start as usize / 64] >> (range.start % 64) {
-                0 => range.start = (range.start | 63) + 1,
+            let word = range.start as usize / 64;
+            let taken = if let Self::Dense { taken, .. } = self { taken[word] } else { 0 };
+            range.start = match !(taken | busy[word]) >> (range.start % 64) {
+                0 => (range.start | 63) + 1,
+                free if self.is_taken(range.start + free.trailing_zeros()) => {
+                    range.start + free.trailing_zeros() + 1
+                }
                 free => return Some(range.start + free.trailing_zeros()).filter(|port| range.contains(port)),
-            }
+            };
         }
         None
     }
@@ -140,22 +154,21 @@ impl Ports {
         self.by_owner.iter().copied()
     }
 
-    /// A free port of `range`, picked by `random`, that `is_busy` does not rule out.
+    /// A port of `range` that is neither taken nor busy. `secret` picks it.
     #[inline]
-    pub fn choose(&self, range: Range<u32>, random: u64, is_busy: impl Fn(u16) -> bool) -> Option<u16> {
-        let pick = |bits: u64| range.start + (((bits & 0x1f_ffff) * range.len() as u64) >> 21) as u32;
-        let free_in = |mut range: Range<u32>| loop {
-            let port = self.slots.first_free(range.clone())?;
-            if !is_busy(port as u16) {
-                return Some(port as u16);
-            }
-            range.start = port + 1;
-        };
+    pub fn choose(&self, range: Range<u32>, secret: u64, busy: &Bitmap) -> Option<u16> {
+        let mut random = fastrand::Rng::with_seed(secret);
+        let is_free =
+            |&port: &u32| busy[port as usize / 64] >> (port % 64) & 1 == 0 && !self.slots.is_taken(port);
+        let drawn = std::iter::repeat_with(|| random.u32(range.clone())).take(DRAWS).find(is_free);
         // Searching onwards favours the ports after a taken one, so it comes last.
-        let [first, second, start] = [random, random >> 21, random >> 42].map(pick);
-        [first..first + 1, second..second + 1, start..range.end, range.start..start]
-            .into_iter()
-            .find_map(free_in)
+        let search = || {
+            let start = random.u32(range.clone());
+            [start..range.end, range.start..start]
+                .into_iter()
+                .find_map(|part| self.slots.first_free(part, busy))
+        };
+        drawn.or_else(search).map(|port| port as u16)
     }
 
     /// Gives a free port to `owner`, for one flow.

@@ -152,13 +152,19 @@ impl Rules {
         })
     }
 
-    /// The line of the first rule whose outside is none of these interfaces.
-    pub fn stray_rule(&self, interfaces: &[Interface]) -> Option<Option<usize>> {
+    /// The outside and the line of a rule that names some of these interfaces, but none that is held.
+    pub fn stray_rule(&self, interfaces: &[(Interface, bool)]) -> Option<(Interface, Option<usize>)> {
         let sources = self.sources.iter().map(|rule| (&rule.out, rule.line));
-        let mut rules = sources.chain(self.destinations.iter().map(|rule| (&rule.outside, rule.line)));
-        let is_stray =
-            |outside: &Selector| !interfaces.iter().any(|interface| outside.contains(interface.number()));
-        rules.find(|(outside, _)| is_stray(outside)).map(|(_, line)| line)
+        sources.chain(self.destinations.iter().map(|rule| (&rule.outside, rule.line))).find_map(
+            |(outside, line)| {
+                let named =
+                    || interfaces.iter().filter(|(interface, _)| outside.contains(interface.number()));
+                named()
+                    .next()
+                    .filter(|_| named().all(|(_, held)| !held))
+                    .map(|&(interface, _)| (interface, line))
+            },
+        )
     }
 
     pub fn plans(&self) -> impl Iterator<Item = &Arc<Plan>> {

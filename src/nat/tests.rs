@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::*;
 use crate::classify::address_number;
-use crate::model::{DropReason, Timestamp};
+use crate::model::{DropReason, Timestamp, protocol};
 
 type End = (IpAddr, u16);
 
@@ -36,7 +36,7 @@ impl Model {
 }
 
 fn is_busy(port: u16) -> bool {
-    port % 11 == 0
+    port.is_multiple_of(11)
 }
 
 fn wanted(inside: End) -> Binding {
@@ -47,6 +47,8 @@ fn wanted(inside: End) -> Binding {
 fn the_allocator_does_what_a_plain_list_allows() {
     let (random, now) = (&mut fastrand::Rng::with_seed(7), Timestamp(0));
     let pool: Vec<IpAddr> = ["192.0.2.1", "192.0.2.2"].map(|address| address.parse().unwrap()).into();
+    let mut busy = BusyPorts::default();
+    busy.insert(protocol::UDP, (1000..1048).filter(|&port| is_busy(port)));
     for block in [None, Some(8)] {
         let addresses = pool.iter().map(|&address| address_number(address)).collect();
         let plan =
@@ -68,7 +70,7 @@ fn the_allocator_does_what_a_plain_list_allows() {
             let own: Vec<_> = known.iter().filter(|(_, theirs)| theirs.0 == inside.0).collect();
             let addresses = own.first().map_or(pool.clone(), |(outside, _)| vec![outside.0]);
             match (
-                mappings.acquire(&plan, wanted(inside), |_, port| is_busy(port), now),
+                mappings.acquire(&plan, wanted(inside), |_| busy.of(Some(Kind::Udp)), now),
                 own.iter().find(|own| *own.1 == inside),
             ) {
                 (Ok(outside), existing) => {
@@ -105,7 +107,7 @@ fn the_allocator_does_what_a_plain_list_allows() {
 fn an_address_gives_out_all_of_its_ports_once() {
     let plan = Arc::new(Plan { pool: vec![1], ..Plan::default() });
     let (mappings, host) = (Mappings::default(), IpAddr::from([10, 0, 0, 1]));
-    let acquire = |port| mappings.acquire(&plan, wanted((host, port)), |_, _| false, Timestamp(0));
+    let acquire = |port| mappings.acquire(&plan, wanted((host, port)), |_| &NONE_BUSY, Timestamp(0));
     let given: Vec<_> = (0..=u16::MAX).map_while(|port| acquire(port).ok()).collect();
     assert!(given.iter().map(|outside| outside.1).collect::<BTreeSet<_>>().into_iter().eq(1024..=u16::MAX));
     assert!((0..).zip(given).step_by(97).all(|(port, outside)| acquire(port) == Ok(outside)));

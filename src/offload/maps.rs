@@ -84,6 +84,10 @@ impl Maps {
         ours.generation.set(theirs.generation.get());
         ours.edition.set(theirs.edition.get());
         self.set_ports(&earlier.ports());
+        ours.ports
+            .iter()
+            .zip(&theirs.ports)
+            .for_each(|(ours, theirs)| ours.adjusted.set(theirs.adjusted.get()));
         self.inherited = true;
         self.index.copy_from(&earlier.index).map_err(|_| {
             anyhow!(
@@ -133,11 +137,14 @@ impl Maps {
         if old == devices {
             return;
         }
-        // Entries name ports by their position.
+        // Entries name ports by their position. A new device in the place of one that is gone is that port again.
+        let position = |port: usize| {
+            let is_successor = devices.get(port).is_some_and(|ifindex| !old.contains(ifindex));
+            devices.iter().position(|ifindex| Some(ifindex) == old.get(port)).or(is_successor.then_some(port))
+        };
         for side in self.index.flows().flat_map(|(_, record)| &record.sides) {
             let FlowEntry { place, vlans, .. } = side.entry();
-            let device = usize::from(place & !PLACE_EGRESS).checked_sub(1).and_then(|port| old.get(port));
-            match devices.iter().position(|ifindex| Some(ifindex) == device) {
+            match usize::from(place & !PLACE_EGRESS).checked_sub(1).and_then(position) {
                 Some(port) => side.expect_at((port as u8 + 1) | place & PLACE_EGRESS, vlans),
                 None => side.clear_entry(),
             }
@@ -156,9 +163,18 @@ impl Maps {
         Ok(self.sockets.update(&key.to_ne_bytes(), &socket.as_raw_fd().to_ne_bytes(), MapFlags::ANY)?)
     }
 
-    pub fn set_local_addresses(&self, addresses: impl Iterator<Item = IpAddr>) -> Result<()> {
-        let key = |ip: IpAddr| LocalAddress { address: Address::from(ip).0, ipv6: ip.is_ipv6().into() };
-        let mut missing: HashSet<Vec<u8>> = addresses.map(|ip| bytemuck::bytes_of(&key(ip)).into()).collect();
+    /// `macs` are each with the index of a port.
+    pub fn set_local_addresses(
+        &self,
+        ips: impl Iterator<Item = IpAddr>,
+        macs: impl Iterator<Item = (u8, [u8; 6])>,
+    ) -> Result<()> {
+        let ips = ips.map(|ip| (Address::from(ip), if ip.is_ipv6() { LOCAL_IPV6 } else { LOCAL_IPV4 }));
+        let macs = macs.map(|(port, mac)| (Address::from_slice(&mac), LOCAL_MAC + u32::from(port)));
+        let key = |(Address(address), kind): (_, u32)| {
+            bytemuck::bytes_of(&LocalAddress { address, kind: kind.into() }).into()
+        };
+        let mut missing: HashSet<Vec<u8>> = ips.chain(macs).map(key).collect();
         let gone: Vec<_> = self.local_addresses.keys().filter(|key| !missing.remove(key)).collect();
         gone.iter().try_for_each(|key| self.local_addresses.delete(key))?;
         Ok(missing.iter().try_for_each(|key| self.local_addresses.update(key, &[1], MapFlags::ANY))?)

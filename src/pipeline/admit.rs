@@ -2,8 +2,7 @@
 
 use serde_json::json;
 
-use super::network::{HOST, NOWHERE};
-use super::plan::place;
+use super::network::{Arrival, HOST, NOWHERE};
 use super::translate::Diversion;
 use super::{Flow, Frame, Network, Outcome, Run, Sorted};
 use crate::classify::{Crossing, Interface};
@@ -35,23 +34,19 @@ fn refuses(action: Action) -> bool {
     matches!(action, Action::Drop | Action::Reject)
 }
 
-fn innermost([outer, inner]: [u16; 2]) -> u16 {
-    if inner == 0 { outer } else { inner }
-}
-
 pub fn totals(record: &FlowRecord) -> Totals {
     let sum = |count: fn(&FlowSide) -> u64| record.sides.iter().map(count).sum::<u64>() as i64;
     Totals { flows: 1, packets: sum(FlowSide::packets), bytes: sum(FlowSide::bytes) }
 }
 
 impl Network {
-    /// A connection with `tuple` that came in by `ingress` and was first seen at `place`.
+    /// A connection with `tuple` that came in by `ingress`.
     #[inline]
-    pub(super) fn crossing(&self, ingress: u32, place: u8, vlans: [u16; 2], tuple: Tuple) -> Crossing {
+    pub(super) fn crossing(&self, ingress: u32, at: &Arrival, tuple: Tuple) -> Crossing {
         Crossing {
             from: self.interface(ingress),
-            to: self.interface(self.exit(place, vlans, tuple.src_ip(), tuple.dst_ip())),
-            vlan: innermost(vlans),
+            to: self.interface(self.exit(at, tuple.src_ip(), tuple.dst_ip())),
+            vlan: at.vlan(),
             tuple,
             // A flow of ICMP is always a query.
             icmp_type: tuple.is_icmp().then_some(tuple.dst_port as u8),
@@ -60,14 +55,14 @@ impl Network {
 
     /// An open flow as the policy saw its first packet.
     pub fn crossing_of(&self, record: &FlowRecord) -> Crossing {
-        let FlowEntry { place, vlans, .. } = record.side(record.opener()).entry();
-        self.crossing(record.ingress.get(), place, vlans, record.inside_tuple(record.opener()))
+        let at = Arrival::recorded(record, record.opener());
+        self.crossing(record.ingress.get(), &at, record.inside_tuple(record.opener()))
     }
 
     /// Refuses transit traffic whose source cannot lie where it came from.
     #[inline]
-    fn check_source(&self, policy: &Policy, ingress: u32, crossing: &Crossing) -> Outcome<()> {
-        if !policy.antispoof || ingress == HOST || crossing.to == Interface::HOST {
+    fn check_source(&self, policy: &Policy, ingress: u32, at: &Arrival, crossing: &Crossing) -> Outcome<()> {
+        if !policy.antispoof || at.zone != 0 || ingress == HOST || crossing.to == Interface::HOST {
             return Ok(());
         }
         let source = crossing.tuple.src_ip();
@@ -86,17 +81,17 @@ impl<'a> Run<'a> {
     /// Decides on a packet that belongs to no flow, and changes nothing.
     #[inline]
     pub(super) fn consider(&self, network: &Network, frame: &Frame, sorted: &Sorted) -> Outcome<Admission> {
-        let headers = &sorted.headers;
-        let ingress = network.entrance(&frame.origin, headers.vlans);
+        let (headers, at) = (&sorted.headers, Arrival::of(frame, sorted));
+        let ingress = network.entrance(&frame.origin, &at);
         if network.rulebook.is_empty() {
             return Ok(Admission { ingress, ..Admission::default() });
         }
         let cross = |tuple| Crossing {
             icmp_type: headers.icmp(frame.bytes).map(|(kind, _)| kind),
-            ..network.crossing(ingress, place(&frame.origin), headers.vlans, tuple)
+            ..network.crossing(ingress, &at, tuple)
         };
         let mut crossing = cross(headers.tuple);
-        let arrives = frame.origin.egress.is_none() && !sorted.wrapped;
+        let arrives = frame.origin.egress.is_none() && !sorted.wrapped && at.zone == 0;
         let inside = super::ftp::announced(&headers.tuple);
         let diversion = match inside {
             _ if !arrives => None,
@@ -115,7 +110,7 @@ impl<'a> Run<'a> {
                 Ok(Admission { ingress, diversion, announced, ruling: None })
             };
         };
-        network.check_source(policy, ingress, &crossing)?;
+        network.check_source(policy, ingress, &at, &crossing)?;
         let marks = Marks { mark: frame.origin.egress.map_or(0, |egress| egress.mark), ..Marks::default() };
         let given = diversion.and_then(|diversion| diversion.action).or(announced.then_some(Action::Inspect));
         let ruling = policy.decide(&crossing, marks, given);
@@ -180,7 +175,8 @@ impl<'a> Run<'a> {
         let record = flow.record;
         record.ingress.set(admission.ingress);
         record.generation.set(network.generation);
-        flow.own().expect_at(place(&frame.origin), sorted.headers.vlans);
+        let at = Arrival::of(frame, sorted);
+        flow.own().expect_from(at.place, at.tags.0, at.mac);
         if flow.direction() == Direction::ToClient {
             record.raise(FLOW_OPENED_BY_SERVER);
         }
@@ -228,11 +224,10 @@ impl<'a> Run<'a> {
         flow: Flow,
     ) -> Outcome<()> {
         let Some(policy) = &network.rulebook.policy else { return Ok(()) };
-        let (record, vlans) = (flow.record, sorted.headers.vlans);
-        let ingress = network.entrance(&frame.origin, vlans);
-        let crossing =
-            network.crossing(ingress, place(&frame.origin), vlans, record.inside_tuple(flow.direction()));
-        network.check_source(policy, ingress, &crossing)?;
+        let (record, at) = (flow.record, Arrival::of(frame, sorted));
+        let ingress = network.entrance(&frame.origin, &at);
+        let crossing = network.crossing(ingress, &at, record.inside_tuple(flow.direction()));
+        network.check_source(policy, ingress, &at, &crossing)?;
         let moved = flow.direction() == record.opener() && ingress != record.ingress.get();
         let admission = || network.admission_of(record).or(self.state.ftp.admission(flow.found.slot));
         if moved && refuses(policy.decide(&crossing, Marks::default(), admission()).action) {
@@ -246,6 +241,13 @@ impl<'a> Run<'a> {
         let record = self.index.record(slot);
         record.generation.set(network.generation);
         record.lower(FLOW_EXEMPT);
+        let at = Arrival::recorded(record, record.opener());
+        // An interface that is deleted and made again has another index.
+        if network.interface(record.ingress.get()) == Interface::UNKNOWN
+            && (1..PLACE_EGRESS).contains(&at.place)
+        {
+            record.ingress.set(network.interface_at(&at));
+        }
         let is_diverted_data = record.has(FLOW_NAT_SERVER) && self.state.ftp.admission(slot).is_some();
         if record.has(FLOW_REFUSED) || !is_diverted_data && !network.upholds_translation(record) {
             self.end(slot, now);
@@ -276,8 +278,10 @@ impl<'a> Run<'a> {
             return record.mark.set(marking.on(record.path()).mark);
         };
         let (crossing, earlier) = (network.crossing_of(record), policy.matched(Trail(record.trail.get())));
-        // A route that is gone for a moment says nothing about the flow.
-        if earlier.is_some() && crossing.to == Interface::UNKNOWN {
+        // A route, an interface or a bridge's memory that is gone for a moment says nothing about the flow.
+        if earlier.is_some()
+            && ([crossing.from, crossing.to].contains(&Interface::UNKNOWN) || network.floods(record))
+        {
             return;
         }
         let from_stack = record.side(record.opener()).entry().place & PLACE_EGRESS != 0;

@@ -1,11 +1,12 @@
 //! What the firewall says about a packet that it does not deliver: ICMP errors and resets.
 
-use super::plan::Way;
+use super::network::Way;
 use super::{Fate, Flow, Frame, Made, Network, Origin, Outcome, Run, Sorted};
 use crate::detect::Reject;
 use crate::model::{Address, DropReason, Timestamp, protocol};
 use crate::wire::Headers;
 use crate::wire::build::{self, IcmpError};
+use crate::wire::vlan::Tags;
 
 /// How many answers a worker sends in a second, as Linux limits its own ICMP errors.
 const ANSWERS_PER_SECOND: u32 = 1000;
@@ -36,8 +37,14 @@ impl Run<'_> {
         headers: &Headers,
         way: Way,
     ) -> Outcome<()> {
-        let Way::Direct { mtu, .. } = way else { return Ok(()) };
+        let Way::Direct { mtu, exit, .. } = way else { return Ok(()) };
         let len = frame.origin.fragmented.map_or(headers.ip_len(), |fragmented| fragmented.size.into());
+        if headers.ttl(frame.bytes) > 1 && len <= mtu.into() {
+            return Ok(());
+        }
+        if !network.exits.get(exit).is_some_and(|exit| exit.is_routed()) {
+            return if len > mtu.into() { Err(DropReason::TooBig.into()) } else { Ok(()) };
+        }
         let (error, reason) = if headers.ttl(frame.bytes) <= 1 {
             (IcmpError::TimeExceeded, DropReason::TtlExpired)
         } else if len > mtu.into() && headers.forbids_fragmenting(frame.bytes) {
@@ -52,9 +59,11 @@ impl Run<'_> {
     #[cold]
     fn send_error(&mut self, network: &Network, frame: &Frame, headers: &Headers, error: IcmpError) {
         let sender = headers.tuple.src_ip();
-        // The port may have only a link-local address; the host would then use another port's.
-        let ports = std::iter::once(network.port(frame.origin.port)).chain(&network.ports);
-        let own = ports.into_iter().find_map(|port| network.routing.source_address(port.ifindex, sender));
+        // The port may have only a link-local address; the host would then use another's.
+        let entrance = network.topology.entrance(frame.origin.port, Tags::of(frame.bytes));
+        let mut interfaces =
+            entrance.into_iter().chain(network.topology.covered().map(|(ifindex, _)| ifindex));
+        let own = interfaces.find_map(|ifindex| network.routing.source_address(ifindex, sender));
         // The stack ignores an error that claims to come from the host itself.
         let from = own.filter(|_| frame.origin.egress.is_none()).map_or(headers.tuple.dst, Address::from);
         if self.state.error_budget.spend(frame.time) {
@@ -96,9 +105,9 @@ impl Run<'_> {
         {
             let origin = Origin { fragmented: None, ..frame.origin };
             let way = self.way_for(network, frame, sorted, flow);
-            if let Ok(fate) =
-                self.deliver(network, &mut Frame::new(&mut bytes, origin, frame.time), &headers, flow, way)
-            {
+            let mut reset = Frame::new(&mut bytes, origin, frame.time);
+            if let Ok(fate) = self.deliver(network, &mut reset, &headers, flow, way) {
+                reset.retag.inspect(|retag| retag.apply(&mut bytes));
                 self.state.output.frames.push(Made { bytes, origin, fate });
             }
         }

@@ -3,13 +3,14 @@
 //! A destination is translated when the packet arrives, before the host's stack could see it, and a source
 //! when it leaves, after the stack has routed it.
 
-use super::plan::{Way, place};
-use super::{Egress, Fate, Flow, Frame, Network, Outcome, Run, Sorted};
-use crate::model::layout::{FLOW_HOST_NAT, FLOW_TUNNEL, TICKET_RETURNS};
+use super::network::{Arrival, NOWHERE, Way};
+use super::{Egress, Fate, Flow, Frame, Network, Origin, Outcome, Run, Sorted};
+use crate::model::layout::{EXIT_KEEPS_TAGS, FLOW_HOST_NAT, FLOW_TUNNEL, TICKET_RETURNS};
 use crate::model::{Direction, DropReason, Tuple};
 use crate::wire::rewrite::{self, End};
 use crate::wire::tcp::SYN;
-use crate::wire::{Headers, checksum};
+use crate::wire::vlan::Tags;
+use crate::wire::{ETHERNET_LEN, Headers, checksum};
 
 impl<'a> Run<'a> {
     #[inline]
@@ -21,9 +22,10 @@ impl<'a> Run<'a> {
         flow: Flow,
         way: Way,
     ) -> Outcome<Fate> {
-        let leaves_by = leaves_by(frame, way);
-        if let Some(port) = leaves_by {
-            self.map_if_needed(network, frame, headers, flow, port)?;
+        let leaves_by = leaves_by(network, frame, way);
+        if let Some((_, out)) = leaves_by.filter(|&(port, _)| flow.needs_mapping(network, port)) {
+            self.map_or_abandon(network, frame, headers, flow, out)?;
+            self.promote(network, flow, way);
         }
         if network.rulebook.nat.clamps_segments()
             && headers.tcp(frame.bytes).is_some_and(|segment| segment.has(SYN))
@@ -58,33 +60,38 @@ impl<'a> Run<'a> {
         way: Way,
         ticket: u32,
     ) -> Outcome<Fate> {
-        let Way::Direct { port, mac, mtu } = way else {
+        let Way::Direct { exit, mac, mtu } = way else {
             return Ok(if frame.origin.egress.is_some() { Fate::Resume } else { Fate::Stack { ticket } });
         };
-        rewrite::route(frame.bytes, headers, network.port(port).mac, mac.unwrap_or_default());
-        let fate = if mac.is_some() { Fate::Transmit(port) } else { Fate::Resolve(port) };
+        let exit = network.exits.get(exit).expect("the way was planned on this network");
+        if exit.is_routed() {
+            rewrite::route(frame.bytes, headers, exit.outlet.mac, mac.unwrap_or_default());
+        }
+        // The kernel adds the tags to what it resolves.
+        let (fate, tags) = match mac {
+            Some(_) => (Fate::Transmit(exit.outlet.port), exit.outlet.tags),
+            None => (Fate::Resolve(exit.ifindex), Tags::NONE),
+        };
+        if exit.flags & EXIT_KEEPS_TAGS == 0 && (tags != Tags::NONE || headers.vlans != [0; 2]) {
+            let tags_end = ETHERNET_LEN + Tags::of(frame.bytes).bytes().1;
+            frame.retag = tags.replace(frame.bytes, tags_end, !exit.is_routed());
+        }
         if headers.ip_len() > mtu.into() {
             return Err(self.cut(frame, headers, mtu.into(), fate));
         }
         Ok(fate)
     }
 
-    #[inline]
-    fn map_if_needed(
+    fn map_or_abandon(
         &mut self,
         network: &Network,
         frame: &Frame,
         headers: &Headers,
         flow: Flow,
-        port: u8,
+        out: u32,
     ) -> Outcome<()> {
-        if flow.needs_mapping(network, port) {
-            let vlans = if frame.origin.egress.is_some() { headers.vlans } else { [0; 2] };
-            let mapped = self.map(network, frame, headers, flow, network.interface_on(port, vlans));
-            mapped.inspect_err(|_| self.abandon(flow.found.slot, frame.time))?;
-            self.plan_after_mapping(network, flow);
-        }
-        Ok(())
+        self.map(network, frame, headers, flow, out)
+            .inspect_err(|_| self.abandon(flow.found.slot, frame.time))
     }
 
     /// The way of a packet that has no flow of its own. An ICMP error follows the flow that it is about.
@@ -114,15 +121,15 @@ impl<'a> Run<'a> {
         let new_destination = flow.and_then(|flow| flow.record.new_destination(flow.direction()));
         let dst = new_destination.map_or(headers.tuple.dst, |(address, _)| address).to_ip(headers.tuple.ipv6);
         let way = match network.is_plain(frame, sorted) {
-            true => network.way(place(&frame.origin), headers.vlans, headers.tuple.src_ip(), dst),
+            true => network.way(&Arrival::of(frame, sorted), headers.tuple.src_ip(), dst),
             false => Way::Stack,
         };
         self.check_forwardable(network, frame, headers, way)?;
         if let Some((to, quoted)) = new_destination.zip(quoted) {
             rewrite::translate_error(frame.bytes, headers, quoted, End::Destination, to);
         }
-        if let Some(port) = leaves_by(frame, way) {
-            translate_error_source(network, frame, headers, quoted, flow, port)?;
+        if let Some((_, out)) = leaves_by(network, frame, way).filter(|_| sorted.zone == 0) {
+            translate_error_source(network, frame, headers, quoted, flow, out)?;
         }
         self.send(network, frame, headers, way, flow.map_or(0, |flow| flow.found.ticket()))
     }
@@ -137,19 +144,21 @@ impl<'a> Run<'a> {
         sorted: &Sorted,
         egress: Egress,
     ) -> Outcome<Option<Fate>> {
-        let (headers, port) = (&sorted.headers, frame.origin.port);
+        if sorted.zone != 0 {
+            return Ok(Some(Fate::Resume));
+        }
+        let (headers, out) = (&sorted.headers, network.interface_at(&Arrival::of(frame, sorted)));
         let flow = self.index.redeem(egress.ticket).map(|found| self.claim(found)).transpose()?;
         if let Some(quoted) = headers.quoted(frame.bytes) {
             let flow = flow.filter(|flow| flow.own().source().0 == quoted.tuple.dst);
-            translate_error_source(network, frame, headers, Some(&quoted), flow, port)?;
+            translate_error_source(network, frame, headers, Some(&quoted), flow, out)?;
             return Ok(Some(Fate::Resume));
         }
         let Some(flow) = flow.filter(|&flow| self.recognise(flow, &headers.tuple)) else {
-            return Ok((sorted.wrapped || !network.must_hide(port, &headers.tuple, headers.vlans))
-                .then_some(Fate::Resume));
+            return Ok((sorted.wrapped || !network.must_hide(out, &headers.tuple)).then_some(Fate::Resume));
         };
-        if !sorted.wrapped {
-            self.map_if_needed(network, frame, headers, flow, port)?;
+        if !sorted.wrapped && flow.needs_mapping(network, frame.origin.port) {
+            self.map_or_abandon(network, frame, headers, flow, out)?;
         }
         if let Some(to) = flow.record.new_source(flow.direction()) {
             rewrite::translate(frame.bytes, headers, End::Source, to);
@@ -187,12 +196,15 @@ impl<'a> Run<'a> {
     }
 }
 
-/// The port that the packet is about to leave by, unless the stack has yet to choose it.
+/// The port and the interface that the packet is about to leave by, unless the stack has yet to choose them.
 #[inline]
-fn leaves_by(frame: &Frame, way: Way) -> Option<u8> {
+fn leaves_by(network: &Network, frame: &Frame, way: Way) -> Option<(u8, u32)> {
+    let Origin { port, egress, .. } = frame.origin;
     match way {
-        Way::Direct { port, .. } => Some(port),
-        Way::Stack => frame.origin.egress.map(|_| frame.origin.port),
+        Way::Direct { exit, .. } => network.exits.get(exit).map(|exit| (exit.outlet.port, exit.ifindex)),
+        Way::Stack => {
+            egress.map(|_| (port, network.topology.entrance(port, Tags::of(frame.bytes)).unwrap_or(NOWHERE)))
+        }
     }
 }
 
@@ -202,7 +214,7 @@ fn translate_error_source(
     headers: &Headers,
     quoted: Option<&Headers>,
     flow: Option<Flow>,
-    port: u8,
+    out: u32,
 ) -> Outcome<()> {
     match flow
         .zip(quoted)
@@ -212,7 +224,7 @@ fn translate_error_source(
             rewrite::translate_error(frame.bytes, headers, quoted, End::Source, to)
         }
         Some((None, Direction::ToClient, _)) => {}
-        _ if network.must_hide(port, &headers.tuple, headers.vlans) => {
+        _ if network.must_hide(out, &headers.tuple) => {
             return Err(DropReason::NatUntranslatable.into());
         }
         _ => {}

@@ -11,6 +11,7 @@ use crate::model::{
     AlertSource, Direction, DropReason, Ending, Event, FlowSummary, Happening, PacketHead, Timestamp, Tuple,
     protocol,
 };
+use crate::wire::vlan::Tags;
 
 /// What a flow's record needs from its inspection, which may have ended long before.
 ///
@@ -133,7 +134,7 @@ impl Run<'_> {
         };
         let vlans = match (self.network, record.zone.get()) {
             (None, zone) if nesting(zone) == 0 => [zone as u16 & 0xfff, (zone >> 12) as u16],
-            _ => record.side(direction).entry().vlans,
+            _ => Tags(record.side(direction).entry().vlans).ids(),
         };
         let (tuple, what) = (record.inside_tuple(direction), Happening::FlowEnd(ending));
         self.state.output.events.push(Event {

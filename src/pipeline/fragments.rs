@@ -30,7 +30,7 @@ impl Run<'_> {
         }
         // Fragments from different places must not complete each other.
         let [outer, inner] = sorted.headers.vlans.map(u32::from);
-        let place = u32::from(super::plan::place(&frame.origin)) | u32::from(judged) << 6;
+        let place = u32::from(super::network::place(&frame.origin)) | u32::from(judged) << 6;
         let Some((mut bytes, fragmented)) = self.collect(frame, sorted, place << 24 | inner << 12 | outer)?
         else {
             return Err(Fate::Consumed);
@@ -96,7 +96,8 @@ impl Run<'_> {
     pub(super) fn cut(&mut self, frame: &Frame, headers: &Headers, mtu: usize, fate: Fate) -> Fate {
         let Fragmented { size, id } = frame.origin.fragmented.unwrap_or(Fragmented { size: u16::MAX, id: 0 });
         let origin = Origin { fragmented: None, ..frame.origin };
-        let pieces = wire::fragment::cut(frame.bytes, headers, mtu.min(size.into()), id);
+        let mut pieces = wire::fragment::cut(frame.bytes, headers, mtu.min(size.into()), id);
+        frame.retag.inspect(|retag| pieces.iter_mut().for_each(|piece| retag.apply(piece)));
         self.state.output.frames.extend(pieces.into_iter().map(|bytes| Made { bytes, origin, fate }));
         Fate::Consumed
     }

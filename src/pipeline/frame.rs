@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use crate::flow::Slot;
 use crate::model::{Alert, DropReason, Event, Timestamp};
+use crate::route::Station;
+use crate::wire::vlan::Retag;
 
 pub struct Frame<'a> {
     pub bytes: &'a mut [u8],
@@ -11,12 +13,14 @@ pub struct Frame<'a> {
     pub time: Timestamp,
     /// Set by the pipeline.
     pub fate: Fate,
+    /// What must still be done to the bytes before the fate is carried out.
+    pub retag: Option<Retag>,
 }
 
 impl<'a> Frame<'a> {
     #[inline]
     pub fn new(bytes: &'a mut [u8], origin: Origin, time: Timestamp) -> Self {
-        Self { bytes, origin, time, fate: Fate::Consumed }
+        Self { bytes, origin, time, fate: Fate::Consumed, retag: None }
     }
 }
 
@@ -60,8 +64,8 @@ pub enum Fate {
     HandOver(u16),
     /// Transmit it on this port.
     Transmit(u8),
-    /// Have the kernel find the next hop on this port, and send it there.
-    Resolve(u8),
+    /// Have the kernel find the next hop on the interface with this index, and send it there.
+    Resolve(u32),
     /// Give it to the host's stack as if it had just arrived on its port.
     Stack {
         ticket: u32,
@@ -85,6 +89,8 @@ pub enum Request {
     Introduce(Slot),
     /// Flows that the kernel does not see are using this neighbour.
     KeepNeighbour { ifindex: u32, address: IpAddr },
+    /// The same for a station behind this port of a bridge.
+    KeepStation { ifindex: u32, station: Station },
 }
 
 /// What the pipeline leaves for its caller to take.

@@ -146,7 +146,7 @@ impl Control {
         }
         let key = |port| (port, [back.src, back.dst]);
         let is_free = |&port: &u16| {
-            !is_translated || ANNOUNCED.get(key(port)).is_none() && !(network.is_busy)(protocol::TCP, port)
+            !is_translated || ANNOUNCED.get(key(port)).is_none() && !network.busy_ports.contains(protocol::TCP, port)
         };
         let outside = std::iter::successors(Some(port), |_| Some(fastrand::u16(MIN_DATA_PORT..)))
             .take(ATTEMPTS)
@@ -211,7 +211,8 @@ impl Run<'_> {
         match text {
             Ok(None) => fate,
             Ok(Some(text)) => {
-                let bytes = rewrite::with_payload(frame.bytes, &headers, text.as_bytes());
+                let mut bytes = rewrite::with_payload(frame.bytes, &headers, text.as_bytes());
+                frame.retag.inspect(|retag| retag.apply(&mut bytes));
                 self.state.output.frames.push(Made { bytes, origin: frame.origin, fate });
                 Fate::Consumed
             }

@@ -1,6 +1,6 @@
 //! Takes over connections that were open before this process started.
 
-use super::network::HOST;
+use super::network::{Arrival, HOST};
 use super::{Network, Pipeline, Run};
 use crate::flow::tcp::{State, Tracker};
 use crate::model::layout::{FLOW_HOST_NAT, FLOW_INTRODUCED};
@@ -21,7 +21,7 @@ impl Pipeline {
     /// Opens a flow for a connection that conntrack knows by these tuples, so that the policy judges it in the
     /// direction in which it was opened, whichever end speaks next.
     pub fn pick_up(&mut self, network: &Network, [asking, answer]: [Tuple; 2], now: Timestamp) {
-        let behind = |tuple: &Tuple| network.exit(0, [0; 2], tuple.dst_ip(), tuple.src_ip());
+        let behind = |tuple: &Tuple| network.exit(&Arrival::default(), tuple.dst_ip(), tuple.src_ip());
         let is_held = |tuple| behind(tuple) != HOST && network.holds(behind(tuple));
         let (first, second) = match (is_held(&asking), is_held(&answer)) {
             (true, true) => (asking, answer),

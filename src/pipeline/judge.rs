@@ -175,7 +175,7 @@ impl<'a> Run<'a> {
             PacketVerdict::Accept => Ok(()),
             PacketVerdict::Drop(reason) => Err(reason.into()),
             PacketVerdict::Reject(whom) => {
-                if let Some(network) = self.network.filter(|_| sorted.zone == 0 && !sorted.wrapped) {
+                if let Some(network) = self.network_in(sorted.zone).filter(|_| !sorted.wrapped) {
                     self.reject(network, frame, sorted, flow, whom);
                 }
                 Err(DropReason::Rule.into())

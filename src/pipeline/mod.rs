@@ -5,6 +5,7 @@ mod admit;
 mod answer;
 mod deliver;
 mod events;
+mod exits;
 mod fragments;
 mod frame;
 mod ftp;
@@ -20,6 +21,7 @@ mod translate;
 use std::sync::Arc;
 
 pub use admit::totals;
+pub use exits::Exits;
 pub use frame::{Egress, Fate, Fragmented, Frame, Made, Origin, Output, Request};
 pub use network::{Network, Port};
 pub use rulebook::Rulebook;
@@ -32,7 +34,9 @@ use crate::model::layout::{FlowRecord, FlowSide};
 use crate::model::shared::prefetch;
 use crate::model::{Direction, DropReason, Timestamp};
 use crate::policy::Ledger;
-use crate::wire::{DecodeError, Headers, checksum, tunnel};
+use crate::route::Switching;
+use crate::wire::vlan::Tags;
+use crate::wire::{DecodeError, ETHERNET_LEN, Headers, checksum, tunnel};
 
 /// The most frames that one call takes.
 pub const BATCH: usize = 64;
@@ -100,6 +104,7 @@ struct Run<'a> {
 #[derive(Clone, Copy, Default)]
 struct Sorted {
     headers: Headers,
+    tags: Tags,
     zone: u32,
     hash: u64,
     /// The flow that the packet most likely belongs to.
@@ -255,19 +260,26 @@ impl Pipeline {
 impl Run<'_> {
     #[inline]
     fn sort(&self, frame: &mut Frame, sorted: &mut Sorted) {
-        let decoded = match Headers::decode(frame.bytes) {
-            Ok(headers) => Ok((headers, false)),
-            Err(error) => self.unwrap(frame, error).map(|headers| (headers, true)),
-        };
-        sorted.done = decoded.is_err();
-        match decoded {
-            Ok((headers, wrapped)) => {
-                let [outer, inner] = headers.vlans.map(u32::from);
-                sorted.zone = if self.network.is_some() { 0 } else { outer | inner << 12 };
-                sorted.hash = self.index.hasher.hash(&headers.tuple, sorted.zone);
-                (sorted.headers, sorted.wrapped) = (headers, wrapped);
+        (sorted.done, sorted.wrapped) = (false, false);
+        match Headers::decode(frame.bytes) {
+            Ok(headers) => {
+                // While the tuple is still in registers.
+                sorted.hash = self.index.hasher.hash(&headers.tuple, 0);
+                sorted.headers = headers;
             }
-            Err(fate) => frame.fate = fate,
+            Err(error) => match self.unwrap(frame, error) {
+                Ok(headers) => (sorted.headers, sorted.wrapped) = (headers, true),
+                Err(fate) => return (frame.fate, sorted.done) = (fate, true),
+            },
+        }
+        let is_untagged = sorted.headers.network == ETHERNET_LEN;
+        sorted.tags = if is_untagged { Tags::NONE } else { Tags::of(frame.bytes) };
+        sorted.zone = match self.network {
+            Some(network) => network.zone(frame, sorted.tags),
+            None => Tags(sorted.headers.vlans).zone(0, 0),
+        };
+        if sorted.zone != 0 || sorted.wrapped {
+            sorted.hash = self.index.hasher.hash(&sorted.headers.tuple, sorted.zone);
         }
     }
 
@@ -288,7 +300,10 @@ impl Run<'_> {
         match (self.network, origin.egress) {
             (None, _) => Fate::Consumed,
             (Some(_), Some(_)) => Fate::Resume,
-            (Some(_), None) => Fate::Stack { ticket: 0 },
+            (Some(network), None) => match network.standing(origin.port).switching {
+                Switching::Wire(other) => Fate::Transmit(other),
+                _ => Fate::Stack { ticket: 0 },
+            },
         }
     }
 

@@ -2,70 +2,42 @@
 
 use std::net::IpAddr;
 
-use super::{Flow, Frame, Network, Origin, Request, Run, Sorted};
+use super::network::{Arrival, Way, mac_at, place};
+use super::{Flow, Frame, Network, Request, Run, Sorted};
 use crate::config::BypassPath;
 use crate::flow::tcp::{Peer, State};
 use crate::flow::{Found, Slot};
 use crate::model::layout::*;
 use crate::model::{Direction, Path, protocol};
-use crate::route::{Hop, Route};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Way {
-    /// Through the host's stack, or on out of it.
-    Stack,
-    /// Straight out of a port. Without a `mac`, the next hop is not resolved yet.
-    Direct { port: u8, mac: Option<[u8; 6]>, mtu: u16 },
-}
-
-/// Where a frame came from, as an entry names it.
-#[inline]
-pub(super) fn place(origin: &Origin) -> u8 {
-    (origin.port + 1) | if origin.egress.is_some() { PLACE_EGRESS } else { 0 }
-}
+use crate::route::Switching;
 
 impl Network {
-    /// The held port and next hop of a packet that can skip the stack.
-    pub(super) fn direct_hop(
-        &self,
-        place: u8,
-        vlans: [u16; 2],
-        src: IpAddr,
-        dst: IpAddr,
-    ) -> Option<(u8, Hop)> {
-        let from = self.ports.get(usize::from(place) - 1).filter(|port| port.direct && vlans == [0; 2])?;
-        let Route::Forward(hop) = self.routing.route(from.ifindex, src, dst) else { return None };
-        let to = self.ports.iter().position(|port| port.direct && port.ifindex == hop.ifindex)?;
-        (self.forced_direct || self.routing.kernel_would_forward(from.ifindex, src, dst))
-            .then_some((to as u8, hop))
-    }
-
-    pub(super) fn way(&self, place: u8, vlans: [u16; 2], src: IpAddr, dst: IpAddr) -> Way {
-        self.direct_hop(place, vlans, src, dst).map_or(Way::Stack, |(port, hop)| Way::Direct {
-            port,
-            mac: hop.mac,
-            mtu: hop.mtu.min(u16::MAX.into()) as u16,
-        })
-    }
-
     /// Whether the frame itself allows what its addresses do.
     #[inline]
     pub(super) fn is_plain(&self, frame: &Frame, sorted: &Sorted) -> bool {
-        !sorted.wrapped
-            && frame.bytes[..6] == self.port(frame.origin.port).mac
-            && !sorted.headers.has_per_hop_options(frame.bytes)
+        sorted.zone != 0
+            || (!sorted.wrapped
+                && self.topology.is_ours(frame.origin.port, mac_at(frame.bytes, 0))
+                && !sorted.headers.has_per_hop_options(frame.bytes))
     }
 }
 
 impl Flow<'_> {
     /// The addresses that routing goes by.
+    #[inline]
     pub(super) fn routed_addresses(&self) -> (IpAddr, IpAddr) {
         let tuple = self.record.tuple(self.direction());
         let dst = self.record.new_destination(self.direction()).map_or(tuple.dst, |(address, _)| address);
         (tuple.src_ip(), dst.to_ip(tuple.ipv6))
     }
 
+    #[inline]
+    pub(super) fn arrival(&self) -> Arrival {
+        Arrival::recorded(self.record, self.direction())
+    }
+
     /// Whether the BPF programs can follow this direction's packets.
+    #[inline]
     fn is_settled(&self) -> bool {
         let open = matches!(self.record.tcp_state(), State::Established | State::HalfClosed);
         self.record.protocol.get() != protocol::TCP || (open && self.own().tcp_flags.get() & Peer::SEEN != 0)
@@ -81,69 +53,86 @@ impl Run<'_> {
     #[inline]
     pub(super) fn way_for(&mut self, network: &Network, frame: &Frame, sorted: &Sorted, flow: Flow) -> Way {
         let (entry, hop) = (flow.own().entry(), flow.own().hop());
-        let (place, vlans) = (place(&frame.origin), sorted.headers.vlans);
-        let waits = entry.action == ENTRY_WORKER
-            && flow.is_released()
-            && flow.is_settled()
-            && self.state.options.bypass != BypassPath::Local;
-        let way = if entry.place != place || entry.vlans != vlans || entry.mtu == 0 || waits {
-            self.plan(network, flow, place, vlans)
-        } else if hop.port == 0 {
-            Way::Stack
-        } else if hop.mac == [0; 6] {
-            self.plan(network, flow, place, vlans)
-        } else {
-            Way::Direct { port: hop.port as u8 - 1, mac: Some(hop.mac), mtu: entry.mtu }
+        let is_planned =
+            entry.place == place(&frame.origin) && entry.vlans == sorted.tags.0 && entry.mtu != 0;
+        let way = match hop.exit {
+            _ if sorted.zone != 0 => return self.switched_way(network, frame, sorted, flow, is_planned),
+            0 if is_planned => Way::Stack,
+            exit if is_planned && hop.mac != [0; 6] => {
+                Way::Direct { exit, mac: Some(hop.mac), mtu: entry.mtu }
+            }
+            _ => self.plan(network, flow, &Arrival::of(frame, sorted)),
         };
+        let way = if entry.action == ENTRY_WORKER { self.promote(network, flow, way) } else { way };
         if network.is_plain(frame, sorted) { way } else { Way::Stack }
+    }
+
+    fn switched_way(
+        &mut self,
+        network: &Network,
+        frame: &Frame,
+        sorted: &Sorted,
+        flow: Flow,
+        is_planned: bool,
+    ) -> Way {
+        let (entry, hop, at) = (flow.own().entry(), flow.own().hop(), Arrival::of(frame, sorted));
+        let on_wire = matches!(network.standing(frame.origin.port).switching, Switching::Wire(_));
+        if !is_planned && network.must_learn(frame, &at) {
+            flow.own().expect_from(at.place, at.tags.0, at.mac);
+            return Way::Stack;
+        }
+        let way = match hop.exit {
+            _ if !is_planned || !(on_wire || hop.mac == at.mac) => return self.plan(network, flow, &at),
+            0 => Way::Stack,
+            exit => Way::Direct { exit, mac: Some(hop.mac), mtu: entry.mtu },
+        };
+        if entry.action == ENTRY_WORKER { self.promote(network, flow, way) } else { way }
     }
 
     /// Plans both directions again, as far as it is known where they arrive.
     pub(super) fn replan(&mut self, network: &Network, slot: Slot) {
         let record = self.index.record(slot);
-        for direction in Direction::BOTH {
-            let entry = record.side(direction).entry();
-            if entry.place != 0 {
-                self.plan(
-                    network,
-                    Flow { record, found: Found { slot, direction } },
-                    entry.place,
-                    entry.vlans,
-                );
+        for flow in Direction::BOTH.map(|direction| Flow { record, found: Found { slot, direction } }) {
+            if flow.own().entry().place != 0 {
+                self.plan(network, flow, &flow.arrival());
             }
         }
     }
 
-    /// Offloads a direction that waited only for the source rules.
-    #[inline]
-    pub(super) fn plan_after_mapping(&mut self, network: &Network, flow: Flow) {
-        let FlowEntry { place, vlans, .. } = flow.own().entry();
-        if place != 0 && flow.is_released() && flow.is_settled() {
-            self.plan(network, flow, place, vlans);
-        }
+    fn plan(&mut self, network: &Network, flow: Flow, at: &Arrival) -> Way {
+        let (src, dst) = flow.routed_addresses();
+        self.enter(network, flow, at, network.way(at, src, dst))
     }
 
-    fn plan(&mut self, network: &Network, flow: Flow, place: u8, vlans: [u16; 2]) -> Way {
+    /// Takes a direction whose way is planned out of the worker, if it is ready for that by now.
+    #[inline]
+    pub(super) fn promote(&mut self, network: &Network, flow: Flow, way: Way) -> Way {
+        if flow.is_released() && flow.is_settled() && self.state.options.bypass != BypassPath::Local {
+            return self.enter(network, flow, &flow.arrival(), way);
+        }
+        way
+    }
+
+    fn enter(&mut self, network: &Network, flow: Flow, at: &Arrival, mut way: Way) -> Way {
         let (record, bypass) = (flow.record, self.state.options.bypass);
-        let (src, dst) = flow.routed_addresses();
-        let mut way = network.way(place, vlans, src, dst);
         let mut leaves_worker = flow.is_released() && flow.is_settled() && bypass != BypassPath::Local;
         leaves_worker &= !network.follows_ftp(record);
-        if leaves_worker && bypass == BypassPath::Kernel && way != Way::Stack {
-            leaves_worker = self.kernel_can_take(network, flow, place);
+        if leaves_worker && bypass == BypassPath::Kernel && way != Way::Stack && !network.rulebook.wire {
+            leaves_worker = self.kernel_can_take(network, flow, at);
             way = if leaves_worker { Way::Stack } else { way };
         }
-        let (mut entry, mut hop) = (
-            FlowEntry { action: ENTRY_WORKER, place, mtu: u16::MAX, vlans },
-            FlowHop { mac: [0; 6], port: 0 },
-        );
+        let mut entry = FlowEntry { action: ENTRY_WORKER, place: at.place, mtu: u16::MAX, vlans: at.tags.0 };
+        let mut hop = FlowHop { mac: at.mac, exit: 0 };
         match way {
             Way::Stack if leaves_worker => entry.action = ENTRY_KERNEL,
             Way::Stack => {}
-            Way::Direct { port, mac, mtu } => {
+            Way::Direct { exit, mac, mtu } => {
                 record.raise(FLOW_SKIPPED_STACK);
-                (entry.mtu, hop) = (mtu, FlowHop { mac: mac.unwrap_or_default(), port: u16::from(port) + 1 });
-                if leaves_worker && mac.is_some() && !flow.needs_mapping(network, port) {
+                (entry.mtu, hop) = (mtu, FlowHop { mac: mac.unwrap_or_default(), exit });
+                let is_mapped = || {
+                    network.exits.get(exit).is_some_and(|exit| !flow.needs_mapping(network, exit.outlet.port))
+                };
+                if leaves_worker && mac.is_some() && is_mapped() {
                     entry.action = ENTRY_OFFLOAD;
                 }
             }
@@ -160,13 +149,13 @@ impl Run<'_> {
     }
 
     /// Whether a flow that could go direct would survive in the host's stack.
-    fn kernel_can_take(&mut self, network: &Network, flow: Flow, place: u8) -> bool {
+    fn kernel_can_take(&mut self, network: &Network, flow: Flow, at: &Arrival) -> bool {
         let record = flow.record;
         if network.host_filters && record.has(FLOW_SKIPPED_STACK) && !record.has(FLOW_INTRODUCED) {
             self.state.output.requests.push(Request::Introduce(flow.found.slot));
             return false;
         }
         let (src, dst) = flow.routed_addresses();
-        network.routing.kernel_would_forward(network.port(place - 1).ifindex, src, dst)
+        at.zone != 0 || network.routing.kernel_would_forward(network.interface_at(at), src, dst)
     }
 }

@@ -11,6 +11,8 @@ pub struct Rulebook {
     pub nat: nat::Rules,
     pub marking: Marking,
     pub ftp_ports: Vec<u16>,
+    /// The two ports are joined, instead of being the host's.
+    pub wire: bool,
 }
 
 impl Rulebook {
@@ -24,6 +26,7 @@ impl Rulebook {
             nat: nat::Rules::compile(&mut vocabulary)?,
             marking: Marking::new(config)?,
             ftp_ports: config.ftp_ports.clone().unwrap_or(vec![21]),
+            wire: config.wire,
         })
     }
 

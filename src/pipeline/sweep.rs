@@ -81,17 +81,22 @@ impl Run<'_> {
 
     /// The kernel checks only the neighbours that it sends to itself.
     fn report_hop(&mut self, network: &Network, flow: Flow) {
-        let entry = flow.own().entry();
-        if entry.mtu == 0 || flow.own().hop().port == 0 || !self.state.sweep.hops.insert(flow.own().hop.get())
-        {
+        let (at, hop) = (flow.arrival(), flow.own().hop());
+        let Some(exit) = network.exits.get(hop.exit).filter(|_| flow.own().entry().mtu != 0) else { return };
+        if !self.state.sweep.hops.insert(flow.own().hop.get()) {
             return;
         }
         let (src, dst) = flow.routed_addresses();
-        if let Some((_, hop)) = network.direct_hop(entry.place, entry.vlans, src, dst) {
-            self.state
-                .output
-                .requests
-                .push(Request::KeepNeighbour { ifindex: hop.ifindex, address: hop.next });
-        }
+        let request = if exit.is_routed() {
+            network
+                .direct_hop(&at, src, dst)
+                .map(|hop| Request::KeepNeighbour { ifindex: hop.ifindex, address: hop.next })
+        } else {
+            let station = network.routing.station(exit.ifindex, at.switched_vlan(), hop.mac);
+            station
+                .filter(|_| flow.other().packets() > 0)
+                .map(|station| Request::KeepStation { ifindex: exit.ifindex, station })
+        };
+        self.state.output.requests.extend(request);
     }
 }

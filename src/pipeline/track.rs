@@ -1,18 +1,22 @@
 //! Finds a packet's flow, or opens one, and records the packet in it.
 
 use super::admit::Admission;
-use super::plan::place;
+use super::network::place;
 use super::{Fate, Flow, Frame, Network, Outcome, Run, Sorted};
 use crate::flow::tcp::{Fit, State, Step};
 use crate::flow::{Found, Refusal, Slot};
 use crate::model::layout::{FLOW_ACCEPTED, FLOW_DENIED, FLOW_REFUSED, FLOW_TUNNEL};
 use crate::model::{Direction, DropReason, Path, Timestamp, Tuple};
 use crate::policy::Trail;
+use crate::route::SEGMENT_SHIFT;
 use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment};
 use crate::wire::{Headers, checksum, tunnel};
 
 /// Linux takes a client's port from here up.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
+
+/// A zone is two VLAN identifiers, four bits for a wire or a bridge, and four for the depth of tunnels.
+const NESTING_SHIFT: u32 = SEGMENT_SHIFT + 4;
 
 /// What tracking learned about a packet.
 #[derive(Clone, Copy)]
@@ -73,7 +77,7 @@ impl<'a> Run<'a> {
                 return Ok(false);
             }
             let entry = flow.own().entry();
-            if entry.place != place(&frame.origin) || entry.vlans != sorted.headers.vlans {
+            if entry.place != place(&frame.origin) || entry.vlans != sorted.tags.0 {
                 is_over |= record.has(FLOW_REFUSED);
                 if !is_over {
                     self.check_new_place(network, frame, sorted, flow)?;
@@ -222,11 +226,12 @@ impl<'a> Run<'a> {
 pub(super) fn nested_zone(outer: u32, vlans: [u16; 2], worker: u16) -> u32 {
     let scope =
         if worker > 0 { worker.into() } else { outer ^ u32::from(vlans[0]) << 12 ^ u32::from(vlans[1]) };
-    (nesting(outer) + 1) << 25 | u32::from(worker > 0) << 24 | scope & 0xff_ffff
+    let segment = if worker > 0 { 0xf } else { outer >> SEGMENT_SHIFT & 0xf };
+    (nesting(outer) + 1) << NESTING_SHIFT | segment << SEGMENT_SHIFT | scope & 0xff_ffff
 }
 
 pub(super) fn nesting(zone: u32) -> u32 {
-    zone >> 25
+    zone >> NESTING_SHIFT
 }
 
 fn is_nested(zone: u32) -> bool {

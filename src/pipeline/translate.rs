@@ -3,13 +3,14 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use super::network::Arrival;
 use super::{Flow, Frame, Network, Outcome, Run};
 use crate::classify::{Crossing, Interface, address_number};
 use crate::config::Action;
 use crate::flow::{Refusal, Slot};
 use crate::model::layout::*;
 use crate::model::{Address, Direction, DropReason, Timestamp, Tuple};
-use crate::nat::{Binding, Kind, Plan, Source};
+use crate::nat::{Binding, Kind, NONE_BUSY, Plan, Source};
 use crate::wire::{Headers, icmp, rewrite};
 
 /// How many ports a new flow tries, should flows that have just closed still have their tuples.
@@ -110,9 +111,9 @@ impl Network {
         !matches!(self.source(crossing), Source::Kept)
     }
 
-    /// Whether the packet must not leave by this port with the source that it has.
-    pub(super) fn must_hide(&self, port: u8, tuple: &Tuple, vlans: [u16; 2]) -> bool {
-        self.port(port).hides && self.hides(&leaving(self.interface(self.interface_on(port, vlans)), *tuple))
+    /// Whether the packet must not leave by this interface with the source that it has.
+    pub(super) fn must_hide(&self, out: u32, tuple: &Tuple) -> bool {
+        self.hides(&leaving(self.interface(out), *tuple))
     }
 
     /// The action that a NAT rule gave an open flow.
@@ -195,8 +196,8 @@ impl Network {
     /// Lowers the segment size in a SYN to what both of the flow's interfaces allow.
     #[cold]
     pub(super) fn clamp(&self, frame: &mut Frame, headers: &Headers, record: &FlowRecord) {
-        let (tuple, entry) = (record.inside_tuple(record.opener()), record.side(record.opener()).entry());
-        let exit = self.exit(entry.place, entry.vlans, tuple.src_ip(), tuple.dst_ip());
+        let (tuple, at) = (record.inside_tuple(record.opener()), Arrival::recorded(record, record.opener()));
+        let exit = self.exit(&at, tuple.src_ip(), tuple.dst_ip());
         let limit = |ifindex| {
             let fitting = || self.routing.link(ifindex)?.mtu.checked_sub(if tuple.ipv6 { 60 } else { 40 });
             self.rulebook.nat.clamp(self.interface(ifindex))?.or_else(|| fitting()?.try_into().ok())
@@ -218,8 +219,9 @@ impl Flow<'_> {
     #[inline]
     pub(super) fn needs_mapping(&self, network: &Network, port: u8) -> bool {
         network.port(port).hides
-            && !self.record.has(FLOW_EXEMPT)
             && self.record.new_source(self.direction()).is_none()
+            && !self.record.has(FLOW_EXEMPT)
+            && self.record.zone.get() == 0
             && self.other().destination() == self.own().source()
             && (self.direction() == Direction::ToServer || self.other().packets() == 0)
     }
@@ -315,10 +317,11 @@ impl Run<'_> {
             wanted.outside.0 =
                 network.routing.source_address(out, answer.src_ip()).ok_or(DropReason::NatNoAddress)?;
         }
-        let is_busy =
-            |address, port| (network.is_busy)(answer.protocol, port) && network.routing.is_local(address);
+        let busy = |address| {
+            if network.routing.is_local(address) { network.busy_ports.of(wanted.kind) } else { &NONE_BUSY }
+        };
         for _ in 0..ATTEMPTS {
-            let outside = network.mappings.acquire(plan, wanted, is_busy, now)?;
+            let outside = network.mappings.acquire(plan, wanted, busy, now)?;
             if self.expect_answers(slot, &answering(outside), now).is_ok() {
                 record.raise(FLOW_NAT_CLIENT | FLOW_HOLDS_CLIENT);
                 return Ok(());

@@ -149,7 +149,8 @@ impl Policy {
     /// Whether a source that is reached through one interface may arrive on the other.
     pub fn are_alike(&self, one: Interface, other: Interface) -> bool {
         let holds = |zone: &Arc<Spans>| [one, other].map(|interface| zone.contains(interface.number()));
-        self.skip.as_ref().is_some_and(|skip| skip.contains(other.number()))
+        one == other
+            || self.skip.as_ref().is_some_and(|skip| skip.contains(other.number()))
             || (self.zones.iter().map(holds).all(|[a, b]| a == b)
                 && self.zones.iter().any(|zone| holds(zone)[0]))
     }

@@ -5,6 +5,7 @@ mod exchange;
 mod pool;
 mod socket;
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -53,6 +54,11 @@ impl Rings {
     #[inline]
     pub fn bytes<'a>(&'a self, packet: &'a mut Packet) -> &'a mut [u8] {
         packet.bytes(&self.pools)
+    }
+
+    /// Puts `new` in place of the packet's bytes in `old`.
+    pub fn splice(&mut self, packet: &mut Packet, old: Range<usize>, new: &[u8]) {
+        packet.splice(&mut self.pools, old, new);
     }
 
     #[inline]

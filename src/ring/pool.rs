@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::io::Write;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
@@ -166,6 +167,23 @@ impl Packet {
         if let Self::Mapped(frame) = self {
             pools[frame.pool].release(frame);
         }
+    }
+
+    pub(super) fn splice(&mut self, pools: &mut [Pool], old: Range<usize>, new: &[u8]) {
+        let (len, rest) = (self.size(), old.start + new.len());
+        if let Self::Mapped(frame) = self {
+            let pool = &pools[frame.pool];
+            if pool.write(frame, len, &new[..new.len().saturating_sub(old.len())]) {
+                let bytes = pool.bytes(frame);
+                bytes.copy_within(old.end..len, rest);
+                bytes[old.start..rest].copy_from_slice(new);
+                pool.write(frame, rest + len - old.end, &[]);
+                return;
+            }
+        }
+        let bytes = self.bytes(pools);
+        let spliced = Self::Owned([&bytes[..old.start], new, &bytes[old.end..]].concat());
+        std::mem::replace(self, spliced).release(pools);
     }
 
     /// The packet as one frame of `pool` that ends with `trailer`, if that takes no copy.

@@ -17,7 +17,59 @@ pub struct Link {
     pub master: Option<u32>,
     /// Such as `veth` or `bridge`; empty for hardware.
     pub kind: String,
+    /// The interface that a VLAN or a macvlan stands on.
+    pub lower: Option<u32>,
+    pub role: Role,
+    pub member: Member,
+    /// Somebody has set it so.
+    pub promiscuous: bool,
     pub settings: LinkSettings,
+}
+
+/// The kinds of device whose work xskfw can do itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    #[default]
+    Other,
+    /// With its tag.
+    Vlan(u16),
+    Macvlan,
+    /// In a mode that rewrites addresses or copies frames, only the kernel can send for it.
+    Bond {
+        rewrites: bool,
+    },
+    Bridge {
+        filters: bool,
+    },
+}
+
+/// What a link is to its master.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Member {
+    #[default]
+    Other,
+    OfBond {
+        active: bool,
+    },
+    OfBridge(BridgePort),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct BridgePort {
+    /// Spanning tree lets it, and the bridge asks nothing of its frames that xskfw does not mirror.
+    pub forwards: bool,
+    pub isolated: bool,
+    /// Zero if there is none.
+    pub pvid: u16,
+    /// In rising order, each with whether its frames leave tagged.
+    pub vlans: Vec<(u16, bool)>,
+}
+
+impl BridgePort {
+    /// Nothing if the port is not in that VLAN.
+    pub fn tagging(&self, vlan: u16) -> Option<bool> {
+        self.vlans.binary_search_by_key(&vlan, |&(id, _)| id).ok().map(|at| self.vlans[at].1)
+    }
 }
 
 /// The sysctls under `net.ipv4.conf.NAME` and `net.ipv6.conf.NAME` that bear on forwarding.

@@ -1,9 +1,11 @@
 //! Where the host would send a packet, decided over copies of its tables.
 
+mod bridge;
 mod link;
 mod table;
 #[cfg(test)]
 mod tests;
+mod topology;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,8 +13,10 @@ use std::sync::Arc;
 use ahash::{HashMap, RandomState};
 use ipnet::IpNet;
 
-pub use link::{Link, LinkAddress, LinkSettings, SourceRank};
+pub use bridge::Station;
+pub use link::{BridgePort, Link, LinkAddress, LinkSettings, Member, Role, SourceRank};
 pub use table::{Entry, Nexthop, Table, Target};
+pub use topology::{Outlet, SEGMENT_SHIFT, Standing, Switching, Topology};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -48,6 +52,8 @@ pub struct Routing {
     /// Nexthop objects with their groups flattened. One that is not mirrored is left out.
     pub nexthops: Arc<HashMap<u32, Vec<Nexthop>>>,
     pub neighbours: Arc<HashMap<(u32, IpAddr), [u8; 6]>>,
+    /// The port that each is behind.
+    pub stations: Arc<HashMap<Station, u32>>,
     pub settings: HostSettings,
 }
 
@@ -184,6 +190,15 @@ impl Routing {
             mac: self.neighbours.get(&(path.ifindex, next)).copied(),
             mtu: entry.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu)),
         })
+    }
+
+    /// The same one of a bond's members for all that goes between two addresses.
+    #[inline]
+    pub fn spread<T>(members: &[T], src: IpAddr, dst: IpAddr) -> Option<&T> {
+        match members {
+            [] | [_] => members.first(),
+            _ => members.get((PATH_HASH.hash_one((src, dst)) >> 32) as usize % members.len()),
+        }
     }
 
     fn choose_path<'a>(&self, paths: &'a [Nexthop], hash: u64) -> Option<&'a Nexthop> {

@@ -12,6 +12,7 @@ mod ip;
 pub mod rewrite;
 pub mod tcp;
 pub mod tunnel;
+pub mod vlan;
 
 pub use headers::{DecodeError, Fragment, Headers, Malformed};
 

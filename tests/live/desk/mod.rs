@@ -166,6 +166,7 @@ impl Desk<'_> {
     pub fn change(&mut self, change: impl FnOnce(&mut Network)) {
         change(&mut self.network);
         self.network.generation += 1;
+        self.network.exits.write(&self.maps.settings().exits);
         self.maps.settings().mark_mask.set(self.network.rulebook.marking.mask);
         self.pipeline.set_network(Arc::new(self.network.clone()));
         while self.pipeline.maintain(self.now()) {}
@@ -174,9 +175,14 @@ impl Desk<'_> {
     pub fn reconfigure(&mut self, settings: &str) {
         let rulebook = Rulebook::compile(&settings.parse().unwrap(), self.network.generation.into()).unwrap();
         self.change(|network| {
-            let fresh = Network::new(network.routing.clone(), &IFINDEXES, Arc::new(rulebook));
-            *network =
-                Network { generation: network.generation, mappings: network.mappings.clone(), ..fresh };
+            let mut fresh = Network::following(
+                network.exits.clone(),
+                network.routing.clone(),
+                &IFINDEXES,
+                Arc::new(rulebook),
+            );
+            (fresh.generation, fresh.mappings) = (network.generation, network.mappings.clone());
+            *network = fresh;
         });
     }
 

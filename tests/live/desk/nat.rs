@@ -111,7 +111,7 @@ fn a_subscriber_keeps_one_address_and_gets_the_least_used() -> Result<()> {
 #[test]
 fn ports_cannot_be_guessed_and_leave_the_hosts_own_alone() -> Result<()> {
     with_and_without_offload("masquerade = ['wan']", |desk| {
-        desk.change(|network| network.is_busy = Arc::new(|_, port| port % 2 == 0));
+        desk.change(|network| network.busy_ports.insert(17, (0..=u16::MAX).step_by(2)));
         let ports: Vec<_> =
             (1..300).map(|port| desk.udp("lan", format!("10.0.1.2:{port}"), FAR).src().port()).collect();
         let steps: BTreeSet<_> = ports.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
