@@ -79,18 +79,14 @@ static __always_inline bool is_local(const __u64 *address, bool ipv6)
 	return bpf_map_lookup_elem(&local_addresses, key);
 }
 
-/* Finds the zone of a parsed frame, as `Network::zone` does. `at` is the offset of the host's end's address. */
-static __always_inline void locate(void *start, void *end, const __u32 at, const struct settings *shared, __u8 place,
-				   struct packet *packet)
+/* Finds the zone of a parsed frame, as `Network::zone` does. `mac` is the address of the host's end of it. */
+static __always_inline void find_zone(const struct settings *shared, __u32 place, __u64 mac, struct packet *packet)
 {
 	const struct port *port = port_at(shared, place);
 	__u32 outer = packet->vlans.each[0], inner = packet->vlans.each[1], segment = port->segment;
-	__u64 key[3] = { 0, 0, LOCAL_MAC + place - 1 };
+	__u64 key[3] = { mac, 0, LOCAL_MAC + place - 1 };
 
-	if (start + ETH_HLEN > end)
-		return;
-	key[0] = mac_number(start + at);
-	packet->ours = key[0] && key[0] == port->mac;
+	packet->ours = mac && mac == port->mac;
 	if (!packet->ours && port->flags & PORT_MORE_MACS)
 		packet->ours = bpf_map_lookup_elem(&local_addresses, key);
 	if (packet->ours || !segment)
@@ -160,15 +156,12 @@ static __always_inline bool open_ticket(__u32 ticket, struct flow *flow)
 /* The workers search further, so a miss here only costs time. */
 #define SEARCHED_BUCKETS 3
 
-/* Returns the ticket, or zero. It is global so that the verifier walks its loops only once. */
-__noinline __u32 find_ticket(const struct tuple *tuple)
+/* Returns the ticket, or zero. */
+static __always_inline __u32 find_ticket(const struct settings *shared, const struct tuple *tuple)
 {
-	const struct settings *shared = array_item(&settings, 0);
 	__u32 home, tag;
 	__u64 hash;
 
-	if (!shared || !tuple)
-		return 0;
 	hash = hash_tuple(shared, tuple);
 	home = (hash >> 32) * shared->bucket_count >> 32;
 	tag = (__u32)hash >> ITEM_SLOT_BITS;
@@ -198,11 +191,25 @@ __noinline __u32 find_ticket(const struct tuple *tuple)
 	return 0;
 }
 
-static __always_inline bool find_flow(const struct packet *packet, struct flow *flow)
+/*
+ * It is global so that the verifier walks its loops only once. The verifier also forgets what it knew of the
+ * packet, and so follows one way from here on instead of one for each kind of header.
+ */
+__noinline __u32 place_packet(struct packet *packet, __u32 place, __u64 mac, bool searches)
 {
-	struct tuple tuple = packet->tuple;
+	const struct settings *shared = array_item(&settings, 0);
 
-	return open_ticket(find_ticket(&tuple), flow);
+	if (!shared || !packet)
+		return 0;
+	find_zone(shared, place, mac, packet);
+	return searches ? find_ticket(shared, &packet->tuple) : 0;
+}
+
+/* Finds the zone, and with `searches` returns the flow's ticket. The host's end's address lies at `at`. */
+static __always_inline __u32 locate(void *start, void *end, const __u32 at, __u8 place, struct packet *packet,
+				    bool searches)
+{
+	return place_packet(packet, place, start + ETH_HLEN <= end ? mac_number(start + at) : 0, searches);
 }
 
 /* The direction's entry if it was made for this place and these VLANs, or else one that names the worker. */

@@ -101,8 +101,7 @@ int port_ingress(struct __sk_buff *skb)
 	skb->tc_index = handed_over ? judged_stamp(shared, &packet) : 0;
 	if (handed_over || kind != KIND_PLAIN)
 		return TCX_NEXT;
-	locate(TC_START(skb), TC_END(skb), 0, shared, place, &packet);
-	if (!find_flow(&packet, &flow))
+	if (!open_ticket(locate(TC_START(skb), TC_END(skb), 0, place, &packet, true), &flow))
 		return TCX_NEXT;
 
 	entry = entry_for(&flow, &packet, place);
@@ -189,7 +188,7 @@ SEC("tcx/egress")
 int port_egress(struct __sk_buff *skb)
 {
 	const struct settings *shared = array_item(&settings, 0);
-	__u32 packets = skb->gso_segs ?: 1, bytes = skb->len, ticket = 0;
+	__u32 packets = skb->gso_segs ?: 1, bytes = skb->len, ticket;
 	bool forwarded = skb->ingress_ifindex, judged, alive, known;
 	__u16 stamped = skb->tc_index;
 	struct packet packet = {};
@@ -214,12 +213,12 @@ int port_egress(struct __sk_buff *skb)
 	if (kind == KIND_LINK || kind == KIND_NEIGHBOURLY || (judged && !shared->translates))
 		return TCX_NEXT;
 
-	locate(TC_START(skb), TC_END(skb), ETH_ALEN, shared, place, &packet);
+	ticket = locate(TC_START(skb), TC_END(skb), ETH_ALEN, place, &packet, kind == KIND_PLAIN && !judged);
 	alive = workers_alive(shared);
 	bytes += (packets - 1) * (packet.transport + packet.transport_header_len);
 	if (judged)
 		ticket = skb->hash * TICKET_INVERSE;
-	known = kind == KIND_PLAIN && (judged ? open_ticket(ticket, &flow) : find_flow(&packet, &flow));
+	known = kind == KIND_PLAIN && open_ticket(ticket, &flow);
 	if (known && !judged && is_dropped(&flow, &packet, place | PLACE_EGRESS)) {
 		account(shared, &flow, ACTION_DROP, packets, bytes);
 		return TCX_DROP;
@@ -244,7 +243,7 @@ int port_egress(struct __sk_buff *skb)
 	}
 	if (alive) {
 		count(ACTION_WORKER, packets, bytes);
-		return send_to_worker(skb, shared, place, judged, ticket);
+		return send_to_worker(skb, shared, place, judged, judged ? ticket : 0);
 	}
 	if ((judged || shared->fail_open || !forwarded) && !may_need_hiding(port, kind, &packet)) {
 		count(ACTION_PASS, packets, bytes);

@@ -88,7 +88,7 @@ SEC("xdp.frags")
 int port_xdp(struct xdp_md *ctx)
 {
 	const struct settings *shared = array_item(&settings, 0);
-	__u32 len = XDP_END(ctx) - XDP_START(ctx);
+	__u32 len = XDP_END(ctx) - XDP_START(ctx), ticket;
 	struct packet packet = {};
 	bool known, translated = false;
 	struct flow flow;
@@ -104,13 +104,13 @@ int port_xdp(struct xdp_md *ctx)
 		if (packet.network + packet.ip_len > len && kind == KIND_PLAIN)
 			kind = KIND_UNUSUAL;
 	}
-	locate(XDP_START(ctx), XDP_END(ctx), 0, shared, place, &packet);
+	ticket = locate(XDP_START(ctx), XDP_END(ctx), 0, place, &packet, kind == KIND_PLAIN);
 	if (kind == KIND_LINK ||
 	    (kind == KIND_NEIGHBOURLY && (packet.tuple.zone || is_local(packet.tuple.dst, packet.tuple.ipv6)))) {
 		count(ACTION_PASS, 1, len);
 		return XDP_PASS;
 	}
-	known = kind == KIND_PLAIN && find_flow(&packet, &flow);
+	known = kind == KIND_PLAIN && open_ticket(ticket, &flow);
 	if (known) {
 		int verdict;
 

@@ -146,7 +146,8 @@ impl Control {
         }
         let key = |port| (port, [back.src, back.dst]);
         let is_free = |&port: &u16| {
-            !is_translated || ANNOUNCED.get(key(port)).is_none() && !network.busy_ports.contains(protocol::TCP, port)
+            !is_translated
+                || ANNOUNCED.get(key(port)).is_none() && !network.busy_ports.contains(protocol::TCP, port)
         };
         let outside = std::iter::successors(Some(port), |_| Some(fastrand::u16(MIN_DATA_PORT..)))
             .take(ATTEMPTS)

@@ -183,7 +183,7 @@ impl Network {
         !self.topology.ports_beneath(ifindex).is_empty()
     }
 
-    /// The zone of a frame's flow. bpf/flow.h has the same in `locate`.
+    /// The zone of a frame's flow. bpf/flow.h has the same in `find_zone`.
     #[inline]
     pub(super) fn zone(&self, frame: &Frame, tags: Tags) -> u32 {
         let Standing { segment, pvid, .. } = *self.standing(frame.origin.port);
