@@ -41,7 +41,7 @@ pub(super) const SHARED: [Field; 4] = [
 ];
 
 fields! {
-    events ["malformed_data" "too_many_calls"];
+    events ["malformed_data" "too_many_transactions"];
     INTERFACE = SHARED[0];
     OPERATION = SHARED[1];
     STUB = SHARED[2];
@@ -260,7 +260,7 @@ impl<const FIRST: FieldId> Rpc<FIRST> {
         };
         let index = self.calls.iter().position(&mut takes).unwrap_or_else(|| {
             if self.calls.len() == MAX_OPEN {
-                self.calls.remove(0);
+                ledger.side(self.calls.remove(0).transaction, direction).exceed("too_many_transactions");
             }
             let is_answered = direction == ToServer && matches!(packet.kind, REQUEST | BIND | ALTER_CONTEXT);
             let transaction = if is_answered { ledger.open().id } else { ledger.open_one_way(direction).id };

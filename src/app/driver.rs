@@ -54,6 +54,7 @@ pub struct App {
     /// The client's, then the server's.
     ports: [u16; 2],
     picked_up: bool,
+    endless: bool,
     reversed: bool,
     detection: Detection,
     by_direction: [Detection; 2],
@@ -97,6 +98,12 @@ impl App {
 
     pub fn phase(&self) -> Phase {
         self.ledger.phase
+    }
+
+    /// Whether it is parsing a protocol that the reassembly depth does not apply to.
+    #[inline]
+    pub fn is_endless(&self) -> bool {
+        self.endless && self.parser.is_some()
     }
 
     /// The true direction. It differs where a flow was picked up from its server's packet.
@@ -308,6 +315,7 @@ impl App {
         match protocol.get().parsing.as_ref().filter(|parsing| parsing.steers || wanted.is_some()) {
             Some(parsing) => {
                 (self.ledger.protocol, self.ledger.wanted) = (protocol, wanted.unwrap_or_default());
+                self.endless = parsing.endless;
                 self.ledger.server_port = self.ports[1];
                 self.parser = Some((parsing.start)(self.tcp));
             }

@@ -15,6 +15,7 @@ pub(super) static MODBUS: Protocol = Protocol::over_tcp(&["modbus"], |opening| m
     }
 })
 .parsed(FIELDS, Framed::<Modbus>::start, describe)
+.endless()
 .with(&[Predicate { names: &["modbus"], field: MESSAGE, compile }]);
 
 const HEADER: usize = 6;

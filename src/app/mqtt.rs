@@ -118,6 +118,7 @@ impl Messages for Mqtt {
         };
         let side = self.side(direction, kind, number, ledger);
         side.keep_number(TYPE, kind);
+        side.raise_if(kind == PUBLISH && qos > 0 && number.is_none(), "missing_msg_id");
         if self.connected {
             side.put_number(VERSION, self.version);
         }

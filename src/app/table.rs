@@ -167,6 +167,8 @@ pub(super) struct Parsing {
     pub start: fn(bool) -> Box<dyn Parser>,
     /// It runs even if no rule reads it, since it finds where encryption or another protocol begins.
     pub steers: bool,
+    /// One connection carries a whole working day, so it is reassembled past the depth.
+    pub endless: bool,
     /// Fills in the protocol's object in an EVE record.
     pub describe: fn(&Transaction, &mut Record),
 }
@@ -201,13 +203,21 @@ impl Protocol {
         start: fn(bool) -> Box<dyn Parser>,
         describe: fn(&Transaction, &mut Record),
     ) -> Self {
-        Self { fields, parsing: Some(Parsing { start, steers: false, describe }), ..self }
+        Self { fields, parsing: Some(Parsing { start, steers: false, endless: false, describe }), ..self }
     }
 
     /// See [`Parsing::steers`].
     pub(super) const fn steering(mut self) -> Self {
         if let Some(parsing) = &mut self.parsing {
             parsing.steers = true;
+        }
+        self
+    }
+
+    /// See [`Parsing::endless`].
+    pub(super) const fn endless(mut self) -> Self {
+        if let Some(parsing) = &mut self.parsing {
+            parsing.endless = true;
         }
         self
     }

@@ -98,6 +98,18 @@ fn past_the_depth_packets_are_inspected_one_by_one() {
 }
 
 #[test]
+fn smb_is_parsed_past_the_depth() {
+    let message = |command: u8, body: &[u8]| {
+        let header = [&b"\xfeSMB"[..], &[0; 8], &[command], &[0; 51]].concat();
+        [&[0, 0, 0, 64 + body.len() as u8], &header[..], body].concat()
+    };
+    let talk = (0..5).fold(Talk::open(), |talk, _| talk.ask(message(13, &[0; 4])));
+    let talk = talk.ask(message(3, b"\0\0\0\0\x48\0\x04\0C\0$\0"));
+    let rule = r#"drop smb any any -> any any (smb.share; content:"C$"; sid:1;)"#;
+    assert_eq!(Engine::with(rule, &["stream.reassembly.depth=100"], INLINE).sids(&talk.frames), [1]);
+}
+
+#[test]
 fn fragments_in_any_order_for_both_families() {
     let text = b"..............attack....................";
     let ipv4 = crate::traffic::datagram(9, text);

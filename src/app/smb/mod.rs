@@ -17,6 +17,7 @@ use super::*;
 
 pub(super) static SMB: Protocol = Protocol::over_tcp(&["smb", "dcerpc"], probe)
     .parsed(FIELDS, Framed::<Smb>::start, describe)
+    .endless()
     .with(&dcerpc::predicates(INTERFACE));
 
 const NETBIOS: usize = 4;

@@ -150,8 +150,9 @@ impl Inspector {
                     _ = work.events.raise_if(raised >> bit & 1 != 0, DETECTION, name)
                 });
             }
-            let at_depth =
-                chunk.is_some_and(|chunk| chunk.offset + chunk.bytes.len() as u64 >= rules.limits.depth);
+            let at_depth = chunk
+                .is_some_and(|chunk| chunk.offset + chunk.bytes.len() as u64 >= rules.limits.depth)
+                && !app.is_endless();
             work.events.raise_if(at_depth && rules.watches_connections, STREAM, "reassembly_depth_reached");
             let mut packet = in_flow(bare, flow, known, phase);
             let detected = app.detection_in(direction);
@@ -167,6 +168,9 @@ impl Inspector {
             log::finished(app, &packet, rules.extras.logged, &mut self.records);
             app.settle(direction);
             (bare, tried, work.events) = (without_wire(bare), true, Events::default());
+        }
+        if app.is_endless() {
+            streams.lift_depth();
         }
         let at_depth = admission.is_some() && streams.reached_depth(direction, &rules.limits);
         if ending || !closed[direction.index()] && (at_depth || streams.has_ended(direction)) {

@@ -30,9 +30,15 @@ pub(super) struct Half {
     latest: Range<u64>,
     refused: Range<u64>,
     charge: Charge,
+    pub(super) endless: bool,
 }
 
 impl Half {
+    #[inline]
+    pub(super) fn depth(&self, limits: &Limits) -> u64 {
+        if self.endless { u64::MAX } else { limits.depth }
+    }
+
     #[inline]
     fn end(&self) -> u64 {
         self.base + self.run.len() as u64
@@ -97,14 +103,14 @@ impl Half {
         if self.latest.start < self.refused.end && self.refused.start < self.latest.end {
             return (Admission::Refused, None);
         }
-        if start == self.end() as i64 && stop as u64 <= limits.depth && self.waiting.is_empty() {
+        if start == self.end() as i64 && stop as u64 <= self.depth(limits) && self.waiting.is_empty() {
             let stored = self.reserve(payload.len(), limits);
             if stored {
                 self.run.extend_from_slice(payload);
             }
             return (if stored { Admission::InOrder } else { Admission::OverLimit }, None);
         }
-        let kept = self.latest.start.max(self.base)..self.latest.end.min(limits.depth);
+        let kept = self.latest.start.max(self.base)..self.latest.end.min(self.depth(limits));
         if kept.is_empty() {
             let repeated = start >= 0 && self.latest.end <= self.base;
             return (if repeated { Admission::Repeated } else { Admission::Unassembled }, None);

@@ -150,7 +150,12 @@ impl Reassembler {
     }
 
     pub fn reached_depth(&self, direction: Direction, limits: &Limits) -> bool {
-        self.position(direction) >= limits.depth
+        self.position(direction) >= self.halves[direction.index()].depth(limits)
+    }
+
+    /// From now on the depth does not apply.
+    pub fn lift_depth(&mut self) {
+        self.halves.iter_mut().for_each(|half| half.endless = true);
     }
 
     /// The stream position after the last chunk.
