@@ -105,6 +105,10 @@ struct flow_side {
 /* It was picked up by a packet from its server, which is what the policy judged. */
 #define FLOW_OPENED_BY_SERVER 0x8000
 
+/* A zone is two VLAN identifiers, four bits for a wire or a bridge, and four for the depth of tunnels. */
+#define ZONE_SEGMENT_SHIFT 24
+#define ZONE_NESTING_SHIFT 28
+
 struct flow_record {
 	/* Keeps equal tuples apart. Routed traffic is zone zero. */
 	shared_u32 zone;

@@ -21,7 +21,7 @@ pub struct Arguments {
     set: Vec<String>,
 
     /// Filter this port; repeat for more
-    #[arg(short, long, value_name = "IFACE", value_delimiter = ',')]
+    #[arg(short, long, value_name = "IFACE", value_delimiter = ',', global = true)]
     iface: Vec<String>,
     /// Receive queues that each port must have, and the most workers to run [default: the ports' own count]
     #[arg(long, value_name = "N")]
@@ -76,6 +76,8 @@ pub enum Command {
     Policy(Listing),
     /// Show how the outside addresses are used, or who had a port
     Nat(super::nat::Nat),
+    /// Check the kernel, the ports and the host, and say how to put right what is in the way
+    Doctor(Listing),
     /// Remove all that a stopped xskfw left on the ports, so that traffic flows unfiltered
     Detach {
         /// Even if it ran with a policy

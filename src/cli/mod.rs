@@ -3,6 +3,7 @@
 mod arguments;
 mod check;
 mod demo;
+mod doctor;
 mod flows;
 mod load;
 mod manual;
@@ -38,6 +39,7 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     match (&arguments.command, &arguments.replay) {
         (Some(Command::Status(listing)), _) => status::run(&config, listing.json),
         (Some(Command::Flows(listing)), _) => flows::run(&config, listing.json),
+        (Some(Command::Doctor(listing)), _) => doctor::run(&config, listing.json),
         (Some(Command::Policy(listing)), _) => policy::run(&config, listing.json),
         (Some(Command::Nat(question)), _) => nat::run(&config, question),
         (Some(Command::Detach { force }), _) => detach(&config, *force),

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use super::ports::Port;
 use crate::host::link;
@@ -29,7 +29,7 @@ impl Adjustments {
     /// Lets XDP see every frame's tags, and on a wire every frame.
     pub fn make(ports: &[Port], wire: bool) -> Result<Self> {
         let mut made = Self::default();
-        for Port { link, driver, .. } in ports {
+        for port @ Port { link, .. } in ports {
             let (name, ifindex) = (&link.name, link.ifindex);
             let features =
                 link::features(ifindex).with_context(|| format!("cannot read the offloads of {name}"))?;
@@ -41,10 +41,8 @@ impl Adjustments {
                     link::set_features(ifindex, &[feature], false)
                         .with_context(|| format!("cannot switch off {short} on {name}"))?;
                     made.0.push((ifindex, 1 << bit));
-                } else if bit < STRIPPING && link.kind.is_empty() {
-                    bail!(
-                        "the {driver} driver of {name} strips VLAN tags ({short}) and cannot stop, so xskfw could not tell VLANs apart; use another port"
-                    );
+                } else if bit < STRIPPING {
+                    port.check_stripping(short)?;
                 }
             }
             if wire && !link.promiscuous {

@@ -3,17 +3,16 @@
 use std::io;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use crossbeam_channel::{Sender, bounded};
 
 use super::say;
 use crate::config::Timeouts;
 use crate::flow::FlowIndex;
-use crate::host::conntrack::Conntrack;
+use crate::host::conntrack::{Change, Conntrack, Entry};
 use crate::host::{bridge, neighbour};
 use crate::model::Direction;
-use crate::model::layout::{FLOW_INTRODUCED, FlowRecord};
+use crate::model::layout::{FLOW_INTRODUCED, FLOW_NAT_CLIENT, FLOW_NAT_SERVER, FlowRecord};
 use crate::pipeline::Request;
 
 const QUEUE: usize = 4096;
@@ -41,11 +40,20 @@ pub fn introduce<'a>(flows: impl Iterator<Item = &'a FlowRecord>, timeouts: &Tim
     if flows.is_empty() {
         return;
     }
-    let entry = |flow: &&FlowRecord| {
-        (flow.inside_tuple(Direction::ToServer), Duration::from_secs(flow.timeout(timeouts).into()))
+    let changes = |flow: &&FlowRecord| {
+        let (tuples, answer) =
+            (Direction::BOTH.map(|direction| flow.inside_tuple(direction)), flow.tuple(Direction::ToClient));
+        // A mirrored entry has the outside tuples, which the stack will not see.
+        let outside = flow.has(FLOW_NAT_CLIENT | FLOW_NAT_SERVER).then_some(Change::Delete { reply: answer });
+        outside.into_iter().chain([Change::Put(Entry {
+            tuples,
+            seconds: flow.timeout(timeouts),
+            mark: None,
+            labels: None,
+        })])
     };
     if let Err(error) =
-        Conntrack::open().and_then(|mut conntrack| conntrack.introduce(flows.iter().map(entry)))
+        Conntrack::open().and_then(|mut conntrack| conntrack.apply(flows.iter().flat_map(changes)))
     {
         say(format_args!("warning: conntrack refuses open flows, so the host's rules may cut them: {error}"));
     }

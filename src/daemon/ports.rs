@@ -84,6 +84,13 @@ pub fn check_wire(ports: &[Port], routing: &Routing) -> Result<()> {
     Ok(())
 }
 
+pub fn queue_command(name: &str, driver: &str, count: u32) -> String {
+    match driver {
+        "veth" => format!("ethtool -L {name} rx {count} tx {count}"),
+        _ => format!("ethtool -L {name} combined {count}"),
+    }
+}
+
 impl Port {
     fn new(link: Link, config: &Config) -> Result<Self> {
         let name = &link.name;
@@ -97,10 +104,7 @@ impl Port {
             link::queues(link.ifindex).with_context(|| format!("cannot count the queues of {name}"))?;
         let (has, wanted) = (queues.current, config.queues.unwrap_or(1));
         let driver = link::driver(&link).unwrap_or_else(|_| link.kind.clone());
-        let set_queues = |count| match driver.as_str() {
-            "veth" => format!("ethtool -L {name} rx {count} tx {count}"),
-            _ => format!("ethtool -L {name} combined {count}"),
-        };
+        let set_queues = |count| queue_command(name, &driver, count);
         if has < wanted {
             let fix = match wanted <= queues.max {
                 true => format!("run `{}`, or use --queues {has}", set_queues(wanted)),
@@ -123,6 +127,16 @@ impl Port {
             xdp: if native { Hook::Xdp } else { Hook::GenericXdp },
             zero_copy: native && features.contains(XdpFeatures::ZERO_COPY),
         })
+    }
+
+    /// For a port that cannot switch this offload off. A virtual device only says so, and has nothing to strip.
+    pub fn check_stripping(&self, offload: &str) -> Result<()> {
+        let (name, driver) = (&self.link.name, &self.driver);
+        ensure!(
+            !self.link.kind.is_empty(),
+            "the {driver} driver of {name} strips VLAN tags ({offload}) and cannot stop, so xskfw could not tell VLANs apart; use another port"
+        );
+        Ok(())
     }
 
     pub fn device(&self) -> Device {

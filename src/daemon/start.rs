@@ -165,6 +165,10 @@ pub fn start(config: Config, rules: Option<Arc<RuleSet>>) -> Result<Running> {
         view: ArcSwap::from_pointee(view),
     });
     follower.follow(&firewall, Duration::ZERO);
+    if firewall.config.bypass.conntrack {
+        super::mirror::start(&firewall)
+            .context("cannot reach conntrack; load the nf_conntrack_netlink module")?;
+    }
     let control = listener.serve(firewall.clone())?;
     say(readiness(&firewall, &ports, cpus.len()));
     Ok(Running {

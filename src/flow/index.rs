@@ -5,6 +5,7 @@
 //! the process, where they cannot outlive it.
 
 use std::io;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -61,6 +62,8 @@ pub struct FlowIndex {
     buckets: Region<FlowBucket>,
     pub hasher: TupleHasher,
     locks: Box<[Lock]>,
+    /// No record from here on has been used.
+    pub(super) used: AtomicU32,
 }
 
 impl FlowIndex {
@@ -77,7 +80,8 @@ impl FlowIndex {
 
     pub fn new(records: Region<FlowRecord>, buckets: Region<FlowBucket>, hasher: TupleHasher) -> Self {
         assert!(buckets.len() > SEARCHED_BUCKETS && records.len() <= MAX_FLOWS as usize);
-        Self { records, buckets, hasher, locks: (0..LOCKS).map(|_| Lock::default()).collect() }
+        let used = AtomicU32::new(records.len() as u32);
+        Self { records, buckets, hasher, used, locks: (0..LOCKS).map(|_| Lock::default()).collect() }
     }
 
     /// An index that no BPF program shares.
@@ -98,9 +102,14 @@ impl FlowIndex {
         &self.records[slot.index()]
     }
 
+    /// The records that hold a flow or have held one, by slot.
+    pub fn used_records(&self) -> &[FlowRecord] {
+        &self.records[..self.used.load(Relaxed) as usize]
+    }
+
     /// Every flow. They may change while they are being read.
     pub fn flows(&self) -> impl Iterator<Item = (Slot, &FlowRecord)> {
-        (0..).map(Slot).zip(self.records.iter()).filter(|(_, record)| record.has(FLOW_IN_USE))
+        (0..).map(Slot).zip(self.used_records()).filter(|(_, record)| record.has(FLOW_IN_USE))
     }
 
     pub fn redeem(&self, ticket: u32) -> Option<Found> {

@@ -289,6 +289,11 @@ impl FlowRecord {
         self.flags.atomic().fetch_or(FLOW_INTRODUCED, Relaxed);
     }
 
+    /// Whether it runs inside a tunnel.
+    pub fn is_nested(&self) -> bool {
+        self.zone.get() >> ZONE_NESTING_SHIFT != 0
+    }
+
     /// The direction of its first packet.
     #[inline]
     pub fn opener(&self) -> Direction {

@@ -1,5 +1,6 @@
 //! The flows that one worker owns, with its private state for each.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::index::{FlowIndex, Found, Refusal, Slot};
@@ -37,6 +38,11 @@ pub struct FlowTable<State> {
 impl<State: Default> FlowTable<State> {
     /// One table per worker, for an index that holds no flows.
     pub fn create(index: &Arc<FlowIndex>, workers: u16) -> Vec<Self> {
+        index.used.store(0, Relaxed);
+        Self::empty(index, workers)
+    }
+
+    fn empty(index: &Arc<FlowIndex>, workers: u16) -> Vec<Self> {
         let spare = Arc::new(Mutex::new(Spare { untouched: 0, returned: Vec::new() }));
         let table = |worker: u16| Self {
             index: index.clone(),
@@ -56,7 +62,7 @@ impl<State: Default> FlowTable<State> {
     /// One table per worker, which share out the flows that an earlier process left.
     pub fn adopt(index: &Arc<FlowIndex>, workers: u16) -> Vec<Self> {
         index.mend();
-        let mut tables = Self::create(index, workers);
+        let mut tables = Self::empty(index, workers);
         let mut spare = Spare { untouched: 0, returned: Vec::new() };
         for (slot, record) in index.flows() {
             spare.returned.extend((spare.untouched..slot.0).map(Slot));
@@ -64,6 +70,7 @@ impl<State: Default> FlowTable<State> {
             record.owner.set((u16::from(record.owner.get()) % workers) as u8);
             tables[usize::from(record.owner.get())].own(slot);
         }
+        index.used.store(spare.untouched, Relaxed);
         *tables[0].spare() = spare;
         tables
     }
@@ -189,6 +196,7 @@ impl<State: Default> FlowTable<State> {
                 let end = self.index.capacity().min(spare.untouched + self.lot as u32);
                 self.free.extend((spare.untouched..end).rev().map(Slot));
                 spare.untouched = end;
+                self.index.used.store(end, Relaxed);
             } else {
                 let keep = spare.returned.len().saturating_sub(self.lot);
                 self.free.extend(spare.returned.drain(keep..));

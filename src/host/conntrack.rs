@@ -1,7 +1,6 @@
 //! Tells the kernel's connection tracker about flows that it has not been shown, and learns of those that it has.
 
 use std::io::{self, ErrorKind};
-use std::time::Duration;
 
 use netlink_packet_core::NLM_F_CREATE;
 
@@ -15,6 +14,9 @@ mod attr {
     pub const STATUS: u16 = 3;
     pub const PROTOINFO: u16 = 4;
     pub const TIMEOUT: u16 = 7;
+    pub const MARK: u16 = 8;
+    pub const MARK_MASK: u16 = 21;
+    pub const LABELS: u16 = 22;
     pub const TUPLE_IP: u16 = 1;
     pub const TUPLE_PROTO: u16 = 2;
     /// The destination follows each.
@@ -34,6 +36,7 @@ mod attr {
 
 const NEW_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16;
 const GET_ENTRY: u16 = NEW_ENTRY + 1;
+const DELETE_ENTRY: u16 = NEW_ENTRY + 2;
 const SEEN_REPLY: u32 = 0b10;
 const SEEN_REPLY_ASSURED_CONFIRMED: u32 = 0b1110;
 const TCP_ESTABLISHED: u8 = 3;
@@ -41,6 +44,25 @@ const TCP_CLOSE_WAIT: u8 = 5;
 const TCP_BE_LIBERAL: u8 = 0x08;
 /// Few enough that the socket has room for a refusal of each.
 const BATCH_LEN: usize = 16 << 10;
+
+/// An established connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// The original and the reply.
+    pub tuples: [Tuple; 2],
+    pub seconds: u32,
+    /// With its mask.
+    pub mark: Option<(u32, u32)>,
+    pub labels: Option<[u32; 4]>,
+}
+
+pub enum Change {
+    /// Creates the entry, or updates the one that has its original tuple.
+    Put(Entry),
+    Delete {
+        reply: Tuple,
+    },
+}
 
 pub struct Conntrack {
     socket: Socket,
@@ -51,12 +73,11 @@ impl Conntrack {
         Ok(Self { socket: Socket::open(libc::NETLINK_NETFILTER)? })
     }
 
-    /// Creates or updates an established entry for each TCP, UDP and ping flow, given by its
-    /// to-server tuple and its timeout. All are tried before the first refusal is returned.
-    pub fn introduce(&mut self, flows: impl Iterator<Item = (Tuple, Duration)>) -> io::Result<()> {
+    /// Only TCP, UDP and ping have entries. All changes are tried before the first refusal is returned.
+    pub fn apply(&mut self, changes: impl Iterator<Item = Change>) -> io::Result<()> {
         let mut outcome = Ok(());
         let mut batch = Vec::new();
-        let mut requests = flows.filter_map(|(tuple, timeout)| entry(&tuple, timeout)).peekable();
+        let mut requests = changes.filter_map(|change| change.request()).peekable();
         while let Some(request) = requests.next() {
             batch.extend(request.bytes());
             if batch.len() >= BATCH_LEN || requests.peek().is_none() {
@@ -86,10 +107,13 @@ impl Conntrack {
         self.socket.send(batch)?;
         let mut outcome = Ok(());
         while let Some(refusals) = self.socket.pending()? {
-            // A packet that made the entry first has done the job.
+            // A packet may have made or ended the entry first, and one of its making has no room for labels.
             let errors = refusals.filter_map(|refusal| refusal.outcome().err());
             outcome = errors
-                .filter(|e| e.kind() != ErrorKind::AlreadyExists)
+                .filter(|e| {
+                    ![ErrorKind::AlreadyExists, ErrorKind::NotFound, ErrorKind::StorageFull]
+                        .contains(&e.kind())
+                })
                 .fold(outcome, |first, e| first.and(Err(e)));
         }
         outcome
@@ -116,28 +140,43 @@ fn echo_types(ipv6: bool) -> [u8; 2] {
     if ipv6 { [128, 129] } else { [8, 0] }
 }
 
-fn entry(tuple: &Tuple, timeout: Duration) -> Option<Request> {
-    let is_ping = tuple.is_icmp() && tuple.dst_port == u16::from(echo_types(tuple.ipv6)[0]);
-    if !is_ping && !matches!(tuple.protocol, protocol::TCP | protocol::UDP) {
-        return None;
+impl Change {
+    fn request(&self) -> Option<Request> {
+        let (Self::Put(Entry { tuples: [_, reply], .. }) | Self::Delete { reply }) = self;
+        let is_ping = reply.is_icmp() && reply.src_port == u16::from(echo_types(reply.ipv6)[0]);
+        let start = |kind, flags| {
+            Request::new(kind, flags, &family_header::<4>(family_of(reply.ipv6)))
+                .nest(attr::TUPLE_REPLY, |request| direction(request, reply, true))
+        };
+        (is_ping || matches!(reply.protocol, protocol::TCP | protocol::UDP)).then(|| match self {
+            Self::Put(entry) => describe(start(NEW_ENTRY, NLM_F_CREATE), entry),
+            Self::Delete { .. } => start(DELETE_ENTRY, 0),
+        })
     }
-    let seconds = u32::try_from(timeout.as_secs()).unwrap_or(u32::MAX).max(1);
-    let request = Request::new(NEW_ENTRY, NLM_F_CREATE, &family_header::<4>(family_of(tuple.ipv6)))
+}
+
+fn describe(request: Request, Entry { tuples: [tuple, _], seconds, mark, labels }: &Entry) -> Request {
+    let mut request = request
         .nest(attr::TUPLE_ORIG, |request| direction(request, tuple, false))
-        .nest(attr::TUPLE_REPLY, |request| direction(request, &tuple.reverse(), true))
         .attr(attr::STATUS, SEEN_REPLY_ASSURED_CONFIRMED.to_be_bytes())
-        .attr(attr::TIMEOUT, seconds.to_be_bytes());
+        .attr(attr::TIMEOUT, seconds.max(&1).to_be_bytes());
+    if let Some((mark, mask)) = mark {
+        request = request.attr(attr::MARK, mark.to_be_bytes()).attr(attr::MARK_MASK, mask.to_be_bytes());
+    }
+    if let Some(labels) = labels {
+        request = request.attr(attr::LABELS, bytemuck::bytes_of(labels));
+    }
     if tuple.protocol != protocol::TCP {
-        return Some(request);
+        return request;
     }
     // Liberal, because the tracker has missed the window scale and some of the sequence numbers.
-    Some(request.nest(attr::PROTOINFO, |info| {
+    request.nest(attr::PROTOINFO, |info| {
         info.nest(attr::PROTOINFO_TCP, |tcp| {
             tcp.attr(attr::TCP_STATE, [TCP_ESTABLISHED])
                 .attr(attr::TCP_FLAGS_ORIGINAL, [TCP_BE_LIBERAL; 2])
                 .attr(attr::TCP_FLAGS_REPLY, [TCP_BE_LIBERAL; 2])
         })
-    }))
+    })
 }
 
 fn direction(request: Request, tuple: &Tuple, is_reply: bool) -> Request {

@@ -6,6 +6,7 @@ pub mod conntrack;
 mod duty;
 mod fib;
 mod kernel;
+pub mod labels;
 pub mod link;
 mod monitor;
 pub mod neighbour;

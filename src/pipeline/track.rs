@@ -5,18 +5,16 @@ use super::network::place;
 use super::{Fate, Flow, Frame, Network, Outcome, Run, Sorted};
 use crate::flow::tcp::{Fit, State, Step};
 use crate::flow::{Found, Refusal, Slot};
-use crate::model::layout::{FLOW_ACCEPTED, FLOW_DENIED, FLOW_REFUSED, FLOW_TUNNEL};
+use crate::model::layout::{
+    FLOW_ACCEPTED, FLOW_DENIED, FLOW_REFUSED, FLOW_TUNNEL, ZONE_NESTING_SHIFT, ZONE_SEGMENT_SHIFT,
+};
 use crate::model::{Direction, DropReason, Path, Timestamp, Tuple};
 use crate::policy::Trail;
-use crate::route::SEGMENT_SHIFT;
 use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment};
 use crate::wire::{Headers, checksum, tunnel};
 
 /// Linux takes a client's port from here up.
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
-
-/// A zone is two VLAN identifiers, four bits for a wire or a bridge, and four for the depth of tunnels.
-const NESTING_SHIFT: u32 = SEGMENT_SHIFT + 4;
 
 /// What tracking learned about a packet.
 #[derive(Clone, Copy)]
@@ -226,12 +224,12 @@ impl<'a> Run<'a> {
 pub(super) fn nested_zone(outer: u32, vlans: [u16; 2], worker: u16) -> u32 {
     let scope =
         if worker > 0 { worker.into() } else { outer ^ u32::from(vlans[0]) << 12 ^ u32::from(vlans[1]) };
-    let segment = if worker > 0 { 0xf } else { outer >> SEGMENT_SHIFT & 0xf };
-    (nesting(outer) + 1) << NESTING_SHIFT | segment << SEGMENT_SHIFT | scope & 0xff_ffff
+    let segment = if worker > 0 { 0xf } else { outer >> ZONE_SEGMENT_SHIFT & 0xf };
+    (nesting(outer) + 1) << ZONE_NESTING_SHIFT | segment << ZONE_SEGMENT_SHIFT | scope & 0xff_ffff
 }
 
 pub(super) fn nesting(zone: u32) -> u32 {
-    zone >> NESTING_SHIFT
+    zone >> ZONE_NESTING_SHIFT
 }
 
 fn is_nested(zone: u32) -> bool {

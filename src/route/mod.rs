@@ -16,7 +16,7 @@ use ipnet::IpNet;
 pub use bridge::Station;
 pub use link::{BridgePort, Link, LinkAddress, LinkSettings, Member, Role, SourceRank};
 pub use table::{Entry, Nexthop, Table, Target};
-pub use topology::{Outlet, SEGMENT_SHIFT, Standing, Switching, Topology};
+pub use topology::{Outlet, Standing, Switching, Topology};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {

@@ -4,13 +4,13 @@ use ahash::{HashMap, HashSet};
 use smallvec::SmallVec;
 
 use super::{Link, Member, Role, Routing};
+use crate::model::layout::ZONE_SEGMENT_SHIFT;
 use crate::wire::vlan::Tags;
 
 /// Devices are stacked no deeper.
 const MAX_DEPTH: usize = 8;
 /// The zone of a flow has room for so many bridges, less one for a wire. Further ones share the last.
 const SEGMENTS: u32 = 14;
-pub const SEGMENT_SHIFT: u32 = 24;
 
 /// One way for an interface's frames to leave the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,7 +72,7 @@ impl Topology {
         for (port, &ifindex) in (0..).zip(held) {
             let mut standing = Standing { carrier: ifindex, ..Standing::default() };
             if wire {
-                (standing.switching, standing.segment) = (Switching::Wire(port ^ 1), 1 << SEGMENT_SHIFT);
+                (standing.switching, standing.segment) = (Switching::Wire(port ^ 1), 1 << ZONE_SEGMENT_SHIFT);
                 topology.beneath.entry(ifindex).or_default().push(port);
             } else if let Some(link) = routing.link(ifindex) {
                 topology.place(routing, &uppers, port, link, &mut standing);
@@ -80,7 +80,7 @@ impl Topology {
             if let Switching::Bridged(bridge) = standing.switching {
                 bridges.extend((!bridges.contains(&bridge)).then_some(bridge));
                 let number = bridges.iter().position(|&known| known == bridge).unwrap_or(0) as u32 + 2;
-                standing.segment = number.min(SEGMENTS) << SEGMENT_SHIFT;
+                standing.segment = number.min(SEGMENTS) << ZONE_SEGMENT_SHIFT;
             }
             standing.more_macs =
                 topology.macs.iter().any(|&(on, mac)| on == port && Some(mac) != standing.mac);

@@ -4,6 +4,7 @@ use std::net::{IpAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use xskfw::host::conntrack::{Change, Entry};
 use xskfw::host::link::{self, Queues, XdpFeatures};
 use xskfw::host::{HostState, Monitor, neighbour};
 use xskfw::lab::{CLIENT, Lab, Layout, PATIENCE, SERVER, WAN, Wiring};
@@ -355,7 +356,13 @@ fn introduced_flows_are_established_to_conntrack() -> Result<()> {
     });
     let mut conntrack = lab.firewall.enter(xskfw::host::conntrack::Conntrack::open)?;
     for seconds in [100, 5000] {
-        conntrack.introduce(flows.clone().map(|tuple| (tuple, Duration::from_secs(seconds))))?;
+        let entry = |tuple: xskfw::model::Tuple| Entry {
+            tuples: [tuple, tuple.reverse()],
+            seconds,
+            mark: None,
+            labels: None,
+        };
+        conntrack.apply(flows.clone().map(entry).map(Change::Put))?;
     }
     let table = lab.firewall.run("conntrack -L")?;
     let renewed = |line: &&str| line.split_whitespace().nth(2).unwrap().parse::<u32>().unwrap() > 100;

@@ -15,4 +15,6 @@ mod protocols;
 mod refusals;
 mod routing;
 mod single_port;
+mod stacked;
 mod support;
+mod switching;

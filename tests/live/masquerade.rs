@@ -40,11 +40,11 @@ fn tcp_udp_and_ping_leave_with_the_ports_address(layout: Layout) -> Result<()> {
 
             // The server's ICMP error finds its way to the socket inside.
             drop(datagrams.server);
-            datagrams.client.send(b"closed?")?;
-            assert_eq!(
-                datagrams.client.recv(&mut [0]).unwrap_err().kind(),
-                std::io::ErrorKind::ConnectionRefused
-            );
+            datagrams.client.set_read_timeout(Some(SILENCE))?;
+            let ask = || datagrams.client.send(b"closed?").and_then(|_| datagrams.client.recv(&mut [0]));
+            assert!(xskfw::lab::wait_until(
+                || ask().is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+            ));
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use xskfw::lab::{CLIENT, Daemon, LAN, Lab, Layout, SERVER, WAN, WebServer, Wiring, wait_until};
+use xskfw::lab::{CLIENT, LAN, Lab, Layout, SERVER, WAN, WebServer, Wiring, wait_until};
 
 use crate::support::*;
 
@@ -22,11 +22,6 @@ nat.destination = [
     { in = "wan", proto = "tcp", port = 80, to = "[fd00:1::2]:8080", action = "inspect" },
 ]
 "#;
-
-fn listing(daemon: &Daemon, command: &str) -> Result<Vec<Value>> {
-    let text = daemon.command(&format!("{command} --json"))?.finish()?;
-    Ok(text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
-}
 
 fn branch_router(ports: &str, rules: &str, path: &str) -> Result<()> {
     let lab = Lab::new(Layout::new(Wiring::Untouched, 2))?;

@@ -79,3 +79,28 @@ fn a_second_instance_needs_its_own_folders() -> Result<()> {
     let _second = Daemon::start(&lab.firewall, BINARY.as_ref(), &format!("--iface wan {own}"), WATCH)?;
     Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?.chat(3)
 }
+
+#[test]
+fn the_doctor_names_what_is_in_the_way_and_its_cure() -> Result<()> {
+    let lab = Lab::new(Layout::new(Wiring::Untouched, 1))?;
+    lab.firewall.run("nft 'table ip old { chain out { type nat hook postrouting priority 100; oifname wan masquerade; }; }'")?;
+    let before = traces(&lab)?;
+    let report = lab.firewall.run(&format!("{BINARY} --masquerade wan doctor {BOTH_PORTS}"))?;
+    let expected = [
+        "Linux ",
+        "veth driver has native XDP",
+        "no zero-copy",
+        "PEER gro on",
+        "lan rxvlan off",
+        "NAT conflict on wan",
+    ];
+    assert!(expected.iter().all(|part| report.contains(part)), "{report}");
+    assert_eq!(traces(&lab)?, before);
+    let mut doomed = lab.firewall.start(&format!("{BINARY} --wire doctor {BOTH_PORTS} --json"))?;
+    assert!(
+        !doomed.wait()?.success() && doomed.stdout().contains("ip address flush dev lan"),
+        "{}",
+        doomed.transcript()
+    );
+    Ok(())
+}

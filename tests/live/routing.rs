@@ -149,3 +149,95 @@ fn malformed_frames_are_counted_and_dropped() -> Result<()> {
     assert!(daemon.flows()?.is_empty() && pings(&lab.client, SERVER.ipv4)?);
     Ok(())
 }
+
+#[test]
+fn a_virtual_mac_is_routed_while_it_is_up() -> Result<()> {
+    let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+    lab.firewall.run("ip link add vrrp link lan address 00:00:5e:00:01:07 up type macvlan mode private")?;
+    lab.client.run(
+        "ip route replace default via 10.0.1.7; ip neighbour add 10.0.1.7 lladdr 00:00:5e:00:01:07 dev eth0",
+    )?;
+    let daemon = configured(&lab, "policy.rule = [{ in = 'lan', action = 'accept' }]", BOTH_PORTS, NO_RULES)?;
+    let mut echo = Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    echo.chat(20)?;
+    assert!(number(&flow_to(&daemon, "TCP", SERVER.ipv4, 7)?["to_server"]["xdp_packets"]) > 15);
+    lab.firewall.run("ip link set vrrp down")?;
+    assert!(wait_until(|| echo.is_cut()));
+    Ok(())
+}
+
+#[test]
+fn a_multipath_route_spreads_flows_and_survives_a_path() -> Result<()> {
+    let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+    let peer = format!("name eth1 netns {}", lab.server.network_path());
+    lab.firewall.run(&format!(
+        "ip link add wan2 up type veth peer {peer}; ip address add 198.51.100.1/24 dev wan2"
+    ))?;
+    lab.server.run(
+        "ip link set eth1 up; ip address add 198.51.100.2/24 dev eth1; ip route add local 9.9.9.0/24 dev lo",
+    )?;
+    lab.firewall.run(
+        "ip route add default nexthop via 203.0.113.2 nexthop via 198.51.100.2; ping -c 1 -w 5 198.51.100.2",
+    )?;
+    let daemon = start(&lab, &format!("{BOTH_PORTS} --iface wan2"), NO_RULES)?;
+    let connect = |host| Datagrams::connect(&lab.client, &lab.server, [9, 9, 9, host].into(), 7).unwrap();
+    let flows: Vec<_> = (1..=20).map(connect).collect();
+    let talk =
+        || (0..10).try_for_each(|_| flows.iter().try_for_each(|flow| flow.round_trip(b"hello").map(drop)));
+    talk()?;
+    let received = |name| {
+        lab.server
+            .read(&format!("/sys/class/net/{name}/statistics/rx_packets"))
+            .unwrap()
+            .trim()
+            .parse::<u32>()
+    };
+    assert!(received("eth0")? > 40 && received("eth1")? > 40);
+    lab.server.run("ip link set eth1 down")?;
+    wait_for_status(&daemon, |status| status["healthy"] == false)?;
+    talk()?;
+    assert!(
+        daemon.flows()?.iter().filter(|flow| flow["proto"] == "UDP").all(|flow| flow["path"] == "offload")
+    );
+    Ok(())
+}
+
+#[test]
+fn a_port_that_is_made_again_is_held_again() -> Result<()> {
+    let lab = Lab::new(Layout::new(Wiring::Untouched, 1))?;
+    let settings = "masquerade = ['wan']\npolicy.rule = [{ in = 'lan', action = 'accept' }]";
+    let daemon = configured(&lab, settings, BOTH_PORTS, NO_RULES)?;
+    let datagrams = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    let seen_as = datagrams.round_trip(b"before")?;
+    let peer = format!("name eth0 netns {}", lab.client.network_path());
+    lab.firewall.run(&format!(
+        "ip link delete lan; ip link add lan up type veth peer {peer}; ip address add 10.0.1.1/24 dev lan"
+    ))?;
+    lab.client
+        .run("ip link set eth0 up; ip address add 10.0.1.2/24 dev eth0; ip route add default via 10.0.1.1")?;
+    assert!(
+        wait_until(|| daemon.process.stderr().matches("ready").count() == 2),
+        "{}",
+        daemon.process.transcript()
+    );
+    assert!(pings(&lab.client, SERVER.ipv4)?);
+    let before = both_ways(&flow_to(&daemon, "UDP", SERVER.ipv4, 7)?, "xdp_packets");
+    for _ in 0..10 {
+        assert_eq!(datagrams.round_trip(b"after")?, seen_as);
+    }
+    assert!(both_ways(&flow_to(&daemon, "UDP", SERVER.ipv4, 7)?, "xdp_packets") > before + 10);
+    Ok(())
+}
+
+#[test]
+fn a_neighbour_that_only_offloaded_flows_use_stays_fresh() -> Result<()> {
+    let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+    lab.firewall.sysctl("ipv4.neigh.wan.delay_first_probe_time", 1)?;
+    let _daemon = start(&lab, BOTH_PORTS, NO_RULES)?;
+    let datagrams = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    datagrams.round_trip(b"hello")?;
+    lab.firewall.run("ip neighbour change 203.0.113.2 dev wan nud stale")?;
+    let is_fresh = || lab.firewall.run("ip neighbour show 203.0.113.2").unwrap().contains("REACHABLE");
+    assert!(wait_until(|| datagrams.round_trip(b"hello").is_ok() && is_fresh()));
+    Ok(())
+}

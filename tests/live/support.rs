@@ -48,7 +48,8 @@ pub fn start<'a>(lab: &'a Lab, arguments: &str, rules: &str) -> Result<Daemon<'a
     // A flow to a neighbour that is not known yet would leave the workers only some packets later.
     let neighbours =
         [CLIENT, SERVER].map(|end| format!("ping -c 1 -W 1 {}; ping -c 1 -W 2 {}", end.ipv4, end.ipv6));
-    lab.firewall.run(&format!("set +e; {}; true", neighbours.join("; ")))?;
+    lab.firewall
+        .run(&format!("set +e; ip route | grep -q 10.0.1.0 || exit 0; {}; true", neighbours.join("; ")))?;
     let arguments = format!("--set flows.max=4096 {arguments}");
     let daemon = Daemon::start(&lab.firewall, Path::new(BINARY), &arguments, rules)?;
     lab.wait_for_carrier()?;
@@ -70,6 +71,23 @@ pub fn wait_for_status(daemon: &Daemon, holds: impl Fn(&Value) -> bool) -> Resul
     });
     ensure!(held, "the status stays {last:#}\n{}", daemon.process.transcript());
     Ok(last)
+}
+
+/// The lines of a subcommand's listing.
+pub fn listing(daemon: &Daemon, command: &str) -> Result<Vec<Value>> {
+    let text = daemon.command(&format!("{command} --json"))?.finish()?;
+    Ok(text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
+}
+
+/// What a policy rule has matched, from every interface.
+pub fn matched(daemon: &Daemon, rule: &str, counter: &str) -> Result<u64> {
+    let lines = listing(daemon, "policy")?;
+    Ok(lines.iter().filter(|line| line["rule"] == rule).map(|line| number(&line["matched"][counter])).sum())
+}
+
+/// The option that loads one of the files in examples/.
+pub fn example(name: &str) -> String {
+    format!("-c {}/examples/{name}.toml", env!("CARGO_MANIFEST_DIR"))
 }
 
 pub fn number(value: &Value) -> u64 {
