@@ -65,9 +65,10 @@ impl<const GRAM: usize> Filter<GRAM> {
         patterns.iter().for_each(|pattern| counts[class_of(pattern)] += 1);
         let shares = share_buckets(counts, GRAM);
 
-        // From 4 to 128 KiB. The narrowest windows are tested least often, so they need the most room.
+        // From 4 to 64 KiB: a larger one is pushed out of the cache by the flows.
+        // The narrowest windows are tested least often, so they need the most room.
         let room = patterns.len() + 64 * counts[0] + 24 * counts[1] + 400 * counts[2] + 100 * counts[3];
-        let bits = room.next_power_of_two().ilog2().clamp(9, 14);
+        let bits = room.next_power_of_two().ilog2().clamp(9, 13);
         let mut filter = Self { excluded: Box::default(), shift: 16 - bits, initial: 0 };
         let (mut excluded, mut untested) = (vec![u64::MAX; 1 << bits], 0);
         let mut placed = [0; WIDTHS.len()];
