@@ -14,7 +14,8 @@ fn problems(rules: &str) -> Vec<(String, bool)> {
 
 #[test]
 fn files_load_however_they_were_saved() {
-    let forms: [&[u8]; 6] = [
+    let forms: [&[u8]; 7] = [
+        b"# old Mac\ralert udp any any -> any any (content:\"abc\";\xc2\xa0sid:1;)\r",
         b"\xef\xbb\xbfalert udp any any -> any any (content:\"abc\"; sid:1;)\r\n\r\n",
         b"# caf\xe9\n\t alert\tudp  any any  ->  any any(  content : \"abc\" ;sid : 1 ; )  ",
         b"alert udp any any -> any any ( \\\r\n  content:\"abc\"; \\ \n# off; \\\n  sid:1;)\n",

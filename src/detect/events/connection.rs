@@ -139,6 +139,9 @@ fn handshake(
     let (continues, answers) = (sender.next? == segment.seq(), receiver.next? == segment.ack());
     Some(match direction {
         _ if state != State::SynReceived || !segment.has(ACK) => return None,
+        // The server answered with a bare SYN, so the last step is its own.
+        ToClient if receiver.acknowledged.is_none() && !answers => "4whs_invalid_ack",
+        ToClient if receiver.acknowledged.is_none() && !continues => "4whs_wrong_seq",
         ToClient if segment.payload().is_empty() && !answers => "3whs_ack_in_wrong_dir",
         ToClient => return None,
         ToServer if answers => return None,
@@ -166,6 +169,9 @@ fn exchange(segment: &Segment, step: Step, [sender, receiver]: [Sender; 2], rais
             ["closewait_invalid_ack", "closewait_ack_out_of_window", "closewait_fin_out_of_window"]
         }
         (true, true) if sender.is_all_acknowledged() => ["lastack_invalid_ack", "lastack_ack_wrong_seq", ""],
+        (true, true) if !receiver.is_all_acknowledged() => {
+            ["closing_invalid_ack", "closing_ack_wrong_seq", ""]
+        }
         (true, true) => ["timewait_invalid_ack", "timewait_ack_wrong_seq", ""],
     };
     let is_old = sender.acknowledged.is_some_and(|acknowledged| before(segment.seq(), acknowledged));

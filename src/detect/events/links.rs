@@ -142,5 +142,8 @@ pub(super) fn survey_gre(header: &[u8], events: &mut Events) {
         && !events.raise_if(carried.len() < 8, "erspan", "header_too_small")
     {
         events.raise_if(carried[0] >> 4 != 1, "erspan", "unsupported_version");
+        let tags = carried.get(8 + 12..).unwrap_or_default().chunks_exact(4);
+        let tags = tags.take_while(|tag| matches!(be16(tag, 0), VLAN | QINQ | QINQ_OLD));
+        events.raise_if(tags.count() > MAX_VLANS, "erspan", "too_many_vlan_layers");
     }
 }

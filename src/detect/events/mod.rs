@@ -36,7 +36,7 @@ const HEADER_EVENTS: [(&str, &str); 18] = [
          version1_route version1_ssr version1_recur version1_flags version1_no_key version1_wrong_protocol \
          version1_hdr_too_big",
     ),
-    ("erspan", "header_too_small unsupported_version"),
+    ("erspan", "header_too_small unsupported_version too_many_vlan_layers"),
     (
         "ipv4",
         "pkt_too_small hlen_too_small iplen_smaller_than_hlen trunc_pkt wrong_ip_version icmpv6 opt_invalid \
@@ -67,6 +67,7 @@ const STREAM_EVENTS: &str = "3whs_ack_in_wrong_dir 3whs_right_seq_wrong_ack_evas
     3whs_synack_in_wrong_direction 3whs_synack_resend_with_different_ack 3whs_synack_resend_with_diff_seq \
     3whs_synack_toserver_on_syn_recv 3whs_synack_with_wrong_ack 3whs_synack_flood 3whs_synack_tfo_data_ignored \
     3whs_syn_flood 3whs_syn_resend_diff_seq_on_syn_recv 3whs_syn_toclient_on_syn_recv 3whs_ack_data_inject \
+    4whs_wrong_seq 4whs_invalid_ack closing_ack_wrong_seq closing_invalid_ack \
     4whs_synack_with_wrong_ack 4whs_synack_with_wrong_syn est_synack_resend \
     est_synack_resend_with_different_ack est_synack_resend_with_diff_seq est_synack_toserver est_syn_resend \
     est_syn_resend_diff_seq est_syn_toclient est_packet_out_of_window est_invalid_ack est_pkt_before_last_ack \
@@ -78,6 +79,12 @@ const STREAM_EVENTS: &str = "3whs_ack_in_wrong_dir 3whs_right_seq_wrong_ack_evas
     pkt_broken_ack pkt_invalid_timestamp pkt_bad_window_update pkt_retransmission pkt_spurious_retransmission \
     reassembly_seq_gap reassembly_overlap_different_data reassembly_segment_before_base_seq \
     reassembly_depth_reached";
+
+/// Suricata's events about its own capture methods, threads and optional modes, and about headers that are
+/// not decoded this far. Its stock rule files name them.
+pub const NEVER_RAISED: &str = "afpacket.trunc_pkt sll.pkt_too_small chdlc.pkt_too_small ltnull.pkt_too_small \
+    ltnull.unsupported_type ipraw.invalid_ip_version ipv6.exthdr_dupl_eh gre.version1_malformed_sre_hdr \
+    too_many_layers wrong_thread 3whs_async_wrong_seq reassembly_urgent_oob_limit_reached";
 
 /// The layers of the events that no header has.
 pub const STREAM: &str = "stream";

@@ -28,9 +28,10 @@ impl Entry<'_> {
 }
 
 pub fn entries(file: &[u8]) -> impl Iterator<Item = Entry<'_>> {
-    // Joined files have a byte order mark in the middle too.
-    let ends = memchr::memchr_iter(b'\n', file).chain([file.len()]);
+    let line_end = if file.contains(&b'\n') { b'\n' } else { b'\r' };
+    let ends = memchr::memchr_iter(line_end, file).chain([file.len()]);
     let lines = ends.scan(0, |start, end| Some(&file[std::mem::replace(start, end + 1)..end]));
+    // Joined files have a byte order mark in the middle too.
     let lines = lines.map(|line| line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii_end());
     let mut lines = lines.zip(1..).filter(|(line, _)| !line.trim_ascii_start().starts_with(b"#"));
     std::iter::from_fn(move || {

@@ -183,9 +183,7 @@ const FILES: &[Keyword] = &[
 const EVENTS: &[Keyword] = &[
     ("app-layer-event", Value::Needed, buffers::event),
     ("decode-event engine-event", Value::Needed, |d, v| {
-        let name = unquoted(v).trim_start_matches("decoder.");
-        let (layer, name) = name.split_once('.').unwrap_or(("", name));
-        packet::event(d, layer, name)
+        packet::event(d, "", unquoted(v).trim_start_matches("decoder."))
     }),
     ("stream-event", Value::Needed, |d, v| packet::event(d, events::STREAM, unquoted(v))),
 ];
@@ -280,6 +278,8 @@ mod tests {
         for layer in events::names().collect::<Vec<_>>().chunk_by(|a, b| a.0 == b.0) {
             tables += &format!("| {} | {} |\n", layer[0].0, listed(layer.iter().map(|event| event.1)));
         }
+        tables +=
+            &format!("| Accepted, never raised | {} |\n", listed(events::NEVER_RAISED.split_whitespace()));
         assert!(include_str!("../../../docs/rules.md").contains(&tables), "docs/rules.md needs:\n{tables}");
     }
 }

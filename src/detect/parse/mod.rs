@@ -113,13 +113,13 @@ impl Text<'_> {
         let next = move || {
             let ends = |&at: &usize| !rest[..at].ends_with('\\');
             let end = memchr::memchr_iter(b';', rest.as_bytes()).find(ends).unwrap_or(rest.len());
-            let option = (!rest.is_empty()).then(|| rest[..end].trim_ascii());
+            let option = (!rest.is_empty()).then(|| rest[..end].trim());
             rest = rest.get(end + 1..).unwrap_or_default();
             option
         };
         std::iter::from_fn(next).filter(|option| !option.is_empty()).map(|option| {
             match option.split_once(':') {
-                Some((keyword, value)) => (keyword.trim_ascii_end(), Some(value.trim_ascii_start())),
+                Some((keyword, value)) => (keyword.trim_end(), Some(value.trim_start())),
                 None => (option, None),
             }
         })
@@ -142,7 +142,7 @@ impl Text<'_> {
 
     /// `None` if the rule's `requires` asks for it to be left out.
     pub fn parse(&self, environment: &mut Environment) -> Result<Option<Rule>, Fault> {
-        let text = self.text.trim_ascii();
+        let text = self.text.trim();
         let end = &text[text.len()..];
         let (head, _) =
             text.split_once('(').ok_or_else(|| self.fault(end, "the options in `(...)` are missing"))?;

@@ -142,12 +142,15 @@ pub fn checksum(draft: &mut Draft, value: &str, family: Traits, transport: Optio
     test(draft, Condition::Checksum { transport: transport.is_some(), valid })
 }
 
+/// A layer in the name takes the place of `layer`.
 pub fn event(draft: &mut Draft, layer: &str, name: &str) -> Parsed {
+    let inert = events::NEVER_RAISED.split_whitespace().any(|known| known == name).then(Events::default);
+    let (layer, name) = name.split_once('.').unwrap_or((layer, name));
     let missing = || match events::names().any(|known| known.0 == layer) {
         true => unknown("event", name, events::names().filter(|known| known.0 == layer).map(|known| known.1)),
         false => unknown("layer", layer, events::names().map(|known| known.0)),
     };
-    draft.conditions.push(Condition::Event(Events::named(layer, name).ok_or_else(missing)?));
+    draft.conditions.push(Condition::Event(Events::named(layer, name).or(inert).ok_or_else(missing)?));
     draft.require(Traits::EVENT)
 }
 

@@ -123,12 +123,12 @@ impl Dataset {
 
     /// The contents as a file holds them.
     pub fn to_text(&self) -> String {
-        let line = |(value, entry): (&Box<[u8]>, &Entry)| {
+        let line = |value: &[u8], entry: &Entry| {
             let reputation: Cow<str> =
                 if entry.reputation == 0 { "".into() } else { format!(",{}", entry.reputation).into() };
             format!("{}{reputation}\n", self.kind.encode(value))
         };
-        let mut lines: Vec<_> = self.read().entries.iter().map(line).collect();
+        let mut lines: Vec<_> = self.read().entries.iter().map(|(value, entry)| line(value, entry)).collect();
         lines.sort_unstable();
         lines.concat()
     }
