@@ -156,15 +156,52 @@ static __always_inline bool open_ticket(__u32 ticket, struct flow *flow)
 /* The workers search further, so a miss here only costs time. */
 #define SEARCHED_BUCKETS 3
 
+/*
+ * The item that each CPU last found for some bits of the hash. The index is too large for the processor's caches
+ * and TLB even when few flows are busy, and this is not. An item is only a hint, checked against its record.
+ */
+#define RECENT_PAGES 8
+#define RECENT_PER_PAGE 8192
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, RECENT_PER_PAGE * sizeof(__u32));
+	__uint(max_entries, RECENT_PAGES);
+} recent_items SEC(".maps");
+
+/* The ticket, if the item leads to this tuple. */
+static __always_inline __u32 try_item(__u32 item, __u32 tag, const struct tuple *tuple)
+{
+	__u32 slot = (item & ((1 << ITEM_SLOT_BITS) - 1)) - 1;
+	const struct flow_record *record;
+
+	if (item >> ITEM_SLOT_BITS != tag)
+		return 0;
+	record = array_item(&records, slot);
+	if (!record || !is_of_kind(record, tuple))
+		return 0;
+	if (arrives_on(&record->sides[0], tuple))
+		return slot * 2 + 1;
+	return arrives_on(&record->sides[1], tuple) ? slot * 2 + 2 : 0;
+}
+
 /* Returns the ticket, or zero. */
 static __always_inline __u32 find_ticket(const struct settings *shared, const struct tuple *tuple)
 {
-	__u32 home, tag;
+	__u32 home, tag, ticket, *recent;
 	__u64 hash;
 
 	hash = hash_tuple(shared, tuple);
 	home = (hash >> 32) * shared->bucket_count >> 32;
 	tag = (__u32)hash >> ITEM_SLOT_BITS;
+	recent = array_item(&recent_items, (hash >> 32) / RECENT_PER_PAGE % RECENT_PAGES);
+	if (!recent)
+		return 0;
+	recent += (hash >> 32) % RECENT_PER_PAGE;
+	ticket = try_item(*recent, tag, tuple);
+	if (ticket)
+		return ticket;
 	for (__u32 step = 0; step < SEARCHED_BUCKETS; step++) {
 		const struct flow_bucket *bucket = array_item(&buckets, home + step);
 
@@ -172,18 +209,13 @@ static __always_inline __u32 find_ticket(const struct settings *shared, const st
 			return 0;
 #pragma nounroll
 		for (__u32 at = 0; at < BUCKET_ITEMS; at++) {
-			__u32 item = bucket->items[at], slot = (item & ((1 << ITEM_SLOT_BITS) - 1)) - 1;
-			const struct flow_record *record;
+			__u32 item = bucket->items[at];
 
-			if (item >> ITEM_SLOT_BITS != tag)
-				continue;
-			record = array_item(&records, slot);
-			if (!record || !is_of_kind(record, tuple))
-				continue;
-			if (arrives_on(&record->sides[0], tuple))
-				return slot * 2 + 1;
-			if (arrives_on(&record->sides[1], tuple))
-				return slot * 2 + 2;
+			ticket = try_item(item, tag, tuple);
+			if (ticket) {
+				*recent = item;
+				return ticket;
+			}
 		}
 		if (!bucket->spilled)
 			return 0;
