@@ -14,7 +14,8 @@ use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, bind, send, socket};
 use xskfw::lab::{Host, Lab};
 
-use crate::firewall::{Contender, Firewall, Job, Mac};
+use crate::contender::{Contender, Mac};
+use crate::firewall::{Firewall, Job};
 use crate::probe::{Cell, Probe};
 use crate::report::{Figure, Samples};
 use crate::threads::Threads;
@@ -26,8 +27,8 @@ const INSIDE_HOSTS: u32 = 16;
 const LEAST_PACKETS: usize = 200_000;
 const LOSS_WAIT: Duration = Duration::from_secs(5);
 
-/// What the rules drop. The sink knows it by its last byte.
-pub const FORBIDDEN: &str = "forbidden!";
+/// What the first rule drops. The sink knows it by its last byte.
+const FORBIDDEN: &str = "forbidden!";
 
 #[derive(Clone, Copy)]
 pub enum Flows {
@@ -153,12 +154,12 @@ impl<'a> Rig<'a> {
     fn measure(&self, job: Job) -> Result<f64> {
         let passes = LEAST_PACKETS.div_ceil(self.frames.len());
         let (packets, translated) = ((passes * self.frames.len()) as u64, self.server.get(Cell::Translated)?);
-        let spent = self.firewall.checking_path(job, || {
+        let spent = self.firewall.checking_path(|| {
             let before = self.timed.run_time()?;
             (0..passes).try_for_each(|_| self.deliver(&self.frames, &self.server))?;
             Ok(self.timed.run_time()? - before)
         })?;
-        let translates = !self.contender.is_bare() && !matches!(job, Job::Inspect(_));
+        let translates = !self.contender.is_bare() && matches!(job, Job::Masquerade | Job::Pool);
         let translated = self.server.get(Cell::Translated)? - translated;
         ensure!(translated == packets * u64::from(translates), "{translated} of {packets} were translated");
         Ok(spent.as_nanos() as f64 / packets as f64)
@@ -176,7 +177,13 @@ impl<'a> Rig<'a> {
     }
 }
 
+/// On a thread of its own, since that ends up confined to one CPU.
 pub fn compare(peers: &[Contender], job: Job, flows: Flows) -> Result<Samples> {
+    let outcome = thread::scope(|scope| scope.spawn(|| take_turns(peers, job, flows)).join());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn take_turns(peers: &[Contender], job: Job, flows: Flows) -> Result<Samples> {
     let contenders = Contender::against(peers);
     let labs = contenders.iter().map(|contender| contender.lab()).collect::<Result<Vec<_>>>()?;
     let mut rigs = Vec::new();
@@ -187,8 +194,7 @@ pub fn compare(peers: &[Contender], job: Job, flows: Flows) -> Result<Samples> {
     Threads::this().confine(&labs[0].client)?;
     rigs.iter().try_for_each(|rig| rig.establish(flows).context(rig.contender))?;
     let samples = Samples::take(Figure::cost("ns a packet"), &contenders, 7, |at| rigs[at].measure(job))?;
-    if let Job::Inspect(_) = job {
-        rigs.iter().try_for_each(|rig| rig.check_rules(flows).context(rig.contender))?;
-    }
+    let mut inspecting = rigs.iter().filter(|rig| matches!(job.of(rig.contender), Job::Inspect(_)));
+    inspecting.try_for_each(|rig| rig.check_rules(flows).context(rig.contender))?;
     Ok(samples)
 }

@@ -1,133 +1,43 @@
-//! The contenders, each set up for the same job in a lab of its own.
+//! Sets each contender up for the same job.
 
-use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
 use std::time::Duration;
-use std::{env, fmt, thread};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::eventfd::EventFd;
-use xskfw::lab::{CLIENT, Daemon, Host, LAN, Lab, Layout, Process, SERVER, WAN, Wiring};
+use xskfw::lab::{Daemon, Host, Process};
+use xskfw::model::Path;
 use xskfw::pipeline::BATCH;
 use xskfw::ring::{self, Device, Rings};
 
+use crate::contender::{Contender, Joint};
 use crate::probe::Probe;
 use crate::threads::Threads;
 
 pub const SURICATA_SETTINGS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/compare/suricata.yaml");
 
-/// Addresses behind the client, and the pool that they may be translated to.
-pub const INSIDE: &str = "10.1.0.0/16";
 const POOL: &str = "198.51.100.0/24";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Contender {
-    Xskfw,
-    /// The build of xskfw that `BASELINE` names.
-    Baseline,
-    /// xskfw with every kind of EVE record.
-    FullEve,
-    SuricataAfPacket,
-    SuricataNfqueue,
-    SuricataReplay,
-    Nftables,
-    BareAfXdp,
-    BareXdp,
-}
-
-impl fmt::Display for Contender {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(match self {
-            Self::Xskfw => "xskfw",
-            Self::Baseline => "xskfw, baseline",
-            Self::FullEve => "xskfw, full EVE",
-            Self::SuricataAfPacket => "Suricata, AF_PACKET",
-            Self::SuricataNfqueue => "Suricata, NFQUEUE",
-            Self::SuricataReplay => "Suricata",
-            Self::Nftables => "nftables",
-            Self::BareAfXdp => "bare AF_XDP",
-            Self::BareXdp => "bare XDP",
-        })
-    }
-}
-
-impl Contender {
-    /// xskfw, its baseline if there is one, and then `peers`.
-    pub fn against(peers: &[Self]) -> Vec<Self> {
-        let baseline = Self::Baseline.binary().map(|_| Self::Baseline);
-        [Self::Xskfw].into_iter().chain(baseline).chain(peers.iter().copied()).collect()
-    }
-
-    /// Of the builds of xskfw.
-    pub fn binary(self) -> Option<PathBuf> {
-        match self {
-            Self::Xskfw | Self::FullEve => Some(env!("CARGO_BIN_EXE_xskfw").into()),
-            Self::Baseline => env::var_os("BASELINE").filter(|path| !path.is_empty()).map(PathBuf::from),
-            _ => None,
-        }
-    }
-
-    /// It only forwards, whatever the job.
-    pub fn is_bare(self) -> bool {
-        matches!(self, Self::BareAfXdp | Self::BareXdp)
-    }
-
-    fn is_wire(self) -> bool {
-        self.is_bare() || self == Self::SuricataAfPacket
-    }
-
-    /// The MAC address of the next hop, for the client and for the server.
-    pub fn next_hops(self) -> [Mac; 2] {
-        if self.is_wire() { [Mac::SERVER, Mac::CLIENT] } else { [Mac::LAN, Mac::WAN] }
-    }
-
-    pub fn lab(self) -> Result<Lab> {
-        let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
-        let Lab { client, firewall, server } = &lab;
-        let [from_client, from_server] = self.next_hops();
-        link(client, "eth0", Mac::CLIENT, (LAN.ipv4, from_client))?;
-        link(firewall, "lan", Mac::LAN, (CLIENT.ipv4, Mac::CLIENT))?;
-        link(firewall, "wan", Mac::WAN, (SERVER.ipv4, Mac::SERVER))?;
-        link(server, "eth0", Mac::SERVER, (WAN.ipv4, from_server))?;
-        firewall.run(&format!("ip route add {INSIDE} via {}", CLIENT.ipv4))?;
-        firewall.sysctl("ipv4.ip_forward", u8::from(!self.is_wire()))?;
-        Ok(lab)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Mac(pub [u8; 6]);
-
-impl Mac {
-    pub const CLIENT: Self = Self([2, 0, 0, 0, 1, 2]);
-    const LAN: Self = Self([2, 0, 0, 0, 1, 1]);
-    const WAN: Self = Self([2, 0, 0, 0, 2, 1]);
-    const SERVER: Self = Self([2, 0, 0, 0, 2, 2]);
-}
-
-impl fmt::Display for Mac {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
-    }
-}
-
-fn link(host: &Host, device: &str, own: Mac, (neighbour, its): (IpAddr, Mac)) -> Result<()> {
-    host.sysctl(&format!("ipv6.conf.{device}.disable_ipv6"), 1)?;
-    host.run(&format!("ip link set {device} address {own}"))?;
-    host.run(&format!("ip neighbour replace {neighbour} lladdr {its} dev {device} nud permanent")).map(drop)
-}
 
 #[derive(Clone, Copy)]
 pub enum Job<'a> {
     /// Test every packet against these rules.
     Inspect(&'a str),
+    /// Only track connections.
+    Track,
     /// Track connections and hide them behind the outside port's address.
     Masquerade,
     /// The same behind a pool of 256 addresses.
     Pool,
+}
+
+impl Job<'_> {
+    /// To keep its flows on the `inspect` path, a contender needs rules.
+    pub fn of(self, contender: Contender) -> Self {
+        if let Contender::On(_, Path::Inspect) = contender { Self::Inspect(crate::TWO_RULES) } else { self }
+    }
 }
 
 /// How many connections conntrack holds without evicting any. Only the machine's own namespace may raise it.
@@ -140,17 +50,22 @@ pub fn conntrack_room() -> Result<u32> {
 
 /// A running contender.
 pub enum Firewall<'a> {
-    Xskfw(Daemon<'a>),
+    /// With the path that its flows should take.
+    Xskfw(Daemon<'a>, Path),
     Suricata(Process),
-    Nftables,
-    Bare { _programs: Probe<'a>, forwarder: Option<Forwarder> },
+    Nftables(&'a Host),
+    Bare {
+        _programs: Probe<'a>,
+        forwarder: Option<Forwarder>,
+    },
 }
 
 impl<'a> Firewall<'a> {
     pub fn start(contender: Contender, host: &'a Host, job: Job) -> Result<Self> {
+        let job = job.of(contender);
         let rules = if let Job::Inspect(rules) = job { rules } else { "" };
         if let Some(binary) = contender.binary() {
-            return Self::xskfw(host, &binary, job, rules);
+            return Self::xskfw(host, &binary, contender, job, rules);
         }
         match contender {
             Contender::SuricataAfPacket => Self::suricata(host, "--af-packet", rules),
@@ -159,23 +74,45 @@ impl<'a> Firewall<'a> {
                 Self::suricata(host, "-q 0", rules)
             }
             Contender::Nftables => Self::nftables(host, job),
+            Contender::LinuxBridge => {
+                host.sysctl("bridge.bridge-nf-call-iptables", 1).context("run `modprobe br_netfilter`")?;
+                Self::nftables(host, job)
+            }
             _ => Self::bare(host, contender == Contender::BareAfXdp),
         }
     }
 
-    fn xskfw(host: &'a Host, binary: &Path, job: Job, rules: &str) -> Result<Self> {
-        let nat = match job {
-            Job::Inspect(_) => "",
-            Job::Masquerade => "--masquerade wan",
+    fn xskfw(
+        host: &'a Host,
+        binary: &std::path::Path,
+        contender: Contender,
+        job: Job,
+        rules: &str,
+    ) -> Result<Self> {
+        let mut arguments = String::from("--iface lan --iface wan");
+        match job {
+            Job::Inspect(_) | Job::Track => {}
+            Job::Masquerade => arguments += " --masquerade wan",
             Job::Pool => {
                 host.write("/run/pool.toml", &format!("[[nat.source]]\nout = 'wan'\nto = '{POOL}'\n"))?;
-                "-c /run/pool.toml"
+                arguments += " -c /run/pool.toml";
             }
+        }
+        if contender.joint() == Joint::Wire {
+            arguments += " --wire";
+        }
+        let path = match (contender, job) {
+            (Contender::On(_, path @ (Path::Local | Path::Kernel)), _) => {
+                arguments += &format!(" --set bypass.path={path}");
+                path
+            }
+            (_, Job::Inspect(_)) => Path::Inspect,
+            _ => Path::Offload,
         };
-        let daemon = Daemon::start(host, binary, &format!("--iface lan --iface wan {nat}"), rules)?;
+        let daemon = Daemon::start(host, binary, &arguments, rules)?;
         let forwarding = &daemon.status()?["forwarding"];
         ensure!(forwarding["kind"] == "direct", "xskfw is not forwarding directly: {forwarding}");
-        Ok(Self::Xskfw(daemon))
+        Ok(Self::Xskfw(daemon, path))
     }
 
     fn suricata(host: &Host, capture: &str, rules: &str) -> Result<Self> {
@@ -186,21 +123,24 @@ impl<'a> Firewall<'a> {
         Ok(Self::Suricata(process))
     }
 
-    fn nftables(host: &Host, job: Job) -> Result<Self> {
+    fn nftables(host: &'a Host, job: Job) -> Result<Self> {
         // Given the whole pool, the kernel puts several hosts on one address and then fails to find them ports.
         let one_each = format!("snat to ip saddr and 0.0.0.255 or {}", POOL.trim_end_matches("/24"));
-        let translate = if let Job::Pool = job { &one_each } else { "masquerade" };
+        let translate =
+            |how| format!("chain outbound {{ type nat hook postrouting priority srcnat; oif wan {how}; }}");
+        let nat = match job {
+            Job::Inspect(_) | Job::Track => String::new(),
+            Job::Masquerade => translate("masquerade"),
+            Job::Pool => translate(&one_each),
+        };
         let rules = format!(
             "table ip firewall {{
                 chain forward {{
                     type filter hook forward priority filter; policy drop
                     ct state established,related accept
-                    iif lan ct state new accept
+                    ip saddr 10.0.0.0/8 ct state new accept
                 }}
-                chain outbound {{
-                    type nat hook postrouting priority srcnat
-                    oif wan {translate}
-                }}
+                {nat}
             }}\n"
         );
         host.write("/run/rules", &rules)?;
@@ -208,7 +148,7 @@ impl<'a> Firewall<'a> {
         host.run("nft -f /run/rules; ethtool -K lan gro on; ethtool -K wan gro on")?;
         // Flows wait while the other contenders are measured.
         host.sysctl("netfilter.nf_conntrack_udp_timeout", 300)?;
-        Ok(Self::Nftables)
+        Ok(Self::Nftables(host))
     }
 
     fn bare(host: &'a Host, through_sockets: bool) -> Result<Self> {
@@ -231,7 +171,7 @@ impl<'a> Firewall<'a> {
     /// Those outside the kernel.
     pub fn threads(&self) -> Result<Threads> {
         match self {
-            Self::Xskfw(Daemon { process, .. }) | Self::Suricata(process) => {
+            Self::Xskfw(Daemon { process, .. }, _) | Self::Suricata(process) => {
                 Threads::of_process(process.id())
             }
             Self::Bare { forwarder: Some(forwarder), .. } => Ok(forwarder.thread.clone()),
@@ -239,10 +179,18 @@ impl<'a> Firewall<'a> {
         }
     }
 
-    /// Runs `traffic`, and checks that xskfw's packets took the way that the job implies.
-    /// A peer has only the one way.
-    pub fn checking_path<T>(&self, job: Job, traffic: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Self::Xskfw(daemon) = self else { return traffic() };
+    /// Runs `traffic`, and checks that its packets took the way that was meant.
+    pub fn checking_path<T>(&self, traffic: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (daemon, path) = match self {
+            Self::Xskfw(daemon, path) => (daemon, path),
+            Self::Nftables(host) => {
+                let outcome = traffic()?;
+                let tracked = host.read("/proc/sys/net/netfilter/nf_conntrack_count")?;
+                ensure!(tracked.trim() != "0", "conntrack saw nothing");
+                return Ok(outcome);
+            }
+            _ => return traffic(),
+        };
         let counts = || {
             let status = daemon.status()?;
             let count = |action| status["xdp"][action]["packets"].as_u64().context("no count in the status");
@@ -251,9 +199,10 @@ impl<'a> Firewall<'a> {
         let (before, outcome, after) = (counts()?, traffic()?, counts()?);
         let [worker, offloaded, kernel] = [0, 1, 2].map(|at| after[at] - before[at]);
         // A connection's first and last packets always go to a worker.
-        let as_named = match job {
-            Job::Inspect(_) => worker > 0 && offloaded + kernel == 0,
-            Job::Masquerade | Job::Pool => offloaded > 20 * (worker + kernel),
+        let as_named = match path {
+            Path::Offload => offloaded > 20 * (worker + kernel),
+            Path::Kernel => kernel > 20 * (worker + offloaded),
+            _ => worker > 0 && offloaded + kernel == 0,
         };
         ensure!(
             as_named,

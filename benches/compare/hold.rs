@@ -2,22 +2,17 @@
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use xskfw::lab::{Daemon, Host, SERVER, wait_until};
 use xskfw::load::tcp;
 
 use crate::CONNECTIONS;
-use crate::firewall::{Contender, Firewall, Job};
+use crate::contender::Contender;
+use crate::firewall::{Firewall, Job};
 use crate::report::{Figure, Samples};
 use crate::sockets::while_serving;
-
-fn resident_mebibytes(daemon: &Daemon) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.process.id()))?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    Ok(peak.context("no VmHWM")?.trim().parse::<f64>()? / 1024.0)
-}
 
 /// Once all are open, lists them. Returns the milliseconds that that took, and those of several `status`.
 fn question(host: &Host, daemon: &Daemon) -> Result<[Vec<f64>; 2]> {
@@ -48,7 +43,7 @@ pub fn measure() -> Result<Vec<(String, Samples)>> {
         duration: Duration::from_secs(seconds),
     };
     let lab = Contender::Xskfw.lab()?;
-    let Firewall::Xskfw(daemon) = Firewall::start(Contender::Xskfw, &lab.firewall, Job::Pool)? else {
+    let Firewall::Xskfw(daemon, _) = Firewall::start(Contender::Xskfw, &lab.firewall, Job::Pool)? else {
         bail!("another contender started")
     };
     let mut server = lab.server.enter(|| tcp::Server::bind(plan.server))?;
@@ -73,7 +68,7 @@ pub fn measure() -> Result<Vec<(String, Samples)>> {
         counts.exchanges, counts.resent
     );
     Ok(vec![
-        (title, alone("MiB resident", vec![resident_mebibytes(&daemon)?])),
+        (title, alone("MiB resident", vec![daemon.resident_mebibytes()?])),
         ("`xskfw status` meanwhile".into(), alone("ms", statuses)),
         ("`xskfw flows --json` meanwhile".into(), alone("ms", listing)),
     ])

@@ -4,6 +4,7 @@
 //! `BASELINE` names another build of xskfw to compare with.
 
 mod burst;
+mod contender;
 mod firewall;
 mod hold;
 mod probe;
@@ -13,13 +14,15 @@ mod report;
 mod sockets;
 mod threads;
 
+use std::env;
 use std::process::ExitCode;
-use std::{env, thread};
 
 use anyhow::Result;
+use xskfw::model::Path::{Inspect, Kernel, Local, Offload};
 
-use burst::{FORBIDDEN, Flows};
-use firewall::Contender::{self, *};
+use burst::Flows;
+use contender::Contender::{self, *};
+use contender::Joint::*;
 use firewall::Job;
 use report::Samples;
 
@@ -29,11 +32,23 @@ const CONNECTIONS: u32 = 944_000;
 const FLOWS: Flows = Flows::Udp(10_000);
 
 /// Each can match on every flow, so none leaves inspection.
-fn two_rules() -> String {
-    format!(
-        "drop ip any any -> any any (msg:\"Forbidden\"; content:\"{FORBIDDEN}\"; sid:1;)\n\
-         alert ip any any -> any any (msg:\"Watched\"; content:\"/etc/shadow\"; nocase; sid:2;)\n"
-    )
+const TWO_RULES: &str = r#"
+drop ip any any -> any any (msg:"Forbidden"; content:"forbidden!"; sid:1;)
+alert ip any any -> any any (msg:"Watched"; content:"/etc/shadow"; nocase; sid:2;)
+"#;
+
+/// Beside xskfw as a router that offloads.
+const ROUTERS: &[Contender] = &[On(Routed, Inspect), On(Routed, Local), On(Routed, Kernel), Nftables];
+const WIRES: &[Contender] = &[On(Wire, Inspect), On(Wire, Local), On(Wire, Offload)];
+const BRIDGES: &[Contender] =
+    &[On(Bridged, Inspect), On(Bridged, Local), On(Bridged, Kernel), On(Bridged, Offload), LinuxBridge];
+
+fn paths(others: &[Contender]) -> Result<Vec<(String, Samples)>> {
+    let title = |traffic| format!("{traffic}, tracked only; the first line is routed and offloaded");
+    Ok(vec![
+        (title("one TCP stream"), sockets::iperf3(others, Job::Track)?),
+        (title("64-byte UDP packets of 10,000 flows"), burst::compare(others, Job::Track, FLOWS)?),
+    ])
 }
 
 /// Its name, and what makes its tables, each with a title.
@@ -45,11 +60,11 @@ fn table(title: &str, samples: Result<Samples>) -> Result<Vec<(String, Samples)>
 
 const ROWS: &[Row] = &[
     ("inspect-packets", || {
-        let samples = burst::compare(INSPECTORS, Job::Inspect(&two_rules()), FLOWS);
+        let samples = burst::compare(INSPECTORS, Job::Inspect(TWO_RULES), FLOWS);
         table("64-byte UDP packets of 10,000 flows, two content rules", samples)
     }),
     ("inspect-iperf3", || {
-        table("one TCP stream, two content rules", sockets::iperf3(INSPECTORS, Job::Inspect(&two_rules())))
+        table("one TCP stream, two content rules", sockets::iperf3(INSPECTORS, Job::Inspect(TWO_RULES)))
     }),
     ("offload-packets", || {
         let samples = burst::compare(TRANSLATORS, Job::Masquerade, FLOWS);
@@ -72,13 +87,17 @@ const ROWS: &[Row] = &[
         table("512 bytes, masqueraded", sockets::ping_pong(&[Nftables], Job::Masquerade))
     }),
     ("inspect-ping-pong", || {
-        let samples = sockets::ping_pong(&[SuricataAfPacket, SuricataNfqueue], Job::Inspect(&two_rules()));
+        let samples = sockets::ping_pong(&[SuricataAfPacket, SuricataNfqueue], Job::Inspect(TWO_RULES));
         table("512 bytes, two content rules", samples)
     }),
+    ("paths-routed", || paths(ROUTERS)),
+    ("paths-wire", || paths(WIRES)),
+    ("paths-bridged", || paths(BRIDGES)),
     ("hold", hold::measure),
-    ("idle", || table("no traffic", sockets::idle(&[SuricataAfPacket], Job::Inspect(&two_rules())))),
+    ("idle", || table("no traffic", sockets::idle(&[SuricataAfPacket], Job::Inspect(TWO_RULES)))),
     ("et-open-packets", || {
-        let samples = burst::compare(INSPECTORS, Job::Inspect(&(two_rules() + &replay::et_open()?)), FLOWS);
+        let samples =
+            burst::compare(INSPECTORS, Job::Inspect(&(TWO_RULES.to_owned() + &replay::et_open()?)), FLOWS);
         table("64-byte UDP packets of 10,000 flows, ET Open", samples)
     }),
     ("et-open-replay", replay::compare),
@@ -93,8 +112,7 @@ fn main() -> ExitCode {
             println!("{name}: not run, because it needs ../shared/et-open and ../shared/traffic\n");
             continue;
         }
-        // A row may confine its thread to one CPU.
-        match thread::spawn(row).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
+        match row() {
             Ok(tables) => {
                 for (title, samples) in tables {
                     println!("{name}: {title}\n{samples}");

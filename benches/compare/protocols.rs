@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::firewall::Contender;
+use crate::contender::Contender;
 use crate::replay::{SHARED, compare_on, mix};
 use crate::report::Samples;
 

@@ -7,7 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::firewall::{Contender, SURICATA_SETTINGS};
+use crate::contender::Contender;
+use crate::firewall::SURICATA_SETTINGS;
 use crate::report::{Figure, Samples, rounds};
 use crate::threads::chosen_cpu;
 

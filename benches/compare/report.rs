@@ -5,7 +5,7 @@ use std::{env, fmt};
 
 use anyhow::{Context, Result};
 
-use crate::firewall::Contender;
+use crate::contender::Contender;
 
 /// A change from the baseline that is smaller than this is not flagged, even if it is steady.
 const TOLERANCE: f64 = 1.05;

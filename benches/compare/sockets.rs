@@ -8,7 +8,8 @@ use serde_json::Value;
 use xskfw::lab::{Lab, SERVER};
 use xskfw::load::udp;
 
-use crate::firewall::{Contender, Firewall, Job};
+use crate::contender::Contender;
+use crate::firewall::{Firewall, Job};
 use crate::report::{Figure, Samples};
 
 /// Starts each contender, and calls `measure` on them in turn.
@@ -32,7 +33,7 @@ pub fn iperf3(peers: &[Contender], job: Job) -> Result<Samples> {
         let mut server = lab.server.start("iperf3 --server --one-off --port 5001 --forceflush")?;
         server.wait_for("listening")?;
         let client = format!("iperf3 --client {} --port 5001 --time 2 --json", SERVER.ipv4);
-        let report: Value = serde_json::from_str(&firewall.checking_path(job, || lab.client.run(&client))?)?;
+        let report: Value = serde_json::from_str(&firewall.checking_path(|| lab.client.run(&client))?)?;
         let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
         Ok(rate.with_context(|| format!("iperf3 failed: {}", report["error"]))? / 1e9)
     })
@@ -58,7 +59,7 @@ pub fn ping_pong(peers: &[Contender], job: Job) -> Result<Samples> {
         udp::Plan { server: (SERVER.ipv4, 5001).into(), size: 512, clients: 4096, ramp: true, seconds: 13 };
     compare(Figure::rate("kpps, no loss"), peers, (job, 3), |lab, firewall| {
         let server = lab.server.enter(|| udp::Server::bind(plan.server))?;
-        let ramp = || firewall.checking_path(job, || lab.client.enter(|| udp::run(&plan, |_| Ok(()))));
+        let ramp = || firewall.checking_path(|| lab.client.enter(|| udp::run(&plan, |_| Ok(()))));
         let totals = while_serving(|spell| assert!(server.serve(spell).is_ok()), ramp)?;
         Ok(totals.loss_free_pps as f64 / 1e3)
     })

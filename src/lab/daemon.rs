@@ -55,6 +55,13 @@ impl<'a> Daemon<'a> {
         json_lines(&self.command("flows --json")?.finish()?)
     }
 
+    /// The most so far, the flow maps included.
+    pub fn resident_mebibytes(&self) -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        Ok(peak.context("no VmHWM")?.trim().parse::<f64>()? / 1024.0)
+    }
+
     pub fn fast_log(&self) -> Result<String> {
         self.host.read(&format!("{LOGS}/fast.log"))
     }

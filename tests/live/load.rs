@@ -152,6 +152,22 @@ fn connections_survive_xskfws_masquerade() -> Result<()> {
     Ok(())
 }
 
+/// The short form of the benchmark's ten-minute hold, with more connections than one address has ports.
+#[test]
+fn sixteen_hosts_hold_connections_to_one_port_through_a_pool() -> Result<()> {
+    const CONNECTIONS: u64 = 70_000;
+    let lab = lab()?;
+    let _server = serve(&lab, "tcp", SERVER.ipv4)?;
+    lab.firewall.write("/run/pool.toml", "[[nat.source]]\nout = 'wan'\nto = '198.51.100.0/24'")?;
+    lab.server.run(&format!("ip route del default; ip route add 198.51.100.0/24 via {}", WAN.ipv4))?;
+    let daemon =
+        Daemon::start(&lab.firewall, Path::new(XSKFW), "--iface lan --iface wan -c /run/pool.toml", "")?;
+    assert_sound(&connect(&lab, SERVER.ipv4, CONNECTIONS)?, CONNECTIONS);
+    assert!(daemon.status()?["xdp"]["offload"]["packets"].as_u64() > Some(CONNECTIONS));
+    assert!(daemon.resident_mebibytes()? < 600.0);
+    Ok(())
+}
+
 #[test]
 fn a_run_that_cannot_work_stops_and_says_why() -> Result<()> {
     let lab = lab()?;

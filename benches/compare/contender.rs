@@ -1,0 +1,142 @@
+//! Who is measured, and the lab that each is given.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::{env, fmt};
+
+use anyhow::Result;
+use strum::Display;
+use xskfw::lab::{CLIENT, Host, LAN, Lab, Layout, SERVER, WAN, Wiring};
+use xskfw::model::Path;
+
+/// Addresses behind the client.
+const INSIDE: &str = "10.1.0.0/16";
+
+/// How the firewall joins its two ports.
+#[derive(Clone, Copy, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Joint {
+    Routed,
+    Wire,
+    Bridged,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contender {
+    Xskfw,
+    /// The build of xskfw that `BASELINE` names.
+    Baseline,
+    /// xskfw with every kind of EVE record.
+    FullEve,
+    /// xskfw with its flows kept on one path.
+    On(Joint, Path),
+    SuricataAfPacket,
+    SuricataNfqueue,
+    SuricataReplay,
+    Nftables,
+    /// With the same rules, through br_netfilter.
+    LinuxBridge,
+    BareAfXdp,
+    BareXdp,
+}
+
+impl fmt::Display for Contender {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::Xskfw => "xskfw",
+            Self::Baseline => "xskfw, baseline",
+            Self::FullEve => "xskfw, full EVE",
+            Self::On(joint, path) => return f.pad(&format!("{joint}, {path}")),
+            Self::LinuxBridge => "Linux bridge",
+            Self::SuricataAfPacket => "Suricata, AF_PACKET",
+            Self::SuricataNfqueue => "Suricata, NFQUEUE",
+            Self::SuricataReplay => "Suricata",
+            Self::Nftables => "nftables",
+            Self::BareAfXdp => "bare AF_XDP",
+            Self::BareXdp => "bare XDP",
+        })
+    }
+}
+
+impl Contender {
+    /// xskfw, its baseline if there is one, and then `peers`.
+    pub fn against(peers: &[Self]) -> Vec<Self> {
+        let baseline = Self::Baseline.binary().map(|_| Self::Baseline);
+        [Self::Xskfw].into_iter().chain(baseline).chain(peers.iter().copied()).collect()
+    }
+
+    /// Of the builds of xskfw.
+    pub fn binary(self) -> Option<PathBuf> {
+        match self {
+            Self::Xskfw | Self::FullEve | Self::On(..) => Some(env!("CARGO_BIN_EXE_xskfw").into()),
+            Self::Baseline => env::var_os("BASELINE").filter(|path| !path.is_empty()).map(PathBuf::from),
+            _ => None,
+        }
+    }
+
+    /// It only forwards, whatever the job.
+    pub fn is_bare(self) -> bool {
+        matches!(self, Self::BareAfXdp | Self::BareXdp)
+    }
+
+    pub fn joint(self) -> Joint {
+        match self {
+            Self::On(joint, _) => joint,
+            Self::BareAfXdp | Self::BareXdp | Self::SuricataAfPacket => Joint::Wire,
+            Self::LinuxBridge => Joint::Bridged,
+            _ => Joint::Routed,
+        }
+    }
+
+    /// The MAC address of the next hop, for the client and for the server.
+    pub fn next_hops(self) -> [Mac; 2] {
+        if self.joint() == Joint::Routed { [Mac::LAN, Mac::WAN] } else { [Mac::SERVER, Mac::CLIENT] }
+    }
+
+    pub fn lab(self) -> Result<Lab> {
+        let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+        let Lab { client, firewall, server } = &lab;
+        let [from_client, from_server] = self.next_hops();
+        link(client, "eth0", Mac::CLIENT, (LAN.ipv4, from_client))?;
+        link(firewall, "lan", Mac::LAN, (CLIENT.ipv4, Mac::CLIENT))?;
+        link(firewall, "wan", Mac::WAN, (SERVER.ipv4, Mac::SERVER))?;
+        link(server, "eth0", Mac::SERVER, (WAN.ipv4, from_server))?;
+        firewall.sysctl("ipv4.ip_forward", u8::from(self.joint() == Joint::Routed))?;
+        firewall.sysctl("ipv6.conf.default.disable_ipv6", 1)?;
+        let unaddressed = "ip address flush lan; ip address flush wan";
+        firewall.run(&match self.joint() {
+            Joint::Routed => format!("ip route add {INSIDE} via {}", CLIENT.ipv4),
+            Joint::Wire => unaddressed.into(),
+            Joint::Bridged => format!(
+                "{unaddressed}; ip link add br0 up type bridge mcast_snooping 0
+                ip link set lan master br0; bridge fdb add {} dev lan master static
+                ip link set wan master br0; bridge fdb add {} dev wan master static",
+                Mac::CLIENT,
+                Mac::SERVER
+            ),
+        })?;
+        Ok(lab)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Mac(pub [u8; 6]);
+
+impl Mac {
+    pub const CLIENT: Self = Self([2, 0, 0, 0, 1, 2]);
+    const LAN: Self = Self([2, 0, 0, 0, 1, 1]);
+    const WAN: Self = Self([2, 0, 0, 0, 2, 1]);
+    const SERVER: Self = Self([2, 0, 0, 0, 2, 2]);
+}
+
+impl fmt::Display for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
+    }
+}
+
+fn link(host: &Host, device: &str, own: Mac, (neighbour, its): (IpAddr, Mac)) -> Result<()> {
+    host.sysctl(&format!("ipv6.conf.{device}.disable_ipv6"), 1)?;
+    host.run(&format!("ip link set {device} address {own}"))?;
+    host.run(&format!("ip neighbour replace {neighbour} lladdr {its} dev {device} nud permanent")).map(drop)
+}
