@@ -64,8 +64,9 @@ pub fn run(config: Config) -> Result<()> {
     let outcome = loop {
         let turn = running.take_turn(TURN);
         if turn.is_err() || stop.load(Ordering::Relaxed) {
+            let rules = running.rules();
             drop(running);
-            break turn;
+            break turn.and(rules.save_datasets());
         }
         supervisor.reassure(running.workers_are_alive());
         if let Some(rules) = running.outgrown() {

@@ -45,9 +45,13 @@ impl Running {
         Ok(())
     }
 
+    pub fn rules(&self) -> Arc<RuleSet> {
+        self.firewall.rules.clone()
+    }
+
     /// Its rules, if it must be started again on other ports.
     pub fn outgrown(&self) -> Option<Arc<RuleSet>> {
-        self.follower.ports_changed.then(|| self.firewall.rules.clone())
+        self.follower.ports_changed.then(|| self.rules())
     }
 
     pub fn workers_are_alive(&self) -> bool {

@@ -35,7 +35,7 @@ fn an_odd_connection_raises_its_event() {
         ("reassembly_overlap_different_data", moved(begun(), 0, -5).ask("other")),
         ("reassembly_seq_gap", moved(begun(), 0, 5).ask("third").answer("").ask("")),
         ("est_packet_out_of_window", moved(begun(), 0, 1 << 24).ask("far")),
-        ("est_invalid_ack", moved(begun(), 1, 100).ask("")),
+        ("est_invalid_ack", moved(begun(), 1, 100_000).ask("")),
         ("est_syn_toclient", begun().send(1, "S", b"")),
         ("pkt_spurious_retransmission", moved(begun().answer(""), 0, -5).ask("first")),
         ("fin_syn", begun().send(0, "SF", b"")),

@@ -26,6 +26,22 @@ fn a_reset_that_the_server_ignores_hides_nothing() {
 }
 
 #[test]
+fn a_crowd_of_half_matched_rules_delays_no_drop_and_loses_no_alert() {
+    let rule = |(sid, action)| {
+        format!(
+            "{action} http any any -> any any (http.request_body; content:\"opening\"; content:\"{action}\"; sid:{sid};)\n"
+        )
+    };
+    let rules: String = (1..).zip(["alert"; 50].into_iter().chain(["drop"])).map(rule).collect();
+    let begun = Talk::open().ask("POST / HTTP/1.1\r\nContent-Length: 13\r\n\r\nopening");
+    let mut engine = Engine::new(&rules);
+    assert_eq!(engine.sids(&begun.clone().ask("drop").frames), [51]);
+    assert_eq!(engine.dropped[3..], [false, true]);
+    let mut engine = Engine::with(&rules, &["packet-alert-max=99"], INLINE);
+    assert_eq!(engine.sids(&begun.ask("alert").ask(".").frames).len(), 50);
+}
+
+#[test]
 fn pass_comes_before_drop() {
     let mut engine = Engine::new(
         r#"drop udp any any -> any any (content:"bad"; sid:1;)

@@ -1,7 +1,7 @@
 //! What is wrong with a TCP segment, given those before it.
 
 use super::{Events, STREAM};
-use crate::flow::tcp::{State, Step};
+use crate::flow::tcp::{MAX_SCALE, State, Step};
 use crate::model::Direction::{self, ToClient, ToServer};
 use crate::wire::be32;
 use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment, before, option};
@@ -19,6 +19,9 @@ struct Sender {
     /// How much of it the other end has acknowledged.
     acknowledged: Option<u32>,
     window: u16,
+    scale: Option<u8>,
+    /// How far the other end has let it send.
+    limit: Option<u32>,
     timestamp: Option<u32>,
     openings: u8,
     finished: bool,
@@ -72,6 +75,9 @@ impl Connection {
                 openings: sender.openings.saturating_add(1),
                 ..Sender::default()
             };
+            sender.scale = Some(
+                segment.option(option::WINDOW_SCALE).and_then(|value| value.first().copied()).unwrap_or(0),
+            );
             match direction {
                 ToServer if sender.openings > MAX_SYNS => raise("3whs_syn_flood"),
                 ToClient if sender.openings > MAX_SYN_ACKS => raise("3whs_synack_flood"),
@@ -83,8 +89,10 @@ impl Connection {
             timestamp(segment).and_then(|new| later(sender.timestamp, new)).or(sender.timestamp);
         sender.finished |= segment.has(FIN);
         sender.reset = segment.has(RST);
+        let room = u32::from(sender.window) << sender.scale.unwrap_or(MAX_SCALE).min(MAX_SCALE);
         let receiver = &mut self.0[direction.reverse().index()];
         if segment.has(ACK) {
+            receiver.limit = later(receiver.limit, segment.ack().wrapping_add(room));
             receiver.acknowledged = later(receiver.acknowledged, segment.ack());
         }
     }
@@ -153,7 +161,9 @@ fn handshake(
 
 fn exchange(segment: &Segment, step: Step, [sender, receiver]: [Sender; 2], raise: &mut impl FnMut(&str)) {
     let has_data = !segment.payload().is_empty();
-    let overreaches = segment.has(ACK) && receiver.next.is_some_and(|next| before(next, segment.ack()));
+    // Segments that were merely not seen may be acknowledged, up to the window.
+    let is_passed = |bound: Option<u32>| bound.is_some_and(|bound| before(bound, segment.ack()));
+    let overreaches = segment.has(ACK) && is_passed(receiver.next) && is_passed(receiver.limit);
     let is_known = |limit: Option<u32>| has_data && limit.is_some_and(|limit| !before(limit, segment.end()));
     // The names of a wrong acknowledgement, of a wrong segment and of a wrong FIN, by the sender's state.
     let [bad_ack, bad_segment, bad_fin] = match (sender.finished, receiver.finished) {

@@ -13,15 +13,22 @@ use crate::app::{App, COMPLETE, Field, FieldId, Kind, Transaction, Value};
 use crate::detect::compile::RuleId;
 use crate::detect::eval::Resume;
 use crate::detect::rule::{
-    Absent, Among, Check, DatasetUse, Demand, Inspection, MAGIC_BYTES, Source, Traits, Transform,
+    Absent, Action, Among, Check, DatasetUse, Demand, Inspection, MAGIC_BYTES, Source, Traits, Transform,
 };
 use crate::model::{Direction, protocol};
+
+/// Past this many attempts, those that only log wait for [`BATCH_BYTES`] more. Otherwise a body that holds
+/// every key, sent in tiny segments, would have each of them tried again for each segment.
+const CROWD: usize = 32;
+const BATCH_BYTES: usize = 1024;
 
 /// The attempts on one side of one transaction, sorted by rule.
 pub struct Pending {
     transaction: u64,
     direction: Direction,
     attempts: Vec<Attempt>,
+    /// Bytes since all the attempts were last tried.
+    unread: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,6 +38,8 @@ pub struct Attempt {
     spent: bool,
     /// It cannot match until the flow has a flowbit.
     dormant: bool,
+    /// It has been tried, and a match would do nothing but log.
+    patient: bool,
     /// One bit for each inspection that has passed.
     passed: u32,
     /// Earlier files have had their alert.
@@ -80,9 +89,13 @@ impl Trial<'_> {
         if place.is_none() && self.candidates.rules.is_empty() {
             return;
         }
-        let mut attempts = mem::take(self.attempts);
-        if let Some(place) = place {
-            attempts.append(&mut pending[place].attempts);
+        let (mut attempts, mut defers) = (mem::take(self.attempts), false);
+        let is_complete = transaction.side(direction).progress() == COMPLETE;
+        if let Some(Pending { attempts: kept, unread, .. }) = place.map(|place| &mut pending[place]) {
+            *unread += stream.map_or(BATCH_BYTES, |stream| stream.chunk.new_bytes().len());
+            defers = kept.len() > CROWD && *unread < BATCH_BYTES && !is_complete;
+            *unread *= usize::from(defers);
+            attempts.append(kept);
         }
         if !self.candidates.rules.is_empty() {
             attempts
@@ -92,15 +105,20 @@ impl Trial<'_> {
             attempts.dedup_by_key(|attempt| attempt.rule);
         }
         self.scene.transaction = Some(transaction.id);
-        attempts.retain_mut(|attempt| attempt.spent || self.pursue(attempt, transaction, stream));
+        attempts.retain_mut(|attempt| {
+            attempt.spent || defers && attempt.patient || self.pursue(attempt, transaction, stream)
+        });
         self.scene.transaction = None;
-        match (place, attempts.is_empty() || transaction.side(direction).progress() == COMPLETE) {
+        match (place, attempts.is_empty() || is_complete) {
             (Some(place), true) => _ = pending.swap_remove(place),
             (Some(place), false) => pending[place].attempts.append(&mut attempts),
             (None, true) => {}
-            (None, false) => {
-                pending.push(Pending { transaction: transaction.id, direction, attempts: attempts.clone() })
-            }
+            (None, false) => pending.push(Pending {
+                transaction: transaction.id,
+                direction,
+                attempts: attempts.clone(),
+                unread: 0,
+            }),
         }
         attempts.clear();
         *self.attempts = attempts;
@@ -151,6 +169,7 @@ impl Trial<'_> {
         if !self.concerns(rule) {
             return false;
         }
+        attempt.patient = rule.action == Action::Alert && !rule.may_block() && rule.effects.is_empty();
         let connected =
             if packet.tuple().protocol == protocol::TCP { Traits::ESTABLISHED } else { Traits::empty() };
         if !self.admits(rule, connected) {

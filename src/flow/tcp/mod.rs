@@ -11,7 +11,7 @@ use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment, before, option};
 /// The least distance behind the newest data at which a segment or acknowledgement still fits.
 pub const MIN_SLACK: u32 = 66_000;
 /// The largest shift that RFC 7323 allows, assumed where the handshake was not seen.
-const MAX_SCALE: u8 = 14;
+pub const MAX_SCALE: u8 = 14;
 
 /// The numbers are stored in flow records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, FromRepr, IntoStaticStr)]
