@@ -28,8 +28,10 @@ typedef volatile __u64 shared_u64;
 
 /* What the programs do with one direction of a flow. */
 #define ENTRY_WORKER 0
-#define ENTRY_KERNEL 1
-#define ENTRY_OFFLOAD 2
+/* To the programs the same, but the worker has nothing left to decide. */
+#define ENTRY_LOCAL 1
+#define ENTRY_KERNEL 2
+#define ENTRY_OFFLOAD 3
 
 /* An entry's place is a port's index plus one, with this bit if the packets come from the host's stack. */
 #define PLACE_EGRESS 0x80

@@ -120,7 +120,7 @@ int port_ingress(struct __sk_buff *skb)
 			return bpf_redirect(port_at(shared, way.place)->ifindex, 0);
 		}
 	}
-	if (entry.action != ENTRY_WORKER) {
+	if (entry.action >= ENTRY_KERNEL) {
 		skb->tc_index = judged_stamp(shared, &packet);
 		bpf_set_hash(skb, flow.ticket * TICKET_FACTOR);
 		mark(skb, shared, &flow);

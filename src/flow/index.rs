@@ -152,7 +152,7 @@ impl FlowIndex {
     }
 
     /// Starts loading the record that a lookup will most likely end at.
-    #[inline]
+    #[inline(always)]
     pub fn prefetch_record(&self, hash: u64) -> Option<Slot> {
         let mut first = None;
         for slot in Self::candidates(self.bucket(hash, 0), hash) {
@@ -163,7 +163,7 @@ impl FlowIndex {
     }
 
     /// Whether the flow in `slot` has this tuple.
-    #[inline]
+    #[inline(always)]
     pub fn confirm(&self, slot: Slot, tuple: &Tuple, zone: u32) -> Option<Found> {
         Some(Found { slot, direction: self.record(slot).direction_of(tuple, zone)? })
     }

@@ -10,6 +10,7 @@ use crate::config::Timeouts;
 use crate::model::layout::*;
 use crate::model::shared::SharedU64;
 use crate::model::{Address, Direction, Path, Timestamp, Tuple, protocol};
+use crate::wire::tcp::Segment;
 use crate::wire::tunnel;
 
 /// How long XDP goes on dropping for the policy after the last packet.
@@ -161,6 +162,22 @@ impl FlowSide {
         self.tcp_flags.set(peer.flags);
     }
 
+    /// Records a plain segment of an established connection if it fits, as the programs do.
+    #[inline(always)]
+    pub fn follow(&self, other: &Self, segment: &Segment) -> bool {
+        let (mut sender, mut receiver) = (self.peer(), other.peer());
+        let is_known = sender.has(Peer::SEEN) & receiver.has(Peer::LIMITED);
+        let fits =
+            is_known & sender.may_send(&receiver, segment) & sender.may_acknowledge(&receiver, segment.ack());
+        if fits {
+            sender.advance(&mut receiver, segment);
+            self.tcp_end.set(sender.end);
+            self.tcp_window.set(sender.window);
+            other.tcp_limit.set(receiver.limit);
+        }
+        fits
+    }
+
     /// Leaves alone what has not changed, since the programs may be advancing it.
     #[inline]
     fn update_peer(&self, old: Peer, new: Peer) {
@@ -253,7 +270,7 @@ impl FlowRecord {
     }
 
     /// The direction in which `tuple` belongs to this flow.
-    #[inline]
+    #[inline(always)]
     pub(super) fn direction_of(&self, tuple: &Tuple, zone: u32) -> Option<Direction> {
         let kind = FLOW_IN_USE | if tuple.ipv6 { FLOW_IPV6 } else { 0 };
         if self.flags.get() & (FLOW_IN_USE | FLOW_IPV6) != kind
@@ -262,10 +279,18 @@ impl FlowRecord {
         {
             return None;
         }
-        Direction::BOTH.into_iter().find(|&direction| {
-            let side = self.side(direction);
-            side.source() == (tuple.src, tuple.src_port) && side.destination() == (tuple.dst, tuple.dst_port)
-        })
+        // Without a branch on the direction, which no processor can guess.
+        let arrives_on = |side: &FlowSide| {
+            let differs = |(address, port): (Address, u16), wanted: Address, wanted_port: u16| {
+                u128::from_ne_bytes(address.0) ^ u128::from_ne_bytes(wanted.0)
+                    | u128::from(port ^ wanted_port)
+            };
+            differs(side.source(), tuple.src, tuple.src_port)
+                | differs(side.destination(), tuple.dst, tuple.dst_port)
+                == 0
+        };
+        let [to_server, to_client] = [arrives_on(&self.sides[0]), arrives_on(&self.sides[1])];
+        (u8::from(to_server) + u8::from(to_client) > 0).then_some(Direction::BOTH[usize::from(!to_server)])
     }
 
     /// Whether any of `flags` is set.

@@ -109,14 +109,15 @@ impl<T: Shareable> Deref for Region<T> {
 }
 
 /// Starts loading every cache line of `value`.
-#[inline]
+#[inline(always)]
 pub fn prefetch<T: ?Sized>(value: &T) {
     #[cfg(target_arch = "x86_64")]
     {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         let start = std::ptr::from_ref(value).cast::<i8>();
         // A value that does not start a line may end in one more.
-        for offset in (0..size_of_val(value)).step_by(64).chain(size_of_val(value).checked_sub(1)) {
+        let len = size_of_val(value);
+        for offset in (0..=len.div_ceil(64)).map(|line| (64 * line).min(len.saturating_sub(1))) {
             // SAFETY: a prefetch reads nothing that the program can observe.
             unsafe { _mm_prefetch(start.wrapping_add(offset), _MM_HINT_T0) };
         }

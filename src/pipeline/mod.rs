@@ -6,6 +6,7 @@ mod answer;
 mod deliver;
 mod events;
 mod exits;
+mod express;
 mod fragments;
 mod frame;
 mod ftp;
@@ -40,6 +41,8 @@ use crate::wire::{DecodeError, ETHERNET_LEN, Headers, checksum, tunnel};
 
 /// The most frames that one call takes.
 pub const BATCH: usize = 64;
+/// How many packets ahead of its use each load is started.
+const AHEAD: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -218,28 +221,29 @@ impl Pipeline {
         let sorted = &mut self.sorted[..frames.len()];
         let mut run = Run { index: &self.index, network: self.network.as_deref(), state: &mut self.state };
         for frame in frames.iter() {
-            prefetch(&frame.bytes[..frame.bytes.len().min(128)]);
+            prefetch(&frame.bytes[..frame.bytes.len().min(64)]);
         }
         for (frame, sorted) in frames.iter_mut().zip(sorted.iter_mut()) {
             run.sort(frame, sorted);
             run.index.prefetch_bucket(sorted.hash);
         }
-        for sorted in sorted.iter_mut() {
-            sorted.likely = run.index.prefetch_record(sorted.hash);
-            sorted.likely.and_then(|slot| run.state.flows.peek_state(slot)).into_iter().for_each(prefetch);
-        }
-        sorted
-            .iter()
-            .filter_map(|sorted| run.state.flows.peek_state(sorted.likely?))
-            .for_each(Session::prefetch);
-        for (frame, sorted) in frames.iter_mut().zip(sorted.iter()) {
-            if sorted.done {
-                run.judge_undecoded(frame);
-            } else {
-                frame.fate = run.handle(frame, sorted);
-                if let (Fate::Drop(reason), true) = (frame.fate, run.state.options.logs_drops) {
-                    run.log_drop(frame, sorted, reason);
-                }
+        // Memory serves only so many loads at once, so the next packets' are started between this one's work.
+        for turn in 0..frames.len() + 2 * AHEAD {
+            if let Some(sorted) = sorted.get_mut(turn) {
+                sorted.likely = run.index.prefetch_record(sorted.hash);
+                sorted
+                    .likely
+                    .and_then(|slot| run.state.flows.peek_state(slot))
+                    .into_iter()
+                    .for_each(prefetch);
+            }
+            let state = sorted
+                .get(turn.wrapping_sub(AHEAD))
+                .and_then(|sorted| run.state.flows.peek_state(sorted.likely?));
+            state.into_iter().for_each(Session::prefetch);
+            let at = turn.wrapping_sub(2 * AHEAD);
+            if let Some((frame, sorted)) = frames.get_mut(at).zip(sorted.get(at)) {
+                run.settle(frame, sorted);
             }
         }
     }
@@ -258,7 +262,7 @@ impl Pipeline {
 }
 
 impl Run<'_> {
-    #[inline]
+    #[inline(always)]
     fn sort(&self, frame: &mut Frame, sorted: &mut Sorted) {
         (sorted.done, sorted.wrapped) = (false, false);
         match Headers::decode(frame.bytes) {
@@ -307,7 +311,24 @@ impl Run<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn settle(&mut self, frame: &mut Frame, sorted: &Sorted) {
+        if sorted.done {
+            return self.judge_undecoded(frame);
+        }
+        let is_routed = sorted.zone == 0;
+        if let Some(fate) =
+            self.network.filter(|_| is_routed).and_then(|network| self.express(network, frame, sorted))
+        {
+            return frame.fate = fate;
+        }
+        frame.fate = self.handle(frame, sorted);
+        if let (Fate::Drop(reason), true) = (frame.fate, self.state.options.logs_drops) {
+            self.log_drop(frame, sorted, reason);
+        }
+    }
+
+    #[inline(never)]
     fn handle(&mut self, frame: &mut Frame, sorted: &Sorted) -> Fate {
         match self.pass(frame, sorted) {
             Ok(fate) if frame.origin.fragmented.is_some() => {

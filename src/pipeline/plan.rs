@@ -107,7 +107,7 @@ impl Run<'_> {
     /// Takes a direction whose way is planned out of the worker, if it is ready for that by now.
     #[inline]
     pub(super) fn promote(&mut self, network: &Network, flow: Flow, way: Way) -> Way {
-        if flow.is_released() && flow.is_settled() && self.state.options.bypass != BypassPath::Local {
+        if flow.is_released() && flow.is_settled() {
             return self.enter(network, flow, &flow.arrival(), way);
         }
         way
@@ -115,16 +115,17 @@ impl Run<'_> {
 
     fn enter(&mut self, network: &Network, flow: Flow, at: &Arrival, mut way: Way) -> Way {
         let (record, bypass) = (flow.record, self.state.options.bypass);
-        let mut leaves_worker = flow.is_released() && flow.is_settled() && bypass != BypassPath::Local;
+        let mut leaves_worker = flow.is_released() && flow.is_settled();
         leaves_worker &= !network.follows_ftp(record);
         if leaves_worker && bypass == BypassPath::Kernel && way != Way::Stack && !network.rulebook.wire {
             leaves_worker = self.kernel_can_take(network, flow, at);
             way = if leaves_worker { Way::Stack } else { way };
         }
         let mut entry = FlowEntry { action: ENTRY_WORKER, place: at.place, mtu: u16::MAX, vlans: at.tags.0 };
+        let unless_local = |action| if bypass == BypassPath::Local { ENTRY_LOCAL } else { action };
         let mut hop = FlowHop { mac: at.mac, exit: 0 };
         match way {
-            Way::Stack if leaves_worker => entry.action = ENTRY_KERNEL,
+            Way::Stack if leaves_worker => entry.action = unless_local(ENTRY_KERNEL),
             Way::Stack => {}
             Way::Direct { exit, mac, mtu } => {
                 record.raise(FLOW_SKIPPED_STACK);
@@ -133,7 +134,7 @@ impl Run<'_> {
                     network.exits.get(exit).is_some_and(|exit| !flow.needs_mapping(network, exit.outlet.port))
                 };
                 if leaves_worker && mac.is_some() && is_mapped() {
-                    entry.action = ENTRY_OFFLOAD;
+                    entry.action = unless_local(ENTRY_OFFLOAD);
                 }
             }
         }

@@ -201,7 +201,7 @@ impl<'a> Run<'a> {
     }
 
     /// Does what the sender left to a device that was never there. Returns whether that was needed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_checksum(&self, frame: &mut Frame, headers: &Headers) -> bool {
         let unfinished =
             self.network.is_some_and(|network| network.port(frame.origin.port).unfinished_checksums)

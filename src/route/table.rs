@@ -50,6 +50,45 @@ type Entries = SmallVec<[Entry; 1]>;
 pub struct Table {
     ipv4: PrefixMap<Ipv4Net, Entries>,
     ipv6: PrefixMap<Ipv6Net, Entries>,
+    sieve: Sieve,
+}
+
+/// Rules out most addresses that no route holds, which for the local table is nearly all.
+#[derive(Clone, Debug, Default)]
+struct Sieve {
+    /// A bit for each first byte that a network has, for each family.
+    networks: [[u64; 4]; 2],
+    /// A bit for the hash of each single address.
+    hosts: [u64; 32],
+}
+
+impl Sieve {
+    /// Its bits in `networks` and in `hosts`.
+    #[inline]
+    fn bits(address: IpAddr) -> (usize, usize) {
+        let (first, last) = match address {
+            IpAddr::V4(ip) => (usize::from(ip.octets()[0]), ip.to_bits()),
+            IpAddr::V6(ip) => (256 + usize::from(ip.octets()[0]), ip.to_bits() as u32),
+        };
+        (first, (last.wrapping_mul(0x9e37_79b1) >> 21) as usize)
+    }
+
+    fn add(&mut self, prefix: IpNet) {
+        let ((first, host), (last, _)) = (Self::bits(prefix.network()), Self::bits(prefix.broadcast()));
+        match prefix.prefix_len() == prefix.max_prefix_len() {
+            true => self.hosts[host / 64] |= 1 << (host % 64),
+            false => {
+                (first..=last).for_each(|bit| self.networks.as_flattened_mut()[bit / 64] |= 1 << (bit % 64))
+            }
+        }
+    }
+
+    #[inline]
+    fn may_hold(&self, address: IpAddr) -> bool {
+        let (first, host) = Self::bits(address);
+        (self.networks.as_flattened()[first / 64] >> (first % 64) | self.hosts[host / 64] >> (host % 64)) & 1
+            != 0
+    }
 }
 
 impl PartialEq for Table {
@@ -61,6 +100,7 @@ impl PartialEq for Table {
 impl Table {
     /// Adds a route behind those of the same metric.
     pub fn add(&mut self, prefix: IpNet, entry: Entry) {
+        self.sieve.add(prefix);
         let entries = match prefix {
             IpNet::V4(prefix) => self.ipv4.entry(prefix).or_default(),
             IpNet::V6(prefix) => self.ipv6.entry(prefix).or_default(),
@@ -88,7 +128,12 @@ impl Table {
     }
 
     /// The routes of the longest prefix that holds the address.
+    #[inline]
     pub(super) fn lookup(&self, address: IpAddr) -> &[Entry] {
+        if self.sieve.may_hold(address) { self.search(address) } else { &[] }
+    }
+
+    fn search(&self, address: IpAddr) -> &[Entry] {
         let entries = match address {
             IpAddr::V4(address) => self.ipv4.get_lpm(&address.into()).map(|found| found.1),
             IpAddr::V6(address) => self.ipv6.get_lpm(&address.into()).map(|found| found.1),

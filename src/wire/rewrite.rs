@@ -61,7 +61,31 @@ pub fn translate(frame: &mut [u8], headers: &Headers, end: End, (address, port):
     let Some(field) = checksum::transport_field(headers).filter(|field| field + 2 <= headers.end) else {
         return;
     };
+    mend_transport(frame, field, headers.tuple.protocol == protocol::UDP, old, new);
+}
+
+/// The same for both ends of a whole TCP or UDP packet, whichever of them change.
+#[inline(always)]
+pub fn translate_both(frame: &mut [u8], headers: &Headers, src: (Address, u16), dst: (Address, u16)) {
+    if headers.tuple.ipv6 {
+        translate(frame, headers, End::Source, src);
+        return translate(frame, headers, End::Destination, dst);
+    }
+    let (ip, transport) = frame[headers.network..].split_at_mut(headers.transport - headers.network);
+    let (addresses, ports) = (&mut ip[12..20], &mut transport[..4]);
+    let old = [sum(addresses), sum(ports)];
+    addresses[..4].copy_from_slice(&src.0.0[..4]);
+    addresses[4..].copy_from_slice(&dst.0.0[..4]);
+    ports.copy_from_slice(&(u32::from(src.1) << 16 | u32::from(dst.1)).to_be_bytes());
+    let new = [add(sum(&src.0.0[..4]), sum(&dst.0.0[..4])), add(src.1, dst.1)];
+    checksum::update(ip, 10, old[0], new[0]);
     let udp = headers.tuple.protocol == protocol::UDP;
+    mend_transport(transport, if udp { 6 } else { 16 }, udp, add(old[0], old[1]), add(new[0], new[1]));
+}
+
+/// A UDP checksum of zero is an absent one.
+#[inline(always)]
+fn mend_transport(frame: &mut [u8], field: usize, udp: bool, old: u16, new: u16) {
     if (old, new) == (0, 0) || (udp && be16(frame, field) == 0) {
         return;
     }
@@ -93,7 +117,7 @@ pub fn clamp_mss(frame: &mut [u8], headers: &Headers, most: u16) {
 }
 
 /// Takes one off the TTL and addresses the frame to its next hop.
-#[inline]
+#[inline(always)]
 pub fn route(frame: &mut [u8], headers: &Headers, from: [u8; 6], to: [u8; 6]) {
     frame[..6].copy_from_slice(&to);
     frame[6..12].copy_from_slice(&from);

@@ -30,7 +30,7 @@ fn one_link(layout: Layout) -> Result<Lab> {
 fn arriving(lab: &Lab, frames: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
     let mut tcpdump = lab
         .server
-        .start(&format!("tcpdump -i eth0 -nnxx -B 8192 -c {} ether src 02:00:00:00:00:01", frames.len()))?;
+        .start(&format!("tcpdump -i eth0 -qnnxx -B 8192 -c {} ether src 02:00:00:00:00:01", frames.len()))?;
     tcpdump.wait_for("listening")?;
     for frame in frames {
         inject(&lab.client, std::slice::from_ref(frame))?;

@@ -62,6 +62,34 @@ impl Peer {
     fn slack(&self) -> u32 {
         (u32::from(self.window) << self.scale).max(MIN_SLACK)
     }
+
+    /// Whether the segment lies within the window that the receiver offered.
+    #[inline]
+    pub(super) fn may_send(&self, receiver: &Self, segment: &Segment) -> bool {
+        let limit =
+            if self.has(Self::LIMITED) { self.limit } else { self.end.wrapping_add(receiver.slack()) };
+        let oldest = self.end.wrapping_sub(receiver.slack());
+        !receiver.has(Self::SEEN) | (!before(limit, segment.seq()) & !before(segment.end(), oldest))
+    }
+
+    /// Without the handshake it cannot be told.
+    #[inline]
+    pub(super) fn may_acknowledge(&self, receiver: &Self, ack: u32) -> bool {
+        let was_sent = !before(receiver.end, ack) & !before(ack, receiver.end.wrapping_sub(self.slack()));
+        was_sent | (self.flags & receiver.flags & Self::SENT_SYN == 0)
+    }
+
+    #[inline]
+    pub(super) fn advance(&mut self, receiver: &mut Self, segment: &Segment) {
+        self.end = if before(self.end, segment.end()) { segment.end() } else { self.end };
+        self.window = self.window.max(segment.window());
+        // One more than the window, so that a probe of a closed window fits.
+        let limit = segment.ack().wrapping_add(u32::from(segment.window()) << self.scale).wrapping_add(1);
+        if segment.has(ACK) && (!receiver.has(Self::LIMITED) || before(receiver.limit, limit)) {
+            receiver.limit = limit;
+            receiver.flags |= Self::LIMITED;
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -108,17 +136,11 @@ impl Tracker {
         if flags & SYN != 0 || !sender.has(Peer::SEEN) {
             return Fit::Sound;
         }
-        let (ack, newest) = (segment.ack(), receiver.end);
-        let acknowledges = !before(newest, ack) && !before(ack, newest.wrapping_sub(sender.slack()));
         if flags & RST != 0 {
             let exact = sender.end.wrapping_sub(segment.seq()) <= 1 || self.state < State::Established;
             return if exact || !self.fits(direction, segment) { Fit::Sound } else { Fit::Doubtful };
         }
-        if acknowledges || sender.flags & receiver.flags & Peer::SENT_SYN == 0 {
-            Fit::Sound
-        } else {
-            Fit::Invalid
-        }
+        if sender.may_acknowledge(receiver, segment.ack()) { Fit::Sound } else { Fit::Invalid }
     }
 
     /// Starts again if both ends have agreed on a new connection without closing this one. Returns whether so.
@@ -223,32 +245,17 @@ impl Tracker {
         !before(peer.end, ack) && !before(ack, peer.end.wrapping_sub(MIN_SLACK))
     }
 
-    /// Whether the segment lies within the window that the receiver offered.
     #[inline]
     pub fn fits(&self, direction: Direction, segment: &Segment) -> bool {
-        let (sender, receiver) = (&self.peers[direction.index()], &self.peers[direction.reverse().index()]);
-        if !receiver.has(Peer::SEEN) {
-            return true;
-        }
-        let limit =
-            if sender.has(Peer::LIMITED) { sender.limit } else { sender.end.wrapping_add(receiver.slack()) };
-        !before(limit, segment.seq()) && !before(segment.end(), sender.end.wrapping_sub(receiver.slack()))
+        self.peers[direction.index()].may_send(&self.peers[direction.reverse().index()], segment)
     }
 
     #[inline]
     fn advance(&mut self, direction: Direction, segment: &Segment) {
-        let sender = &mut self.peers[direction.index()];
-        if before(sender.end, segment.end()) {
-            sender.end = segment.end();
-        }
-        sender.window = sender.window.max(segment.window());
-        // One more than the window, so that a probe of a closed window fits.
-        let limit = segment.ack().wrapping_add(u32::from(segment.window()) << sender.scale).wrapping_add(1);
-        let receiver = &mut self.peers[direction.reverse().index()];
-        if segment.has(ACK) && (!receiver.has(Peer::LIMITED) || before(receiver.limit, limit)) {
-            receiver.limit = limit;
-            receiver.flags |= Peer::LIMITED;
-        }
+        let [client, server] = &mut self.peers;
+        let (sender, receiver) =
+            if direction == Direction::ToServer { (client, server) } else { (server, client) };
+        sender.advance(receiver, segment);
     }
 }
 

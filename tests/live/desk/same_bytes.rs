@@ -47,12 +47,28 @@ fn compare(desk: &mut Desk, port: &str, packet: &Packet, random: &mut fastrand::
     frame.extend(std::iter::repeat_n(0xaa, random.usize(..3) * 3));
     let trackers =
         |desk: &Desk| desk.pipeline.index().flows().map(|(_, record)| record.tracker()).collect::<Vec<_>>();
+    let tuple = xskfw::wire::Headers::decode(&frame).unwrap().tuple;
+    let ends = ((tuple.src, tuple.src_port), (tuple.dst, tuple.dst_port));
     let before = trackers(desk);
     let (by_xdp, by_tc) =
         (desk.in_xdp(port, &frame).expect("the flow is offloaded"), desk.in_tc(port, &frame));
     let after = trackers(desk);
     desk.pipeline.index().flows().zip(&before).for_each(|((_, record), tracker)| record.set_tracker(tracker));
+    let express = desk.in_worker(port, frame.clone());
+    assert_eq!(trackers(desk), after, "the windows differ");
+    for ((_, record), tracker) in desk.pipeline.index().flows().zip(&before) {
+        record.set_tracker(tracker);
+        // That sends the next packet the long way, which enters the flow again.
+        record
+            .sides
+            .iter()
+            .filter(|side| {
+                (side.source(), side.destination()) == ends && record.protocol.get() == tuple.protocol
+            })
+            .for_each(|side| side.recall());
+    }
     let by_worker = desk.in_worker(port, frame);
+    assert_eq!((express.fate, &express.bytes), (by_worker.fate, &by_worker.bytes), "the short way differs");
     assert_eq!((by_xdp.fate, &by_xdp.bytes), (by_worker.fate, &by_worker.bytes), "XDP differs");
     assert_eq!(by_tc, by_worker.bytes, "tc differs");
     assert_eq!(trackers(desk), after, "the windows differ");
