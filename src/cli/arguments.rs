@@ -78,6 +78,15 @@ pub enum Command {
     Nat(super::nat::Nat),
     /// Check the kernel, the ports and the host, and say how to put right what is in the way
     Doctor(Listing),
+    /// Have the running firewall read its configuration and rules again; returns once they are in force
+    Reload {
+        /// Undo it after so many seconds, unless it is confirmed
+        #[arg(long, value_name = "SECONDS")]
+        confirm_within: Option<u32>,
+        /// Keep the last reload, and read nothing
+        #[arg(long, conflicts_with = "confirm_within")]
+        confirm: bool,
+    },
     /// Remove all that a stopped xskfw left on the ports, so that traffic flows unfiltered
     Detach {
         /// Even if it ran with a policy

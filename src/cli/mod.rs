@@ -40,6 +40,10 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         (Some(Command::Status(listing)), _) => status::run(&config, listing.json),
         (Some(Command::Flows(listing)), _) => flows::run(&config, listing.json),
         (Some(Command::Doctor(listing)), _) => doctor::run(&config, listing.json),
+        (Some(Command::Reload { confirm: true, .. }), _) => {
+            ask(&config, &control::Request::Confirm, |_| Ok(())).map(|()| ExitCode::SUCCESS)
+        }
+        (Some(Command::Reload { confirm_within, .. }), _) => reload(&config, *confirm_within),
         (Some(Command::Policy(listing)), _) => policy::run(&config, listing.json),
         (Some(Command::Nat(question)), _) => nat::run(&config, question),
         (Some(Command::Detach { force }), _) => detach(&config, *force),
@@ -54,9 +58,20 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
                 !config.interfaces.is_empty(),
                 "no port is named; give --iface, or `interfaces` in a configuration"
             );
-            daemon::run(config).map(|()| ExitCode::SUCCESS)
+            daemon::run(&config, std::sync::Arc::new(|| Arguments::parse().config()))
+                .map(|()| ExitCode::SUCCESS)
         }
     }
+}
+
+fn reload(config: &Config, confirm_within: Option<u32>) -> anyhow::Result<ExitCode> {
+    ask(config, &control::Request::Reload(confirm_within), |rules| {
+        Ok(writeln!(std::io::stdout(), "In force now, with {rules} rule(s).")?)
+    })?;
+    if let Some(seconds) = confirm_within {
+        println!("To keep it, run `xskfw reload --confirm` within {seconds} s.");
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn detach(config: &Config, force: bool) -> anyhow::Result<ExitCode> {

@@ -17,6 +17,7 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::Firewall;
+use super::reload::Order;
 use super::report::{FlowReport, Status, policy_lines};
 use crate::model::Path as FlowPath;
 
@@ -35,6 +36,9 @@ pub enum Request {
     Policy,
     Nat,
     Mappings,
+    /// With the seconds after which it is undone, unless it is confirmed.
+    Reload(Option<u32>),
+    Confirm,
 }
 
 /// Nothing listens on the control socket.
@@ -54,13 +58,14 @@ pub fn ask(folder: &Path, request: &Request, mut each: impl FnMut(&str) -> Resul
         }
         stream => stream.with_context(|| format!("cannot connect to {}", path.display()))?,
     };
-    stream.set_read_timeout(Some(PATIENCE))?;
+    // A large rule set takes as long as it takes.
+    stream.set_read_timeout(Some(PATIENCE).filter(|_| !matches!(request, Request::Reload(_))))?;
     writeln!(stream, "{}", serde_json::to_string(request)?)?;
     for line in BufReader::new(stream).lines() {
         match line.context("it does not answer")?.as_str() {
             "" => return Ok(()),
             line => match line.strip_prefix('!') {
-                Some(refusal) => bail!("{refusal}"),
+                Some(refusal) => bail!(serde_json::from_str::<String>(refusal)?),
                 None => each(line)?,
             },
         }
@@ -142,7 +147,7 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
     let mut line = Vec::new();
     BufReader::new(client.take(MAX_REQUEST)).read_until(b'\n', &mut line)?;
     if ![0, geteuid().as_raw()].contains(&getsockopt(client, sockopt::PeerCredentials)?.uid()) {
-        return writeln!(out, "!the control socket is for root only");
+        return refuse(&mut out, "the control socket is for root only");
     }
     let mappings = firewall.network.load().mappings.clone();
     match serde_json::from_slice(&line) {
@@ -150,19 +155,38 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
         Ok(Request::Flows) => list_flows(&mut out, firewall)?,
         Ok(Request::Policy) => match policy_lines(firewall) {
             Some(lines) => lines.iter().try_for_each(|line| send(&mut out, line))?,
-            None => return writeln!(out, "!the configuration has no [policy], so everything is inspected"),
+            None => return refuse(&mut out, "the configuration has no [policy], so everything is inspected"),
         },
+        Ok(Request::Reload(seconds)) => {
+            match firewall
+                .reloader
+                .reload(firewall, seconds.map(|seconds| Duration::from_secs(seconds.into())))
+            {
+                Ok(rules) => send(&mut out, &rules)?,
+                Err(error) => return refuse(&mut out, format_args!("{error:#}")),
+            }
+        }
+        Ok(Request::Confirm) => {
+            if let Err(error) = firewall.reloader.order(Order::Confirm) {
+                return refuse(&mut out, error);
+            }
+        }
         Ok(Request::Nat) => mappings.usage().iter().try_for_each(|usage| send(&mut out, usage))?,
         Ok(Request::Mappings) => {
             let mut all = mappings.usage().into_iter().flat_map(|usage| mappings.list(usage.outside_ip));
             all.try_for_each(|mapping| send(&mut out, &mapping))?;
         }
         Err(_) => {
-            return writeln!(out, "!the running xskfw does not know this request; is it another version?");
+            return refuse(&mut out, "the running xskfw does not know this request; is it another version?");
         }
     }
     writeln!(out)?;
     out.flush()
+}
+
+fn refuse(out: &mut impl Write, reason: impl ToString) -> io::Result<()> {
+    write!(out, "!")?;
+    send(out, &reason.to_string())
 }
 
 fn send(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {

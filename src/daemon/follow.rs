@@ -44,7 +44,7 @@ pub struct Follower {
     monitor: Monitor,
     ports: Vec<Port>,
     pins_last: bool,
-    pub rulebook: Arc<Rulebook>,
+    rulebook: Arc<Rulebook>,
     pub mappings: Arc<Mappings>,
     /// The latest that was made.
     network: Option<Arc<Network>>,
@@ -58,21 +58,13 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(
-        mut monitor: Monitor,
-        ports: Vec<Port>,
-        rulebook: Arc<Rulebook>,
-        pins_last: bool,
-    ) -> Result<Self> {
-        if !rulebook.nat.is_empty() {
-            monitor.watch_ports().context("cannot list the host's sockets")?;
-        }
+    pub fn new(monitor: Monitor, ports: Vec<Port>, rulebook: Arc<Rulebook>, pins_last: bool) -> Result<Self> {
         let direct = vec![true; ports.len()];
-        Ok(Self {
+        let mut follower = Self {
             monitor,
             ports,
             pins_last,
-            rulebook,
+            rulebook: rulebook.clone(),
             mappings: Arc::default(),
             network: None,
             wire: Propagation::new(),
@@ -81,7 +73,16 @@ impl Follower {
             host_filters: false,
             sampled: None,
             failing: false,
-        })
+        };
+        follower.set_rulebook(rulebook).map(|()| follower)
+    }
+
+    pub fn set_rulebook(&mut self, rulebook: Arc<Rulebook>) -> Result<()> {
+        if !rulebook.nat.is_empty() {
+            self.monitor.watch_ports().context("cannot list the host's sockets")?;
+        }
+        self.rulebook = rulebook;
+        Ok(())
     }
 
     /// Waits for a change, at most for `patience`, and acts on it.
@@ -97,7 +98,8 @@ impl Follower {
     }
 
     fn try_follow(&mut self, firewall: &Firewall, patience: Duration) -> Result<()> {
-        let Firewall { config, maps, crew, .. } = firewall;
+        let (Firewall { maps, crew, .. }, in_force) = (firewall, firewall.in_force.load_full());
+        let config = &in_force.config;
         let changes = self.monitor.wait(patience)?;
         let old = firewall.view.load_full();
         if config.wire {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, TryRecvError, bounded};
 
+use super::reload::InForce;
 use super::say;
 use crate::model::Timestamp;
 use crate::nat::{Entry, Journal, Mappings};
@@ -28,7 +29,18 @@ pub struct Scribe {
 
 impl Scribe {
     /// Entries wait for the disk until [`Self::stop_waiting`].
-    pub fn start(folder: &Path, mappings: Arc<Mappings>, maps: Arc<Maps>) -> io::Result<Self> {
+    pub fn start_if_wanted(
+        in_force: &InForce,
+        mappings: &Arc<Mappings>,
+        maps: &Arc<Maps>,
+    ) -> io::Result<Option<Self>> {
+        let is_wanted = in_force.rulebook.nat.plans().any(|plan| plan.logs);
+        is_wanted
+            .then(|| Self::start(in_force.config.paths.live_logs(), mappings.clone(), maps.clone()))
+            .transpose()
+    }
+
+    fn start(folder: &Path, mappings: Arc<Mappings>, maps: Arc<Maps>) -> io::Result<Self> {
         let ((mut log, first), now) = (MappingLog::open(folder)?, maps.now());
         log.write(first, maps.to_wall(now), None)?;
         let (entries, waiting) = bounded(QUEUE);

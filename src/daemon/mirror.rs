@@ -98,7 +98,7 @@ fn entry_of(record: &FlowRecord, firewall: &Firewall) -> Option<Entry> {
     Some(Entry {
         tuples: tuples(record),
         // Twice as long as it may go without being renewed.
-        seconds: 2 * record.timeout(&firewall.config.flows.timeouts).max(10),
+        seconds: 2 * record.timeout(&firewall.in_force.load().config.flows.timeouts).max(10),
         mark: Some((record.mark.get(), marking.mask | record.mark.get())),
         labels: Some([first, second, third, if record.path() == Path::Offload { OFFLOAD_LABEL } else { 0 }]),
     })

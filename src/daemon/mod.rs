@@ -12,7 +12,9 @@ mod logger;
 mod mirror;
 mod ports;
 mod preflight;
+mod reload;
 pub mod report;
+mod running;
 mod start;
 mod supervisor;
 mod wire;
@@ -24,9 +26,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwap;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use crate::config::{Config, Paths};
-use crate::detect::RuleSet;
 use crate::host::link;
 use crate::offload::{Maps, Pins};
 use crate::pipeline::Network;
@@ -36,9 +39,9 @@ const TURN: Duration = Duration::from_millis(100);
 
 /// What the threads of a running firewall share.
 struct Firewall {
-    config: Config,
+    in_force: ArcSwap<reload::InForce>,
+    reloader: reload::Reloader,
     maps: Arc<Maps>,
-    rules: Arc<RuleSet>,
     crew: crew::Crew,
     log_losses: Arc<logger::Losses>,
     network: ArcSwap<Network>,
@@ -51,41 +54,48 @@ fn say(text: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "xskfw: {}", crate::model::printable_lines(&text.to_string()));
 }
 
-/// Filters the configured ports until SIGINT or SIGTERM.
-pub fn run(config: Config) -> Result<()> {
+/// Filters the configured ports until SIGINT or SIGTERM. `reread` gives the configuration again, for a reload.
+pub fn run(config: &Config, reread: reload::Reread) -> Result<()> {
     logger::hold_hangups()?;
+    let reload_signal = SigSet::from(Signal::SIGUSR2);
+    reload_signal.thread_block()?;
+    let reloads = SignalFd::with_flags(&reload_signal, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
     let stop = Arc::new(AtomicBool::new(false));
     let stop_on_signal = stop.clone();
     ctrlc::set_handler(move || stop_on_signal.store(true, Ordering::Relaxed))?;
 
-    let afterwards = while_stopped(config.fail_open);
-    let mut running = start::start(config.clone(), None)?;
+    let mut running = start::start(config, None, reread.clone())?;
     let mut supervisor = supervisor::Supervisor::told_ready();
-    let outcome = loop {
-        let turn = running.take_turn(TURN);
+    let (outcome, in_force) = loop {
+        let (turn, firewall) = (running.take_turn(TURN), running.firewall().clone());
+        let in_force = firewall.in_force.load_full();
         if turn.is_err() || stop.load(Ordering::Relaxed) {
-            let rules = running.rules();
             drop(running);
-            break turn.and(rules.save_datasets());
+            break (turn.and(in_force.rules.save_datasets()), in_force);
         }
-        supervisor.reassure(running.workers_are_alive());
-        if let Some(rules) = running.outgrown() {
+        supervisor.reassure(firewall.maps.is_alive());
+        if running.is_outgrown() {
             say("the ports have changed; binding them again");
-            drop(running);
-            running = match start_again(&config, &rules) {
-                Ok(running) => running,
-                Err(error) => break Err(error),
+            let fallback = running.fallback.take();
+            drop((running, firewall));
+            running = match start_again(&in_force, &reread) {
+                Ok(running) => running::Running { fallback, ..running },
+                Err(error) => break (Err(error), in_force),
             };
+        } else if matches!(reloads.read_signal(), Ok(Some(_))) {
+            std::thread::spawn(move || {
+                firewall.reloader.reload(&firewall, None).inspect_err(|error| say(format_args!("{error:#}")))
+            });
         }
     };
-    say(format_args!("stopped. {afterwards}"));
+    say(format_args!("stopped. {}", while_stopped(in_force.config.fail_open)));
     outcome
 }
 
 /// A port that has just been made may need a moment to become what it should be.
-fn start_again(config: &Config, rules: &Arc<RuleSet>) -> Result<start::Running> {
+fn start_again(in_force: &Arc<reload::InForce>, reread: &reload::Reread) -> Result<running::Running> {
     const ATTEMPTS: usize = 50;
-    let attempt = || start::start(config.clone(), Some(rules.clone()));
+    let attempt = || start::start(&in_force.config, Some(in_force.clone()), reread.clone());
     (1..ATTEMPTS)
         .find_map(|_| attempt().inspect_err(|_| std::thread::sleep(TURN)).ok())
         .map_or_else(attempt, Ok)

@@ -96,7 +96,8 @@ pub struct FlowCounts {
 
 impl Status {
     pub(super) fn of(firewall: &Firewall) -> Self {
-        let Firewall { maps, rules, crew, log_losses, .. } = firewall;
+        let Firewall { maps, crew, log_losses, .. } = firewall;
+        let rules = firewall.in_force.load().rules.clone();
         let (view, now) = (firewall.view.load(), maps.now());
         let worker = |(&cpu, tally): (&usize, &super::crew::Tally)| WorkerStatus {
             cpu,

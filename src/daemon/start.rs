@@ -3,61 +3,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
-use ipnet::IpNet;
 
 use super::adjust::Adjustments;
-use super::crew::{Crew, Outlets, Threads};
+use super::crew::{Crew, Outlets};
 use super::follow::Follower;
 use super::journal::Scribe;
 use super::ports::{self, HELPER_MTU, Port};
-use super::{Firewall, clerk, control, forwarding, logger, preflight, say};
+use super::reload::{self, InForce, Reloader, Reread};
+use super::running::Running;
+use super::{Firewall, clerk, control, logger, preflight, say};
 use crate::config::Config;
-use crate::detect::{self, LoadOptions, Mode, RuleSet};
 use crate::flow::FlowTable;
 use crate::host::conntrack::Conntrack;
 use crate::host::{Monitor, link};
-use crate::model::Path as FlowPath;
-use crate::model::layout::{FLOW_ACCEPTED, FLOW_DENIED, FLOW_REFUSED, MAX_PORTS, Settings};
+use crate::model::layout::MAX_PORTS;
 use crate::offload::{Maps, Pins, Programs};
 use crate::output::Logs;
-use crate::pipeline::{Network, Options, Pipeline, Rulebook};
+use crate::pipeline::{Options, Pipeline, revoke_verdict};
 use crate::ring::{self, Device, Rings};
-use crate::route::{Link, Routing, Topology};
-
-/// The fields are in the order in which they must go.
-pub struct Running {
-    _control: control::Server,
-    threads: Threads,
-    follower: Follower,
-    firewall: Arc<Firewall>,
-    _scribe: Option<Scribe>,
-    _logger: logger::Logger,
-    _helper: Helper,
-    _pins: Pins,
-}
-
-impl Running {
-    pub fn take_turn(&mut self, length: Duration) -> Result<()> {
-        ensure!(self.threads.all_run(), "a worker has failed");
-        self.follower.follow(&self.firewall, length);
-        Ok(())
-    }
-
-    pub fn rules(&self) -> Arc<RuleSet> {
-        self.firewall.rules.clone()
-    }
-
-    /// Its rules, if it must be started again on other ports.
-    pub fn outgrown(&self) -> Option<Arc<RuleSet>> {
-        self.follower.ports_changed.then(|| self.rules())
-    }
-
-    pub fn workers_are_alive(&self) -> bool {
-        self.firewall.maps.is_alive()
-    }
-}
+use crate::route::Link;
 
 /// The veth pair through which frames pass between the workers and the host's stack.
 struct Helper {
@@ -86,23 +52,23 @@ impl Drop for Helper {
     }
 }
 
-/// `rules` are those of the run before, if only the ports have changed.
-pub fn start(config: Config, rules: Option<Arc<RuleSet>>) -> Result<Running> {
+/// `earlier` is what was in force, if only the ports have changed.
+pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> Result<Running> {
     preflight::check_kernel()?;
-    let mut ports = ports::find(&config)?;
+    let mut ports = ports::find(config)?;
     preflight::check_privilege()?;
-    let cpus = preflight::choose_cpus(&config, ports.iter().map(|port| port.queues).max().unwrap_or(1))?;
+    let cpus = preflight::choose_cpus(config, ports.iter().map(|port| port.queues).max().unwrap_or(1))?;
     let monitor = Monitor::open().context("cannot read the host's network state")?;
-    let mode = Mode { blocking: !config.alert_only, live: true };
-    let routing = &monitor.state().routing;
+    let (routing, held) =
+        (&monitor.state().routing, ports.iter().map(|port| port.link.ifindex).collect::<Vec<_>>());
     if config.wire {
         ports::check_wire(&ports, routing)?;
     }
-    let rules = rules.map_or_else(|| load_rules(&config, mode, &ports, routing), Ok)?;
 
     let pins = Pins::claim(&config.paths.pins)?;
-    let edition = pins.settings().map_or(0, |settings| next_edition(&settings[0]));
-    let rulebook = load_rulebook(&config, edition, &ports, routing)?;
+    let edition = reload::next_edition(pins.settings().map_or(0, |settings| settings[0].edition.get()));
+    let in_force = earlier
+        .map_or_else(|| InForce::load(config.clone(), edition, &held, routing, None).map(Arc::new), Ok)?;
     let listener = control::Listener::bind(&config.paths.run)?;
     let names = ports.iter().map(|port| port.link.name.clone()).collect();
     let logs = Logs::open(config.paths.live_logs(), &config.eve, names)?;
@@ -115,20 +81,18 @@ pub fn start(config: Config, rules: Option<Arc<RuleSet>>) -> Result<Running> {
 
     let (earlier_ports, shared) = (maps.ports(), maps.settings());
     let earlier_adjustments = Adjustments::noted(shared);
-    maps.set_ports(&ports.iter().map(|port| port.link.ifindex).collect::<Vec<_>>());
+    maps.set_ports(&held);
     shared.helper_ifindex.set(helper.kernel_end.ifindex);
     let (logger, log) = logger::Logger::start(logs, maps.clone())?;
     let log_losses = log.losses.clone();
     let requests = clerk::start(maps.index.clone(), config.flows.timeouts)?;
     shared.edition.set(edition);
     shared.generation.add(1);
-    let mut follower = Follower::new(monitor, ports.clone(), rulebook, pins.outlive_this_process())?;
-    let (view, network) = follower.survey(&config, &maps)?;
-    let mut pipelines = make_pipelines(&config, mode, &rules, &maps, cpus.len() as u16);
-    let logs_mappings = network.rulebook.nat.plans().any(|plan| plan.logs);
-    let scribe = logs_mappings
-        .then(|| Scribe::start(config.paths.live_logs(), network.mappings.clone(), maps.clone()));
-    let scribe = scribe.transpose()?;
+    let mut follower =
+        Follower::new(monitor, ports.clone(), in_force.rulebook.clone(), pins.outlive_this_process())?;
+    let (view, network) = follower.survey(config, &maps)?;
+    let mut pipelines = make_pipelines(&in_force, &maps, cpus.len() as u16);
+    let scribe = Scribe::start_if_wanted(&in_force, &network.mappings, &maps)?;
     if maps.inherited {
         pipelines.iter_mut().for_each(|pipeline| pipeline.restore_mappings(&network, maps.now()));
     }
@@ -141,7 +105,7 @@ pub fn start(config: Config, rules: Option<Arc<RuleSet>>) -> Result<Running> {
         }
     }
     scribe.iter().for_each(Scribe::stop_waiting);
-    follower.hand_out(&config, &maps, &network, |network| {
+    follower.hand_out(config, &maps, &network, |network| {
         pipelines.iter_mut().for_each(|pipeline| pipeline.set_network(network.clone()));
     });
     let outlets = Outlets { maps: maps.clone(), log, requests, helper: ports.len() };
@@ -159,32 +123,25 @@ pub fn start(config: Config, rules: Option<Arc<RuleSet>>) -> Result<Running> {
     shared.fail_open.set(config.fail_open.into());
 
     view.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    let (reloader, orders) = Reloader::new(reread);
     let firewall = Arc::new(Firewall {
-        config,
+        in_force: ArcSwap::new(in_force),
+        reloader,
         maps,
-        rules,
         crew,
         log_losses,
         network: ArcSwap::new(network),
         view: ArcSwap::from_pointee(view),
     });
     follower.follow(&firewall, Duration::ZERO);
-    if firewall.config.bypass.conntrack {
+    if config.bypass.conntrack {
         super::mirror::start(&firewall)
             .context("cannot reach conntrack; load the nf_conntrack_netlink module")?;
     }
     let control = listener.serve(firewall.clone())?;
     say(readiness(&firewall, &ports, cpus.len()));
-    Ok(Running {
-        _control: control,
-        threads,
-        follower,
-        firewall,
-        _scribe: scribe,
-        _logger: logger,
-        _helper: helper,
-        _pins: pins,
-    })
+    let _rest = Box::new((logger, helper, pins));
+    Ok(Running { _control: control, orders, threads, follower, firewall, scribe, fallback: None, _rest })
 }
 
 fn readiness(firewall: &Firewall, ports: &[Port], workers: usize) -> String {
@@ -193,52 +150,13 @@ fn readiness(firewall: &Firewall, ports: &[Port], workers: usize) -> String {
         format!("{} ({} queue(s), {mode})", port.link.name, port.queues)
     };
     let ports: Vec<_> = ports.iter().map(describe).collect();
-    let (rules, forwarding) = (&firewall.rules, &firewall.view.load().forwarding);
+    let (rules, forwarding) = (&firewall.in_force.load().rules, &firewall.view.load().forwarding);
     format!(
         "ready on {} with {workers} worker(s) and {} rules ({} skipped); {forwarding}",
         ports.join(", "),
         rules.len(),
         rules.skipped(),
     )
-}
-
-fn next_edition(settings: &Settings) -> u8 {
-    settings.edition.get() % 254 + 1
-}
-
-fn load_rulebook(config: &Config, edition: u8, ports: &[Port], routing: &Routing) -> Result<Arc<Rulebook>> {
-    let rulebook = Rulebook::compile(config, edition.into())?;
-    rulebook.idle_rules(config).iter().for_each(|problem| say(format_args!("warning: {problem}")));
-    let held: Vec<_> = ports.iter().map(|port| port.link.ifindex).collect();
-    let network = Network::new(routing.clone(), &held, Arc::new(rulebook));
-    forwarding::stray_nat(&network).map_or(Ok(network.rulebook), |problem| bail!(problem))
-}
-
-fn load_rules(config: &Config, mode: Mode, ports: &[Port], routing: &Routing) -> Result<Arc<RuleSet>> {
-    let is_private = |net: IpNet| match net {
-        IpNet::V4(net) => net.addr().is_private(),
-        IpNet::V6(net) => net.addr().is_unique_local(),
-    };
-    let held: Vec<_> = ports.iter().map(|port| port.link.ifindex).collect();
-    let mut inside: Vec<_> =
-        Topology::new(routing, &held, false).covered().map(|(ifindex, _)| ifindex).collect();
-    inside.sort_unstable();
-    let inside = inside.into_iter().filter(|&ifindex| routing.prefixes(ifindex).any(is_private));
-    let extra_home_net = inside
-        .flat_map(|ifindex| routing.prefixes(ifindex))
-        .filter(|net| matches!(net, IpNet::V6(net) if !net.addr().is_unicast_link_local()))
-        .collect();
-    let loaded = detect::load(config, &LoadOptions { mode, extra_home_net })?;
-    let (blocking, others): (Vec<_>, Vec<_>) = loaded.problems.iter().partition(|problem| problem.blocking);
-    others.iter().for_each(|problem| say(format_args!("skipped: {problem}")));
-    if !blocking.is_empty() {
-        let listed: Vec<_> = blocking.iter().map(ToString::to_string).collect();
-        bail!(
-            "{}\nSkipping a drop or reject rule would let its traffic through; mend it or remove it.",
-            listed.join("\n")
-        );
-    }
-    Ok(loaded.rules)
 }
 
 /// Opens every socket, and notes in `ports` where the kernel granted zero-copy.
@@ -254,22 +172,11 @@ fn bind(ports: &mut [Port], helper: &Helper, workers: usize, maps: &Maps) -> Res
     Ok(bound.rings)
 }
 
-fn make_pipelines(
-    config: &Config,
-    mode: Mode,
-    rules: &Arc<RuleSet>,
-    maps: &Maps,
-    workers: u16,
-) -> Vec<Pipeline> {
-    let fingerprint = rules.fingerprint() ^ u64::from(mode.blocking);
+fn make_pipelines(in_force: &InForce, maps: &Maps, workers: u16) -> Vec<Pipeline> {
+    let (InForce { config, rules, .. }, fingerprint) = (in_force, in_force.fingerprint());
+    let mode = reload::mode(config);
     if maps.inherited && maps.settings().rules_fingerprint.get() != fingerprint {
-        for (_, record) in maps.index.flows() {
-            let still_dropped =
-                record.path() == FlowPath::Drop && mode.blocking && rules.drops(record.sid.get());
-            if !still_dropped && !record.has(FLOW_ACCEPTED | FLOW_DENIED | FLOW_REFUSED) {
-                record.inspect_afresh();
-            }
-        }
+        maps.index.flows().for_each(|(_, record)| revoke_verdict(record, rules, mode));
     }
     maps.settings().rules_fingerprint.set(fingerprint);
     let share_out = if maps.inherited { FlowTable::adopt } else { FlowTable::create };

@@ -239,6 +239,11 @@ impl<'a> Run<'a> {
     /// Brings a flow up to date with the network and the rulebook. Returns whether it lives on.
     pub(super) fn review(&mut self, network: &Network, slot: Slot, now: Timestamp) -> bool {
         let record = self.index.record(slot);
+        if let Some((since, rules)) = &self.state.revocation
+            && (record.generation.get().wrapping_sub(*since) as i16) < 0
+        {
+            super::revoke_verdict(record, rules, self.state.options.mode);
+        }
         record.generation.set(network.generation);
         record.lower(FLOW_EXEMPT);
         let at = Arrival::recorded(record, record.opener());

@@ -1,12 +1,50 @@
-//! Takes over connections that were open before this process started.
+//! Takes over connections that were open before this process started, or before these rules were loaded.
+
+use std::sync::Arc;
 
 use super::network::{Arrival, HOST};
-use super::{Network, Pipeline, Run};
+use super::{Network, Options, Pipeline, Run};
+use crate::detect::{Inspector, Mode, RuleSet};
 use crate::flow::tcp::{State, Tracker};
-use crate::model::layout::{FLOW_HOST_NAT, FLOW_INTRODUCED};
-use crate::model::{Direction, Timestamp, Tuple, protocol};
+use crate::model::layout::{
+    FLOW_ACCEPTED, FLOW_DENIED, FLOW_HOST_NAT, FLOW_INTRODUCED, FLOW_REFUSED, FlowRecord,
+};
+use crate::model::{Direction, Path, Timestamp, Tuple, protocol};
+
+/// Undoes what other signatures decided about a flow, unless the one that dropped it is among these.
+pub fn revoke_verdict(record: &FlowRecord, rules: &RuleSet, mode: Mode) {
+    let still_dropped = record.path() == Path::Drop && mode.blocking && rules.drops(record.sid.get());
+    if !still_dropped && !record.has(FLOW_ACCEPTED | FLOW_DENIED | FLOW_REFUSED) {
+        record.sid.set(0);
+        record.inspect_afresh();
+    }
+}
 
 impl Pipeline {
+    /// Call it after the network of the same reload was set. Inspection resumes as after a gap. Returns what
+    /// is no longer needed.
+    pub fn set_rules(
+        &mut self,
+        options: Options,
+        rules: Arc<RuleSet>,
+        verdicts_hold: bool,
+    ) -> impl Send + use<> {
+        let state = &mut self.state;
+        state.options = Options { worker: state.options.worker, workers: state.options.workers, ..options };
+        if !verdicts_hold {
+            state.revocation = self.network.as_ref().map(|network| (network.generation, rules.clone()));
+        }
+        (
+            std::mem::replace(&mut state.inspector, Inspector::new(rules, options.mode)),
+            state.flows.take_states(),
+        )
+    }
+
+    /// Whether some flows have yet to be judged by the latest network and rules.
+    pub fn is_reviewing(&self) -> bool {
+        self.state.sweep.is_hurrying()
+    }
+
     /// Enters the mappings of the flows that an earlier process left, and ends those that clash.
     pub fn restore_mappings(&mut self, network: &Network, now: Timestamp) {
         let mut run = Run { index: &self.index, network: Some(network), state: &mut self.state };

@@ -24,6 +24,7 @@ use std::sync::Arc;
 pub use admit::totals;
 pub use exits::Exits;
 pub use frame::{Egress, Fate, Fragmented, Frame, Made, Origin, Output, Request};
+pub use inherit::revoke_verdict;
 pub use network::{Network, Port};
 pub use rulebook::Rulebook;
 
@@ -91,6 +92,8 @@ struct State {
     sweep: sweep::Progress,
     /// What the flows that have ended carried.
     ledger: Ledger,
+    /// While flows are being judged again: the generation since which these rules hold.
+    revocation: Option<(u16, Arc<RuleSet>)>,
     ftp: ftp::Connections,
     notes: events::Notes,
     output: Output,
@@ -165,6 +168,7 @@ impl Pipeline {
                 error_budget: answer::Budget::default(),
                 sweep: sweep::Progress::default(),
                 ledger: Ledger::default(),
+                revocation: None,
                 ftp: ftp::Connections::default(),
                 output: Output::default(),
             },

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use ahash::HashSet;
 
-use super::{Flow, Network, Request, Run};
+use super::{Flow, Network, Request, Run, revoke_verdict};
 use crate::flow::{Found, Slot};
-use crate::model::{Direction, Timestamp};
+use crate::model::{Direction, Path, Timestamp};
 
 /// Every flow is visited once in this time.
 const ROUND: Duration = Duration::from_secs(8);
@@ -20,6 +20,8 @@ pub(super) struct Progress {
     last: Timestamp,
     /// Visits that are due.
     owed: usize,
+    /// Those of them that a change has called for.
+    urgent: usize,
     /// The next hops that were reported in use, and since when.
     hops: HashSet<u64>,
     hops_since: Timestamp,
@@ -27,7 +29,11 @@ pub(super) struct Progress {
 
 impl Progress {
     pub(super) fn hurry(&mut self, visits: usize) {
-        self.owed = visits;
+        (self.owed, self.urgent) = (visits, visits);
+    }
+
+    pub(super) fn is_hurrying(&self) -> bool {
+        self.urgent > 0
     }
 }
 
@@ -38,7 +44,7 @@ impl Run<'_> {
         let due = (now.since(progress.last).as_secs_f32() * per_second as f32) as usize;
         if due > 0 {
             progress.last = now;
-            progress.owed = progress.owed.saturating_add(due).min(flows);
+            progress.owed = progress.owed.saturating_add(due).min(flows).max(progress.urgent);
             self.state.output.fragments_given_up += self.state.defragmenter.expire(now);
         }
         if now.since(progress.hops_since) > ROUND {
@@ -47,11 +53,13 @@ impl Run<'_> {
         }
         let visits = progress.owed.min(STRIDE);
         progress.owed -= visits;
+        progress.urgent = progress.urgent.saturating_sub(visits);
         for _ in 0..visits {
             if let Some(slot) = self.state.flows.next_in_turn() {
                 self.visit(slot, now);
             }
         }
+        self.state.revocation.take_if(|_| !self.state.sweep.is_hurrying());
         self.state.sweep.owed > 0
     }
 
@@ -68,7 +76,13 @@ impl Run<'_> {
         if record.is_expired(now, &self.state.options.timeouts) {
             return self.end(slot, now);
         }
-        let Some(network) = self.network_in(record.zone.get()) else { return };
+        let Some(network) = self.network_in(record.zone.get()) else {
+            // A flow inside a tunnel has no generation.
+            let rules = self.state.revocation.as_ref().filter(|_| record.path() != Path::Inspect);
+            return rules
+                .into_iter()
+                .for_each(|(_, rules)| revoke_verdict(record, rules, self.state.options.mode));
+        };
         if record.generation.get() != network.generation && !self.review(network, slot, now) {
             return;
         }

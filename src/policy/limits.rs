@@ -95,6 +95,10 @@ impl Limit {
         self.sources().each.entry(address).or_default().connections += 1;
     }
 
+    pub(super) fn forget(&self) {
+        *self.sources() = Sources::default();
+    }
+
     pub fn release(&self, address: Address) {
         if let Some(source) = self.sources().each.get_mut(&address) {
             source.connections = source.connections.saturating_sub(1);

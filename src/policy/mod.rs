@@ -140,6 +140,11 @@ impl Policy {
         Some(self.rule(*self.matched(trail)?.last()?))
     }
 
+    /// For a policy that comes into force a second time, and so counts the open connections again.
+    pub fn forget_sources(&self) {
+        self.rules.iter().filter_map(|rule| rule.limit.as_ref()).for_each(|limit| limit.forget());
+    }
+
     /// Whether segments that do not fit this connection are dropped.
     #[inline]
     pub fn is_strict(&self, trail: Trail) -> bool {

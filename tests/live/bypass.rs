@@ -20,6 +20,12 @@ const FEW: u64 = 60;
 /// On `local` a worker still forwards the flow. On the other paths its counters stop.
 fn check_path(flow: &Value, path: &str, least: u64) -> Result<()> {
     let (worker, xdp) = (both_ways(flow, "worker_packets"), both_ways(flow, "xdp_packets"));
+    // iperf3's server resets each segment that is in flight when it closes, and resets always reach a worker.
+    let worker = if flow["state"] == "reset" && path != "local" {
+        number(&flow["to_server"]["worker_packets"])
+    } else {
+        worker
+    };
     let as_expected =
         if path == "local" { worker >= least && xdp == 0 } else { worker < FEW && xdp >= least };
     ensure!(flow["path"] == path && as_expected, "not on the path {path}: {flow:#}");

@@ -13,6 +13,7 @@ mod masquerade;
 mod policy;
 mod protocols;
 mod refusals;
+mod reload;
 mod routing;
 mod single_port;
 mod stacked;

@@ -45,6 +45,8 @@ fn arriving(lab: &Lab, frames: &[Vec<u8>]) -> Result<Vec<Vec<u8>>> {
             None => continue,
         }
     }
+    // It also dumps what it cannot decode.
+    seen.retain(|bytes| bytes.get(6..12) == Some(&[2, 0, 0, 0, 0, 1]));
     seen.sort();
     Ok(seen)
 }

@@ -1,0 +1,107 @@
+//! The main thread's work while the firewall is up: following the host, and carrying out reloads.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::crew::Threads;
+use super::follow::Follower;
+use super::journal::Scribe;
+use super::reload::{self, InForce, Order, Orders};
+use super::{Firewall, control, say};
+use crate::pipeline::{Options, Pipeline};
+
+/// How often the workers are asked whether they have judged every flow again.
+const REVIEW_POLL: Duration = Duration::from_millis(5);
+
+/// The fields are in the order in which they must go.
+pub struct Running {
+    pub(super) _control: control::Server,
+    pub(super) orders: Orders,
+    pub(super) threads: Threads,
+    pub(super) follower: Follower,
+    pub(super) firewall: Arc<Firewall>,
+    pub(super) scribe: Option<Scribe>,
+    /// What comes back, and when, unless the latest reload is confirmed.
+    pub(super) fallback: Option<(Arc<InForce>, Instant)>,
+    /// The logger, the helper pair and the pins.
+    pub(super) _rest: Box<dyn std::any::Any>,
+}
+
+impl Running {
+    pub fn take_turn(&mut self, length: Duration) -> Result<()> {
+        ensure!(self.threads.all_run(), "a worker has failed");
+        self.follower.follow(&self.firewall, length);
+        while let Ok((order, answer)) = self.orders.try_recv() {
+            // Whoever asked may have gone.
+            let _ = answer.send(self.carry_out(order));
+        }
+        if let Some((earlier, _)) = self.fallback.take_if(|(_, deadline)| Instant::now() >= *deadline) {
+            say("the reload was not confirmed; going back to what was in force before it");
+            earlier.rulebook.policy.iter().for_each(|policy| policy.forget_sources());
+            self.apply(earlier).unwrap_or_else(|error| say(format_args!("warning: {error:#}")));
+        }
+        Ok(())
+    }
+
+    pub fn firewall(&self) -> &Arc<Firewall> {
+        &self.firewall
+    }
+
+    /// Whether it must be started again, on the ports as they are now.
+    pub fn is_outgrown(&self) -> bool {
+        self.follower.ports_changed
+    }
+
+    fn carry_out(&mut self, order: Order) -> Result<()> {
+        let Order::Apply(fresh, confirm_within) = order else {
+            return self.fallback.take().map(drop).context("no reload is waiting to be confirmed");
+        };
+        let confirmed =
+            self.fallback.take().map_or_else(|| self.firewall.in_force.load_full(), |(earlier, _)| earlier);
+        self.fallback = confirm_within.map(|time| (confirmed, Instant::now() + time));
+        self.firewall.maps.settings().edition.set(fresh.edition);
+        self.apply(fresh)
+    }
+
+    fn apply(&mut self, fresh: Arc<InForce>) -> Result<()> {
+        let (firewall, follower) = (&self.firewall, &mut self.follower);
+        let (Firewall { maps, crew, .. }, earlier) = (&**firewall, firewall.in_force.load_full());
+        // The book knows each pool's addresses and blocks, so other pools need another.
+        let has_new_pools = !earlier.rulebook.nat.plans().eq(fresh.rulebook.nat.plans());
+        if has_new_pools {
+            let mappings = Arc::default();
+            self.scribe = None;
+            self.scribe = Scribe::start_if_wanted(&fresh, &mappings, maps)?;
+            follower.mappings = mappings;
+        }
+        follower.set_rulebook(fresh.rulebook.clone())?;
+        maps.settings().generation.add(1);
+        let (view, network) = follower.survey(&fresh.config, maps)?;
+        let (options, rules) =
+            (Options::new(&fresh.config, reload::mode(&fresh.config)), fresh.rules.clone());
+        let (verdicts_hold, now) = (fresh.fingerprint() == earlier.fingerprint(), maps.now());
+        follower.hand_out(&fresh.config, maps, &network, |network| {
+            // What they let go of is freed here, where no packet waits for it.
+            drop(crew.ask_all(move |pipeline: &mut Pipeline| {
+                if has_new_pools {
+                    pipeline.restore_mappings(&network, now);
+                }
+                pipeline.set_network(network.clone());
+                pipeline.set_rules(options, rules.clone(), verdicts_hold)
+            }));
+        });
+        self.scribe.iter().for_each(Scribe::stop_waiting);
+        firewall.network.store(network);
+        firewall.view.store(Arc::new(view));
+        while crew.ask_all(|pipeline| pipeline.is_reviewing()).contains(&true) {
+            std::thread::sleep(REVIEW_POLL);
+        }
+        maps.settings().rules_fingerprint.set(fresh.fingerprint());
+        maps.settings().fail_open.set(fresh.config.fail_open.into());
+        say(format_args!("reloaded: {} rules ({} skipped)", fresh.rules.len(), fresh.rules.skipped()));
+        firewall.in_force.store(fresh);
+        Ok(())
+    }
+}

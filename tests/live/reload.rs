@@ -1,0 +1,115 @@
+//! `xskfw reload`.
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use xskfw::lab::{Daemon, Lab, Layout, SERVER, Wiring, wait_until};
+
+use crate::support::*;
+
+const OUTBOUND: &str = "masquerade = ['wan']\n[[policy.rule]]\nin = 'lan'\naction = 'inspect'\n";
+
+fn reload(daemon: &Daemon, options: &str) -> Result<String> {
+    daemon.command(&format!("reload {options}"))?.finish().map_err(|error| anyhow::anyhow!("{error:#}"))
+}
+
+#[test]
+fn a_new_denial_stops_an_offloaded_flow_and_its_removal_frees_it() -> Result<()> {
+    let lab = plain_lab()?;
+    let daemon = configured(&lab, OUTBOUND, BOTH_PORTS, NO_RULES)?;
+    let [denied, kept] =
+        [7, 9].map(|port| Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, port).unwrap());
+    let seen_as = [denied.round_trip(b"hello")?, kept.round_trip(b"hello")?];
+    let by_policy = OUTBOUND.replace("in = 'lan'", "in = 'lan'\nport = '!7'");
+    let by_signature = r#"drop udp any any -> any 7 (msg:"denied"; sid:2;)"#;
+    for (file, changed, original) in
+        [("/run/lab.toml", &*by_policy, OUTBOUND), ("/run/lab.rules", by_signature, NO_RULES)]
+    {
+        (0..3).try_for_each(|_| denied.round_trip(b"hello").map(drop))?;
+        assert_eq!(flow_to(&daemon, "UDP", SERVER.ipv4, 7)?["path"], "offload");
+        lab.firewall.write(file, changed)?;
+        reload(&daemon, "")?;
+        denied.client.send(b"too late")?;
+        assert!(denied.server_hears_nothing());
+        lab.firewall.write(file, original)?;
+        reload(&daemon, "")?;
+        assert_eq!([denied.round_trip(b"again")?, kept.round_trip(b"still")?], seen_as);
+    }
+    Ok(())
+}
+
+#[test]
+fn an_error_leaves_everything_as_it_was() -> Result<()> {
+    let lab = plain_lab()?;
+    let known_fault = format!("{WATCH}\nalert ip any any -> any any (contnet:\"x\"; sid:2;)\n");
+    let daemon = configured(&lab, OUTBOUND, BOTH_PORTS, &known_fault)?;
+    let mistakes = [
+        (
+            "/run/lab.rules",
+            format!("\n{known_fault}alert ip any any -> any any (ttll:1; sid:3;)"),
+            "lab.rules:4",
+        ),
+        ("/run/lab.toml", format!("{OUTBOUND}from = 'nowhere'"), "lab.toml:5: unknown zone"),
+        ("/run/lab.toml", format!("cpus = [0]\n{OUTBOUND}"), "cpus takes a restart"),
+    ];
+    for (file, text, expected) in mistakes {
+        let original = lab.firewall.read(file)?;
+        lab.firewall.write(file, &text)?;
+        let complaint = reload(&daemon, "").unwrap_err().to_string();
+        assert!(complaint.contains(expected) && complaint.contains("nothing was changed"), "{complaint}");
+        lab.firewall.write(file, &original)?;
+    }
+    Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?.round_trip(b"needle")?;
+    alerts(&daemon, 1, 2)?;
+    assert!(reload(&daemon, "")?.contains("1 rule"));
+    Ok(())
+}
+
+#[test]
+fn an_unconfirmed_change_is_undone() -> Result<()> {
+    let lab = plain_lab()?;
+    let mut daemon = configured(&lab, OUTBOUND, BOTH_PORTS, WATCH)?;
+    lab.firewall.write("/run/lab.toml", "[policy]")?;
+    reload(&daemon, "--confirm-within 3")?;
+    assert!(is_silent(&lab.client, SERVER.ipv4)?);
+    assert!(wait_until(|| daemon.process.stderr().contains("not confirmed")));
+    assert!(pings(&lab.client, SERVER.ipv4)? && reload(&daemon, "--confirm").is_err());
+
+    reload(&daemon, "--confirm-within 2")?;
+    reload(&daemon, "--confirm")?;
+    lab.firewall.run("sleep 2")?;
+    assert!(is_silent(&lab.client, SERVER.ipv4)?);
+    lab.firewall.write("/run/lab.toml", OUTBOUND)?;
+    daemon.process.signal(Signal::SIGUSR2)?;
+    assert!(pings(&lab.client, SERVER.ipv4)?);
+    Ok(())
+}
+
+#[test]
+fn reloads_under_load_lose_no_packet_and_move_no_mapping() -> Result<()> {
+    let lab = Lab::new(Layout::new(Wiring::Tuned, 2))?;
+    let settings = |last: u32| {
+        format!("nat.source = [{{ out = 'wan', to = '198.51.100.0-198.51.100.{last}', log = true }}]")
+    };
+    let daemon = configured(&lab, &settings(0), BOTH_PORTS, WATCH)?;
+    let mut echo = Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    let mut server = lab.server.start(&format!("{BINARY} load udp-server 203.0.113.2:5001"))?;
+    server.wait_for("Listening")?;
+    let mut load =
+        lab.client.start(&format!("{BINARY} load udp 203.0.113.2:5001 --clients 8 --seconds 4"))?;
+    assert!(wait_until(|| daemon.flows().unwrap().len() > 8));
+    let mut reloads = 0;
+    while load.is_running() {
+        reloads += 1;
+        lab.firewall.write("/run/lab.toml", &settings(reloads))?;
+        lab.firewall.write("/run/lab.rules", [WATCH, NO_RULES][reloads as usize % 2])?;
+        reload(&daemon, "")?;
+        echo.chat(2)?;
+    }
+    assert!(load.wait()?.success() && reloads > 2, "{}", load.transcript());
+    let mappings = listing(&daemon, "nat --mappings")?;
+    assert!(
+        mappings.len() == 9 && mappings.iter().any(|each| each["outside_port"] == echo.seen_as.port()),
+        "{mappings:?}"
+    );
+    Ok(())
+}
