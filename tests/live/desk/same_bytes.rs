@@ -85,7 +85,7 @@ fn the_worker_and_the_programs_make_the_same_bytes() -> Result<()> {
             connection
                 .0
                 .iter_mut()
-                .for_each(|peer| peer.next = random.u32(..) | 0xffff_f000 * random.u32(..2));
+                .for_each(|peer| peer.next = random.u32(..) | (0xffff_f000 * random.u32(..2)));
             connection.open(desk).unwrap();
             for _ in 0..8 {
                 let (side, len) = ([CLIENT, SERVER][random.usize(..2)], random.usize(..1400));
