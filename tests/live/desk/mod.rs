@@ -109,7 +109,8 @@ impl std::fmt::Display for Outcome {
 
 impl PartialEq<&str> for Outcome {
     fn eq(&self, expected: &&str) -> bool {
-        self.to_string() == *expected
+        let shown = self.to_string();
+        shown == *expected
     }
 }
 
