@@ -239,10 +239,12 @@ struct action_count {
 	__u64 bytes;
 };
 
-/* The kinds of address. That of a MAC address is this plus its port's index. */
+/* The kinds of key. That of a MAC address is `LOCAL_MAC` plus its port's index. */
 #define LOCAL_IPV4 0
 #define LOCAL_IPV6 1
-#define LOCAL_MAC 2
+/* The index of an interface that stands on a port. */
+#define LOCAL_INTERFACE 2
+#define LOCAL_MAC 3
 
 struct local_address {
 	__u8 address[16];

@@ -107,6 +107,11 @@ union hop {
 	struct flow_hop hop;
 };
 
+static __always_inline bool is_next_hop(const void *mac, union hop next)
+{
+	return mac_number(mac) == (next.word & 0xffffffffffff);
+}
+
 /* A copy of `struct exit`, or zeros for none. */
 struct way {
 	union {
@@ -162,7 +167,7 @@ static __always_inline bool way_out(void *start, void *end, const struct setting
 	if (way->flags & EXIT_WIRE)
 		return true;
 	if (way->flags & EXIT_BRIDGED)
-		return mac_number(start) == (next.word & 0xffffffffffff);
+		return is_next_hop(start, next);
 	return packet->ours && packet->ttl > 1;
 }
 

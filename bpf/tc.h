@@ -183,6 +183,13 @@ static __always_inline int send_to_worker(struct __sk_buff *skb, const struct se
 	return bpf_redirect(shared->helper_ifindex, 0);
 }
 
+static __always_inline bool stands_on_port(const struct settings *shared, __u32 ifindex)
+{
+	__u64 key[3] = { ifindex, 0, LOCAL_INTERFACE };
+
+	return shared->port_of[ifindex & 0xffff] || bpf_map_lookup_elem(&local_addresses, key);
+}
+
 /* Brings whatever the workers have not seen to them, and translates sources that the stack forwarded. */
 SEC("tcx/egress")
 int port_egress(struct __sk_buff *skb)
@@ -210,6 +217,9 @@ int port_egress(struct __sk_buff *skb)
 	kind = parse_skb(skb, &packet);
 	/* A tunnel that wraps a packet clears its ingress port. */
 	judged = forwarded && stamped == judged_stamp(shared, &packet);
+	/* What a tunnel has unwrapped was inspected inside it, but the policy has yet to see it. */
+	if (judged && shared->has_policy)
+		judged = stands_on_port(shared, skb->ingress_ifindex);
 	if (kind == KIND_LINK || kind == KIND_NEIGHBOURLY || (judged && !shared->translates))
 		return TCX_NEXT;
 

@@ -47,6 +47,9 @@ static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *
 
 	if (entry.action == ENTRY_OFFLOAD && way_out(start, end, shared, packet, packet->ip_len, entry, next, &way))
 		departure = port_at(shared, way.place);
+	/* The verdict was for one port of the bridge, and another address may lie behind another. */
+	if (!departure && packet->tuple.zone && (start + ETH_HLEN > end || !is_next_hop(start, next)))
+		return UNDECIDED;
 	if ((!departure && entry.action != ENTRY_KERNEL) || !follow_tcp(start, end, shared, packet, flow))
 		return UNDECIDED;
 	account(shared, flow, departure ? ACTION_OFFLOAD : ACTION_KERNEL, 1, len);

@@ -147,8 +147,12 @@ impl Follower {
         network.exits.write(&shared.exits);
         let local =
             host.routing.local_addresses().flat_map(|net| net.hosts().take(LOCAL_ADDRESSES_PER_ROUTE));
-        maps.set_local_addresses(local, network.topology.own_macs())
-            .context("cannot list the host's addresses for the programs")?;
+        maps.set_local_addresses(
+            local,
+            network.topology.own_macs(),
+            network.topology.covered().map(|(ifindex, _)| ifindex),
+        )
+        .context("cannot list the host's addresses for the programs")?;
         shared.translates.set((host.translates || !rulebook.nat.is_empty()).into());
         shared.mark_mask.set(rulebook.marking.mask);
         shared.has_policy.set(rulebook.policy.is_some().into());

@@ -92,9 +92,13 @@ struct Public {
 
 struct Subscriber {
     address: u128,
+    /// What it is found under, with its address.
+    scope: u128,
     public: usize,
     plan: Arc<Plan>,
     flows: u32,
+    /// Those of its flows that have no port.
+    portless: u32,
     ports: u32,
     /// With the number of mappings in each.
     blocks: SmallVec<[(u32, u32); 2]>,
@@ -270,7 +274,13 @@ impl Book {
             return Ok(subscriber);
         }
         if !plan.masquerades() && !self.pools.contains_key(&scope) {
-            let loads = plan.pool.iter().map(|&address| (0, self.public(address, plan))).collect();
+            let mut loads = BTreeSet::new();
+            for &address in &plan.pool {
+                // Masquerade may have come to this address first.
+                let at = self.public(address, plan);
+                self.publics[at].plan = plan.clone();
+                loads.insert((self.publics[at].load, at));
+            }
             self.pools.insert(scope, loads);
         }
         let public = match outside.or_else(|| Some(plan.seat(inside)?.0)) {
@@ -281,9 +291,11 @@ impl Book {
         let (plan, blocks, peers) = (plan.clone(), SmallVec::new(), HashMap::default());
         let subscriber = self.subscribers.insert(Subscriber {
             address: inside,
+            scope,
             public,
             plan,
             flows: 0,
+            portless: 0,
             ports: 0,
             blocks,
             peers,
@@ -333,6 +345,7 @@ impl Book {
     fn bind(&mut self, number: usize, binding: &Binding, is_new: bool, now: Timestamp) {
         let subscriber = &mut self.subscribers[number];
         subscriber.flows += 1;
+        subscriber.portless += u32::from(binding.kind.is_none());
         if let Some(kind) = binding.kind {
             let (ports, port) = (self.publics[subscriber.public].ports(kind), binding.outside.1);
             if let (Filtering::AddressDependent, Some(peer)) = (subscriber.plan.filtering, binding.peer) {
@@ -351,10 +364,22 @@ impl Book {
 
     #[inline]
     fn unbind(&mut self, binding: &Binding, now: Timestamp) -> Option<()> {
-        let public = &mut self.publics[*self.public_of.get(&address_number(binding.outside.0))?];
-        let number = *self.subscriber_of.get(&(public.scope(), address_number(binding.inside.0)))?;
+        let at = *self.public_of.get(&address_number(binding.outside.0))?;
+        let public = &mut self.publics[at];
+        let number = match binding.kind {
+            Some(kind) => public.ports(kind).owner(binding.outside.1)?.0.subscriber as usize,
+            None => {
+                let keys =
+                    [public.scope(), public.address].map(|scope| (scope, address_number(binding.inside.0)));
+                let mut known = keys.iter().filter_map(|key| self.subscriber_of.get(key).copied());
+                known.find(|&number| {
+                    self.subscribers[number].public == at && self.subscribers[number].portless > 0
+                })?
+            }
+        };
         let (subscriber, port) = (&mut self.subscribers[number], binding.outside.1);
         subscriber.flows -= 1;
+        subscriber.portless -= u32::from(binding.kind.is_none());
         if let Some(kind) = binding.kind {
             if let Some(key) = binding.peer.map(|peer| (kind, port, peer)) {
                 count_down(&mut subscriber.peers, key);
@@ -407,11 +432,11 @@ impl Book {
     /// Forgets a subscriber that has no flows, and brings its address's load up to date.
     #[inline]
     fn settle(&mut self, number: usize) {
-        let &Subscriber { public: at, flows, address, .. } = &self.subscribers[number];
+        let &Subscriber { public: at, flows, address, scope, .. } = &self.subscribers[number];
         let public = &mut self.publics[at];
         if flows == 0 {
             self.subscribers.remove(number);
-            self.subscriber_of.remove(&(public.scope(), address));
+            self.subscriber_of.remove(&(scope, address));
             public.subscribers -= 1;
             public.ports.take_if(|_| public.subscribers == 0);
         }

@@ -168,13 +168,16 @@ impl Maps {
         &self,
         ips: impl Iterator<Item = IpAddr>,
         macs: impl Iterator<Item = (u8, [u8; 6])>,
+        interfaces: impl Iterator<Item = u32>,
     ) -> Result<()> {
         let ips = ips.map(|ip| (Address::from(ip), if ip.is_ipv6() { LOCAL_IPV6 } else { LOCAL_IPV4 }));
         let macs = macs.map(|(port, mac)| (Address::from_slice(&mac), LOCAL_MAC + u32::from(port)));
+        let interfaces =
+            interfaces.map(|ifindex| (Address::from_slice(&ifindex.to_ne_bytes()), LOCAL_INTERFACE));
         let key = |(Address(address), kind): (_, u32)| {
             bytemuck::bytes_of(&LocalAddress { address, kind: kind.into() }).into()
         };
-        let mut missing: HashSet<Vec<u8>> = ips.chain(macs).map(key).collect();
+        let mut missing: HashSet<Vec<u8>> = ips.chain(macs).chain(interfaces).map(key).collect();
         let gone: Vec<_> = self.local_addresses.keys().filter(|key| !missing.remove(key)).collect();
         gone.iter().try_for_each(|key| self.local_addresses.delete(key))?;
         Ok(missing.iter().try_for_each(|key| self.local_addresses.update(key, &[1], MapFlags::ANY))?)

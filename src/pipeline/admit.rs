@@ -62,6 +62,9 @@ impl Network {
     /// Refuses transit traffic whose source cannot lie where it came from.
     #[inline]
     fn check_source(&self, policy: &Policy, ingress: u32, at: &Arrival, crossing: &Crossing) -> Outcome<()> {
+        if at.zone == 0 && at.tags.is_odd() {
+            return Err(DropReason::Malformed.into());
+        }
         if !policy.antispoof || at.zone != 0 || ingress == HOST || crossing.to == Interface::HOST {
             return Ok(());
         }
@@ -226,9 +229,24 @@ impl<'a> Run<'a> {
         let Some(policy) = &network.rulebook.policy else { return Ok(()) };
         let (record, at) = (flow.record, Arrival::of(frame, sorted));
         let ingress = network.entrance(&frame.origin, &at);
-        let crossing = network.crossing(ingress, &at, record.inside_tuple(flow.direction()));
+        let mut crossing = network.crossing(ingress, &at, record.inside_tuple(flow.direction()));
         network.check_source(policy, ingress, &at, &crossing)?;
-        let moved = flow.direction() == record.opener() && ingress != record.ingress.get();
+        let is_opener = flow.direction() == record.opener();
+        // On a bridge the sender picks the way out by its frame's address, and so can an answer.
+        let moved = at.zone != 0 || (is_opener && ingress != record.ingress.get());
+        if at.zone != 0 && !is_opener {
+            let floods = network
+                .routing
+                .link(ingress)
+                .and_then(|link| link.master)
+                .map(|bridge| network.interface(bridge));
+            let from = if Some(crossing.to) == floods {
+                network.interface(record.ingress.get())
+            } else {
+                crossing.to
+            };
+            crossing = Crossing { from, to: crossing.from, ..network.crossing_of(record) };
+        }
         let admission = || network.admission_of(record).or(self.state.ftp.admission(flow.found.slot));
         if moved && refuses(policy.decide(&crossing, Marks::default(), admission()).action) {
             return Err(DropReason::Policy.into());
@@ -273,7 +291,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn rule_again(&mut self, network: &Network, slot: Slot, now: Timestamp) {
+    pub(super) fn rule_again(&mut self, network: &Network, slot: Slot, now: Timestamp) {
         let (record, marking) = (self.index.record(slot), &network.rulebook.marking);
         let admission = network.admission_of(record).or(self.state.ftp.admission(slot));
         let Some(policy) = &network.rulebook.policy else {
@@ -322,7 +340,12 @@ impl<'a> Run<'a> {
             }
         }
         record.trail.set(trail.0);
-        if let Some(limit) = ruling.decisive(policy).limit.as_ref().filter(|_| !record.is_closing()) {
+        if let Some(limit) = ruling
+            .decisive(policy)
+            .limit
+            .as_ref()
+            .filter(|_| !record.is_closing() && record.path() != Path::Drop)
+        {
             limit.hold(crossing.tuple.src);
             record.raise(FLOW_HOLDS_LIMIT);
         }

@@ -5,7 +5,7 @@
 
 use super::network::{Arrival, NOWHERE, Way};
 use super::{Egress, Fate, Flow, Frame, Network, Origin, Outcome, Run, Sorted};
-use crate::model::layout::{EXIT_KEEPS_TAGS, FLOW_HOST_NAT, FLOW_TUNNEL, TICKET_RETURNS};
+use crate::model::layout::{EXIT_KEEPS_TAGS, FLOW_DENIED, FLOW_HOST_NAT, FLOW_TUNNEL, TICKET_RETURNS};
 use crate::model::{Direction, DropReason, Tuple};
 use crate::wire::rewrite::{self, End};
 use crate::wire::tcp::SYN;
@@ -154,9 +154,20 @@ impl<'a> Run<'a> {
             translate_error_source(network, frame, headers, Some(&quoted), flow, out)?;
             return Ok(Some(Fate::Resume));
         }
-        let Some(flow) = flow.filter(|&flow| self.recognise(flow, &headers.tuple)) else {
+        let is_unchanged = |flow: &Flow| flow.record.tuple(flow.direction()) == headers.tuple;
+        // The host has stopped translating it, so it starts again under xskfw's own rules.
+        let stale = flow.filter(|flow| flow.record.has(FLOW_HOST_NAT)).filter(is_unchanged);
+        stale.inspect(|flow| self.end(flow.found.slot, frame.time));
+        let Some(flow) = flow.filter(|&flow| stale.is_none() && self.recognise(flow, &headers.tuple)) else {
             return Ok((sorted.wrapped || !network.must_hide(out, &headers.tuple)).then_some(Fate::Resume));
         };
+        // The policy has seen only where the connection was going before the host's NAT.
+        if flow.record.has(FLOW_HOST_NAT) && !flow.record.is_answered() {
+            self.rule_again(network, flow.found.slot, frame.time);
+            if flow.record.has(FLOW_DENIED) {
+                return Err(DropReason::Policy.into());
+            }
+        }
         if !sorted.wrapped && flow.needs_mapping(network, frame.origin.port) {
             self.map_or_abandon(network, frame, headers, flow, out)?;
         }

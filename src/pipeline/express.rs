@@ -4,7 +4,7 @@
 use super::network::mac_at;
 use super::{Fate, Frame, Network, Run, Sorted};
 use crate::flow::tcp::State;
-use crate::model::layout::{ENTRY_LOCAL, FLOW_HOST_NAT, FLOW_NAT_CLIENT, FLOW_NAT_SERVER};
+use crate::model::layout::{ENTRY_LOCAL, FLOW_NAT_CLIENT, FLOW_NAT_SERVER};
 use crate::model::protocol;
 use crate::wire::tcp::{ACK, FIN, RST, SYN};
 use crate::wire::vlan::Tags;
@@ -27,7 +27,6 @@ impl Run<'_> {
             & (entry.vlans == [0; 2])
             & (record.generation.get() == network.generation)
             & (u16::from(record.owner.get()) == self.state.options.worker)
-            & !record.has(FLOW_HOST_NAT)
             & exit.is_routed()
             & (exit.outlet.tags == Tags::NONE);
         let is_plain = origin.egress.is_none()

@@ -158,6 +158,8 @@ impl<'a> Run<'a> {
         }
         record.set_path(if matches!(verdict, FlowVerdict::Drop { .. }) { Path::Drop } else { Path::Local });
         if let Some(network) = self.network_in(record.zone.get()) {
+            let dropped = network.rulebook.policy.iter().filter(|_| record.path() == Path::Drop);
+            dropped.for_each(|policy| self.release_limit(policy, record));
             self.follow_marks(network, flow.found.slot, now);
             self.replan(network, flow.found.slot);
         }

@@ -115,6 +115,9 @@ impl Run<'_> {
 
     fn enter(&mut self, network: &Network, flow: Flow, at: &Arrival, mut way: Way) -> Way {
         let (record, bypass) = (flow.record, self.state.options.bypass);
+        if record.has(FLOW_HOST_NAT) {
+            way = Way::Stack;
+        }
         let mut leaves_worker = flow.is_released() && flow.is_settled();
         leaves_worker &= !network.follows_ftp(record);
         if leaves_worker && bypass == BypassPath::Kernel && way != Way::Stack && !network.rulebook.wire {

@@ -1,7 +1,7 @@
 //! Finds a packet's flow, or opens one, and records the packet in it.
 
 use super::admit::Admission;
-use super::network::place;
+use super::network::{mac_at, place};
 use super::{Fate, Flow, Frame, Network, Outcome, Run, Sorted};
 use crate::flow::tcp::{Fit, State, Step};
 use crate::flow::{Found, Refusal, Slot};
@@ -75,7 +75,9 @@ impl<'a> Run<'a> {
                 return Ok(false);
             }
             let entry = flow.own().entry();
-            if entry.place != place(&frame.origin) || entry.vlans != sorted.tags.0 {
+            let is_bridged = sorted.zone != 0 && !network.rulebook.wire;
+            let is_readdressed = is_bridged && flow.own().hop().mac != mac_at(frame.bytes, 0);
+            if entry.place != place(&frame.origin) || entry.vlans != sorted.tags.0 || is_readdressed {
                 is_over |= record.has(FLOW_REFUSED);
                 if !is_over {
                     self.check_new_place(network, frame, sorted, flow)?;
@@ -190,10 +192,11 @@ impl<'a> Run<'a> {
             self.state.flows.forget_state(flow.found.slot);
             record.inspect_afresh();
         }
-        if let Some(network) = network.filter(|_| step.after >= State::Closed && step.after != step.before) {
+        // One end alone can feign a reset, so that frees nothing before the flow's end.
+        if let Some(network) = network.filter(|_| step.after == State::Closed && step.after != step.before) {
             policy.inspect(|policy| self.release_limit(policy, record));
-            // One end alone can feign a reset, and a log must name the holder until the last packet.
-            if step.after == State::Closed && !network.rulebook.nat.plans().any(|plan| plan.logs) {
+            // A log must name the holder until the last packet.
+            if !network.rulebook.nat.plans().any(|plan| plan.logs) {
                 network.release_mappings(record, now);
             }
         }

@@ -153,7 +153,10 @@ impl Network {
             return server_holds;
         }
         let (outside, crossing) = (binding(record, FLOW_HOLDS_CLIENT).outside.0, self.crossing_of(record));
-        if record.has(FLOW_NAT_SERVER) || crossing.to == Interface::UNKNOWN || self.host_reroutes {
+        let is_spread = record.side(Direction::ToServer).hop().exit == 0
+            && self.routing.is_multipath(crossing.tuple.dst_ip());
+        let kernel_chooses = self.host_reroutes || is_spread;
+        if record.has(FLOW_NAT_SERVER) || crossing.to == Interface::UNKNOWN || kernel_chooses {
             return is_ours(outside) || !record.has(FLOW_HOLDS_CLIENT);
         }
         match self.source(&crossing) {

@@ -95,7 +95,16 @@ impl Routing {
 
     /// Whether a packet to this address is not routed on, since it is for the host or for a group on its link.
     pub fn is_for_host(&self, address: IpAddr) -> bool {
-        !self.is_remote_unicast(address)
+        let stays = match address {
+            IpAddr::V4(ip) => ip.is_broadcast(),
+            IpAddr::V6(ip) => ip.is_unicast_link_local(),
+        };
+        stays || address.is_multicast() || address.is_unspecified() || !self.local.lookup(address).is_empty()
+    }
+
+    /// Whether the best route has several paths, among which the kernel chooses in its own way.
+    pub fn is_multipath(&self, address: IpAddr) -> bool {
+        self.paths(address).is_none_or(|(_, paths)| paths.len() > 1)
     }
 
     /// The interface that the main table sends a packet out of, even while that is down.

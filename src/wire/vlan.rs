@@ -59,6 +59,12 @@ impl Tags {
         self.ids().into_iter().rfind(|&id| id != 0).unwrap_or(0)
     }
 
+    /// Whether it cannot be told which interface the host would give the frame to.
+    #[inline]
+    pub fn is_odd(self) -> bool {
+        (self.0[0] | self.0[1]) & TAG_ODD != 0
+    }
+
     /// Nothing if there is no room.
     pub fn with_inner(self, tag: u16) -> Option<Self> {
         match self.0 {

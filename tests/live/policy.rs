@@ -170,3 +170,42 @@ fn detach_needs_force_after_a_policy() -> Result<()> {
     assert!(pings(&lab.client, SERVER.ipv4)?);
     Ok(())
 }
+
+#[test]
+fn the_hosts_own_nat_neither_hides_from_the_policy_nor_leaks_when_it_goes() -> Result<()> {
+    let lab = plain_lab()?;
+    lab.firewall.run(
+        "nft 'table ip old { chain in { type nat hook prerouting priority -100; iifname wan udp dport 7-8 dnat to 10.0.1.2; }; \
+         chain out { type nat hook postrouting priority 100; oifname wan masquerade; }; }'",
+    )?;
+    let settings = "masquerade = ['wan']\npolicy.rule = [{ in = 'lan', action = 'accept' }, { out = 'lan', port = 8, action = 'accept' }]";
+    let daemon = configured(&lab, settings, BOTH_PORTS, NO_RULES)?;
+    for (port, is_allowed) in [(7, false), (8, true)] {
+        let inward = Datagrams::connect(&lab.server, &lab.client, CLIENT.ipv4, port)?;
+        inward.client.connect((WAN.ipv4, port))?;
+        inward.client.send(b"published?")?;
+        assert_eq!(inward.server_hears_nothing(), !is_allowed);
+    }
+    let outward = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 9)?;
+    (0..3).try_for_each(|_| outward.round_trip(b"hello").map(drop))?;
+    lab.firewall.run("nft flush ruleset")?;
+    wait_for_status(&daemon, |status| status["forwarding"]["kind"] == "direct")?;
+    assert_eq!(outward.round_trip(b"hello")?.ip(), WAN.ipv4);
+    Ok(())
+}
+
+#[test]
+fn what_comes_out_of_the_hosts_tunnel_meets_the_policy() -> Result<()> {
+    let lab = plain_lab()?;
+    for (host, remote, own) in [(&lab.firewall, SERVER.ipv4, 1), (&lab.server, WAN.ipv4, 2)] {
+        host.run(&format!("ip link add tun up type vxlan id 1 remote {remote} dstport 4789; ip address add 10.5.0.{own}/24 dev tun"))?;
+    }
+    lab.server.run("ip route add 10.0.1.0/24 via 10.5.0.1")?;
+    let _daemon =
+        configured(&lab, "policy.rule = [{ in = 'tun', port = 8, action = 'inspect' }]", BOTH_PORTS, WATCH)?;
+    Datagrams::connect(&lab.server, &lab.client, CLIENT.ipv4, 8)?.round_trip(b"allowed")?;
+    let denied = Datagrams::connect(&lab.server, &lab.client, CLIENT.ipv4, 7)?;
+    denied.client.send(b"denied")?;
+    assert!(denied.server_hears_nothing());
+    Ok(())
+}

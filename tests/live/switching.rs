@@ -183,6 +183,40 @@ fn a_bridge_has_a_policy_for_each_port_and_follows_its_state() -> Result<()> {
 }
 
 #[test]
+fn another_address_does_not_take_a_flow_to_another_port() -> Result<()> {
+    for forwarding in ["auto", "kernel"] {
+        let lab = one_link(Layout::new(Wiring::Tuned, 1))?;
+        lab.firewall.run(
+            "ip link add br0 up type bridge; ip link add spare up type veth peer name far; ip link set far up; \
+             for port in lan wan spare; do ip link set $port master br0; done; \
+             bridge fdb add 02:00:00:00:00:77 dev spare master static",
+        )?;
+        let settings = "policy.rule = [{ in = 'lan', out = 'spare', action = 'accept' }, { in = 'wan', action = 'accept' }]";
+        let daemon =
+            configured(&lab, settings, &format!("--iface br0 --set forwarding={forwarding}"), NO_RULES)?;
+        assert!(pings(&lab.server, on_link(1).ipv4)?);
+        let (datagrams, sender) =
+            (Datagrams::connect(&lab.client, &lab.server, on_link(2).ipv4, 7)?, mac_of(&lab.client, "eth0")?);
+        let addressed_to = |mac| {
+            let mut frame = Vec::new();
+            PacketBuilder::ethernet2(sender, mac)
+                .ipv4([10, 9, 0, 1], [10, 9, 0, 2], 64)
+                .udp(5, 7)
+                .write(&mut frame, b"hi")
+                .unwrap();
+            [frame]
+        };
+        assert!(wait_until(|| {
+            inject(&lab.client, &addressed_to([2, 0, 0, 0, 0, 0x77])).unwrap();
+            flow_to(&daemon, "UDP", on_link(2).ipv4, 7).is_ok_and(|flow| both_ways(&flow, "xdp_packets") > 0)
+        }));
+        inject(&lab.client, &addressed_to(mac_of(&lab.server, "eth0")?))?;
+        assert!(datagrams.server_hears_nothing());
+    }
+    Ok(())
+}
+
+#[test]
 fn guest_bridge_with_vlans() -> Result<()> {
     within_guest("6.12", "virtio", || {
         let lab = one_link(Layout::new(Wiring::Tuned, 1))?;

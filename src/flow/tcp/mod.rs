@@ -146,7 +146,7 @@ impl Tracker {
     /// Starts again if both ends have agreed on a new connection without closing this one. Returns whether so.
     pub fn follow_restart(&mut self, direction: Direction, segment: &Segment) -> bool {
         let (sender, receiver) = (direction.index(), direction.reverse().index());
-        if self.state < State::Established {
+        if !matches!(self.state, State::Established | State::HalfClosed) {
             return false;
         }
         if !segment.has(ACK) {

@@ -417,3 +417,18 @@ fn blocks_are_a_subscribers_own_and_deterministic_ones_follow_from_its_address()
         }
     })
 }
+
+#[test]
+fn a_pool_may_hold_the_address_that_masquerade_uses() -> Result<()> {
+    let settings = "nat.source = [{ out = 'wan', src = '10.7.0.0/16', to = '203.0.113.0/31' }, { out = 'wan', to = 'masquerade' }]";
+    with_and_without_offload(settings, |desk| {
+        for _ in 0..2 {
+            for host in ["10.0.1.2", "10.7.0.1", "10.7.0.2", "10.7.0.3", "10.7.0.4"] {
+                assert!(desk.udp("lan", format!("{host}:5"), FAR).passed());
+            }
+            assert!(desk.send("lan", &Packet::new(Body::Gre, "10.0.1.2", FAR)).passed());
+            desk.wait(400);
+            assert!(desk.network.mappings.usage().is_empty());
+        }
+    })
+}

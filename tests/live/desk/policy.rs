@@ -62,6 +62,9 @@ fn tagged_traffic_never_gets_untagged_policy() -> Result<()> {
     let settings = r#"policy.rule = [{ in = "lan", action = "accept" }, { vlan = 7, action = "accept" }]"#;
     with_and_without_offload(settings, |desk| {
         assert!(desk.udp("lan", "10.0.1.2:5", "8.8.8.8:53").passed());
+        let mut hidden = Packet::udp("10.0.1.2:5", "8.8.8.8:53").frame("lan");
+        hidden.splice(12..12, [0x81, 0, 0, 0].repeat(3));
+        assert_eq!(desk.send_frame("lan", hidden), "drop malformed");
         for (vlan, passes) in [(6, false), (7, true)] {
             for port in [5, vlan] {
                 let mut frame = Packet::udp(format!("10.0.1.2:{port}"), "8.8.8.8:53").frame("lan");
@@ -77,6 +80,7 @@ fn the_default_reaches_the_host_only_once_a_rule_names_it() -> Result<()> {
     with_and_without_offload("policy.default = 'drop'", |desk| {
         assert_eq!(desk.udp("wan", "8.8.8.8:5", "203.0.113.1:23"), "host 8.8.8.8:5 -> 203.0.113.1:23");
         assert_eq!(desk.udp("wan", "8.8.8.8:5", "10.0.1.2:23"), "drop policy");
+        assert_eq!(desk.udp("lan", "10.0.1.2:5", "169.254.1.1:23"), "drop policy", "Linux would route it");
         desk.reconfigure("policy.rule = [{ to = 'self', port = 22, action = 'accept' }]");
         assert_eq!(desk.udp("wan", "8.8.8.8:5", "203.0.113.1:23"), "drop policy");
         assert!(desk.udp("wan", "8.8.8.8:5", "203.0.113.1:22").passed());
@@ -141,6 +145,8 @@ fn a_source_is_held_to_its_limits() -> Result<()> {
             desk.connect("lan", "10.0.1.2:3", "8.8.8.8:80").is_err(),
             "a new policy counts the open ones"
         );
+        assert!(open[1].stray(desk, CLIENT, RST, 0, [0, 0]).passed());
+        assert!(desk.connect("lan", "10.0.1.2:3", "8.8.8.8:80").is_err(), "a reset may be feigned");
         open[0].close(desk);
         assert!(desk.connect("lan", "10.0.1.2:3", "8.8.8.8:80").is_ok());
         open[1].chat(desk);
