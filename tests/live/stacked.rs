@@ -22,9 +22,9 @@ fn in_vlan(id: u8) -> IpAddr {
 
 /// Makes the VLAN on the firewall's `port`, and on `carrier` of `switch` for the host `end`.
 fn add_vlan(firewall: &Host, port: &str, (switch, carrier): (&Host, &str), end: &Host, id: u8) -> Result<()> {
-    firewall.run(&format!("ip link add {port}.{id} link {port} up type vlan id {id}; ip address add 10.0.{id}.1/24 dev {port}.{id}"))?;
+    firewall.run(&format!("ip link add {port}.{id} link {port} mtu 1500 up type vlan id {id}; ip address add 10.0.{id}.1/24 dev {port}.{id}"))?;
     switch
-        .run(&format!("ip link add v{id} link {carrier} netns {} type vlan id {id}", end.network_path()))?;
+        .run(&format!("ip link add v{id} link {carrier} mtu 1500 netns {} type vlan id {id}", end.network_path()))?;
     end.run(&format!(
         "ip link set v{id} up; ip address add 10.0.{id}.2/24 dev v{id}; ip route replace default via 10.0.{id}.1; \
          ip route add default via 10.0.{id}.1 table {id}; ip rule add from 10.0.{id}.2 table {id}"
