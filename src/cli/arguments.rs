@@ -72,6 +72,16 @@ pub enum Command {
     Status(Listing),
     /// List the flows
     Flows(Listing),
+    /// Show the latest drops, each with its stage, reason and rule
+    Drops(super::inquiry::Filter),
+    /// End the matching flows, on whatever path they are
+    Kill {
+        #[command(flatten)]
+        filter: super::inquiry::Filter,
+        /// Send a reset to both ends of each TCP connection
+        #[arg(long)]
+        reset: bool,
+    },
     /// Show the packets and bytes that each policy rule has evaluated and matched
     Policy(Listing),
     /// Show how the outside addresses are used, or who had a port

@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::daemon::control::Request;
 use crate::daemon::report::{Counts, FlowReport};
 
-const TITLES: [&str; 8] = [
+pub const TITLES: [&str; 8] = [
     "PROTO",
     "CLIENT",
     "SERVER",
@@ -25,7 +25,7 @@ pub fn run(config: &Config, json: bool) -> Result<ExitCode> {
     super::list(config, &Request::Flows, json, TITLES, add)
 }
 
-fn add(table: &mut Table<8>, flow: &FlowReport) {
+pub fn add(table: &mut Table<8>, flow: &FlowReport) {
     let has_ports = matches!(flow.proto.as_str(), "TCP" | "UDP" | "SCTP");
     let end =
         |ip: IpAddr, port| if has_ports { SocketAddr::new(ip, port).to_string() } else { ip.to_string() };

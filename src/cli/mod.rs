@@ -5,6 +5,7 @@ mod check;
 mod demo;
 mod doctor;
 mod flows;
+mod inquiry;
 mod load;
 mod manual;
 mod nat;
@@ -44,6 +45,8 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
             ask(&config, &control::Request::Confirm, |_| Ok(())).map(|()| ExitCode::SUCCESS)
         }
         (Some(Command::Reload { confirm_within, .. }), _) => reload(&config, *confirm_within),
+        (Some(Command::Drops(filter)), _) => inquiry::drops(&config, filter),
+        (Some(Command::Kill { filter, reset }), _) => inquiry::kill(&config, filter, *reset),
         (Some(Command::Policy(listing)), _) => policy::run(&config, listing.json),
         (Some(Command::Nat(question)), _) => nat::run(&config, question),
         (Some(Command::Detach { force }), _) => detach(&config, *force),

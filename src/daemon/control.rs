@@ -17,6 +17,7 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::Firewall;
+use super::inquiry::{self, Selection};
 use super::reload::Order;
 use super::report::{FlowReport, Status, policy_lines};
 use crate::model::Path as FlowPath;
@@ -39,6 +40,11 @@ pub enum Request {
     /// With the seconds after which it is undone, unless it is confirmed.
     Reload(Option<u32>),
     Confirm,
+    Drops(Selection),
+    Kill {
+        selection: Selection,
+        reset: bool,
+    },
 }
 
 /// Nothing listens on the control socket.
@@ -170,6 +176,12 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
             if let Err(error) = firewall.reloader.order(Order::Confirm) {
                 return refuse(&mut out, error);
             }
+        }
+        Ok(Request::Drops(selection)) => {
+            inquiry::drops(firewall, &selection).try_for_each(|each| send(&mut out, &each))?
+        }
+        Ok(Request::Kill { selection, reset }) => {
+            inquiry::kill(firewall, &selection, reset).iter().try_for_each(|flow| send(&mut out, flow))?;
         }
         Ok(Request::Nat) => mappings.usage().iter().try_for_each(|usage| send(&mut out, usage))?,
         Ok(Request::Mappings) => {

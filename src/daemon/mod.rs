@@ -7,6 +7,7 @@ mod crew;
 pub mod doctor;
 mod follow;
 mod forwarding;
+pub mod inquiry;
 mod journal;
 mod logger;
 mod mirror;
@@ -125,7 +126,7 @@ pub fn detach(paths: &Paths, force: bool) -> Result<Vec<String>> {
     }
     let pins = Pins::claim(folder)?;
     ensure!(
-        force || !pins.settings().is_some_and(|settings| settings[0].has_policy.get() != 0),
+        force || pins.settings().is_none_or(|settings| settings[0].has_policy.get() == 0),
         "xskfw ran with a [policy], and without it the host would forward everything; to allow that, add --force"
     );
     control::remove_if_dead(&paths.run);

@@ -203,7 +203,7 @@ impl FlowReport {
             rule: policy
                 .and_then(|policy| Some(policy.decisive(Trail(record.trail.get()))?.name.to_string())),
             mark: record.mark.get(),
-            sid: Some(record.sid.get()).filter(|&sid| sid != 0),
+            sid: Some(record.sid.get()).filter(|sid| ![0, crate::pipeline::KILLED].contains(sid)),
             why,
             to_server: record.side(Direction::ToServer).into(),
             to_client: record.side(Direction::ToClient).into(),

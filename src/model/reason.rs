@@ -25,6 +25,8 @@ pub enum DropReason {
     BadChecksum,
     /// Inspecting the packet would pass a limit on memory or work.
     InspectionLimit,
+    /// Inspecting the packet ran into a fault of xskfw's own.
+    InspectionFailed,
     /// The fragment contradicts the others, or they never came.
     BadFragment,
     FragmentLimit,
@@ -48,4 +50,20 @@ pub enum DropReason {
     TransmitFull,
     /// The packet waited so long for a worker that its egress note was reused.
     StaleEgress,
+}
+
+impl DropReason {
+    /// Where on a packet's way this happens.
+    pub fn stage(self) -> &'static str {
+        match self {
+            Self::Malformed | Self::BadChecksum | Self::BadFragment | Self::FragmentLimit => "decode",
+            Self::DroppedFlow | Self::InvalidSegment | Self::FlowTableFull => "flow",
+            Self::Policy | Self::PolicyLimit | Self::Martian | Self::Spoofed => "policy",
+            Self::Rule | Self::InspectionLimit | Self::InspectionFailed => "inspect",
+            Self::TtlExpired | Self::TooBig => "route",
+            Self::NatNoAddress | Self::NatNoPort | Self::NatLimit => "nat",
+            Self::NatNoMapping | Self::NatFiltered | Self::NatUntranslatable => "nat",
+            Self::ReceiveFull | Self::HandOverFull | Self::TransmitFull | Self::StaleEgress => "ring",
+        }
+    }
 }

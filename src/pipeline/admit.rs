@@ -162,7 +162,11 @@ impl<'a> Run<'a> {
         if ruling.action == Action::Reject && !sorted.wrapped {
             self.reject(network, frame, sorted, None, Reject::Source);
         }
-        if admission.refuses() { Err(DropReason::Policy.into()) } else { Ok(()) }
+        if !admission.refuses() {
+            return Ok(());
+        }
+        self.state.drops.blame.trail = policy.trail(&ruling.matched);
+        Err(DropReason::Policy.into())
     }
 
     /// Makes a flow that was just opened what `admission` says.
@@ -197,6 +201,7 @@ impl<'a> Run<'a> {
         };
         if let Some(limit) = ruling.decisive(policy).limit.as_ref() {
             if !limit.take(crossing.tuple.src, frame.time) {
+                self.state.drops.blame.trail = policy.trail(&ruling.matched);
                 return Err(DropReason::PolicyLimit.into());
             }
             record.raise(FLOW_HOLDS_LIMIT);

@@ -14,7 +14,10 @@ use crate::model::{Direction, Path, Timestamp, Tuple, protocol};
 /// Undoes what other signatures decided about a flow, unless the one that dropped it is among these.
 pub fn revoke_verdict(record: &FlowRecord, rules: &RuleSet, mode: Mode) {
     let still_dropped = record.path() == Path::Drop && mode.blocking && rules.drops(record.sid.get());
-    if !still_dropped && !record.has(FLOW_ACCEPTED | FLOW_DENIED | FLOW_REFUSED) {
+    if !still_dropped
+        && record.sid.get() != super::KILLED
+        && !record.has(FLOW_ACCEPTED | FLOW_DENIED | FLOW_REFUSED)
+    {
         record.sid.set(0);
         record.inspect_afresh();
     }

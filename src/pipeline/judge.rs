@@ -7,7 +7,7 @@ use super::{Fate, Flow, Frame, Network, Outcome, Run, Sorted, totals};
 use crate::detect::{FlowContext, FlowVerdict, Judgement, PacketVerdict, Session, Subject};
 use crate::flow::{Found, Slot};
 use crate::model::layout::{FLOW_TUNNEL, FlowRecord, FlowSide};
-use crate::model::{Alert, AlertSource, Direction, DropReason, FlowSummary, Path, Timestamp};
+use crate::model::{Alert, AlertAction, AlertSource, Direction, DropReason, FlowSummary, Path, Timestamp};
 use crate::policy::Trail;
 use crate::wire::{Headers, tunnel};
 
@@ -116,7 +116,22 @@ impl<'a> Run<'a> {
         };
         let alerts = &mut state.output.alerts;
         let earlier = alerts.len();
-        let judgement = state.inspector.inspect(subject, session, alerts);
+        let Some(judgement) =
+            state.inspector.contain(|inspector| inspector.inspect(subject, session, alerts))
+        else {
+            *session = Session::default();
+            return match state.options.mode.blocking {
+                true => Judgement {
+                    packet: PacketVerdict::Drop(DropReason::InspectionFailed),
+                    flow: FlowVerdict::Drop { sid: 0 },
+                },
+                false => Judgement { packet: PacketVerdict::Accept, flow: FlowVerdict::Bypass { sid: 0 } },
+            };
+        };
+        if judgement.packet != PacketVerdict::Accept {
+            let blocked = alerts[earlier..].iter().find(|alert| alert.action == AlertAction::Blocked);
+            state.drops.blame.sid = blocked.map_or(0, |alert| alert.signature.sid);
+        }
         if let Some((flow, _)) = flow {
             state.notes.add(flow.found.slot, alerts.len() > earlier, || session.detection());
         }
@@ -246,7 +261,9 @@ impl<'a> Run<'a> {
         let (summary, state) = (summary(record, found), &mut *self.state);
         if inspected {
             let (mut session, earlier) = (state.flows.forget_state(slot), state.output.alerts.len());
-            state.inspector.finish(&mut session, &tuple, &summary, now, &mut state.output.alerts);
+            state.inspector.contain(|inspector| {
+                inspector.finish(&mut session, &tuple, &summary, now, &mut state.output.alerts)
+            });
             state.notes.add(slot, state.output.alerts.len() > earlier, || session.detection());
             self.log_transactions(AlertSource::FlowEnd);
         }

@@ -4,6 +4,7 @@
 mod admit;
 mod answer;
 mod deliver;
+mod drops;
 mod events;
 mod exits;
 mod express;
@@ -12,6 +13,7 @@ mod frame;
 mod ftp;
 mod inherit;
 mod judge;
+mod kill;
 mod network;
 mod plan;
 mod rulebook;
@@ -22,9 +24,11 @@ mod translate;
 use std::sync::Arc;
 
 pub use admit::totals;
+pub use drops::{Blame, Dropped};
 pub use exits::Exits;
 pub use frame::{Egress, Fate, Fragmented, Frame, Made, Origin, Output, Request};
 pub use inherit::revoke_verdict;
+pub use kill::KILLED;
 pub use network::{Network, Port};
 pub use rulebook::Rulebook;
 
@@ -92,6 +96,7 @@ struct State {
     sweep: sweep::Progress,
     /// What the flows that have ended carried.
     ledger: Ledger,
+    drops: drops::Recent,
     /// While flows are being judged again: the generation since which these rules hold.
     revocation: Option<(u16, Arc<RuleSet>)>,
     ftp: ftp::Connections,
@@ -168,6 +173,7 @@ impl Pipeline {
                 error_budget: answer::Budget::default(),
                 sweep: sweep::Progress::default(),
                 ledger: Ledger::default(),
+                drops: drops::Recent::default(),
                 revocation: None,
                 ftp: ftp::Connections::default(),
                 output: Output::default(),
@@ -318,6 +324,9 @@ impl Run<'_> {
     #[inline(always)]
     fn settle(&mut self, frame: &mut Frame, sorted: &Sorted) {
         if sorted.done {
+            if let (Fate::Drop(reason), Some(_)) = (frame.fate, self.network) {
+                self.remember_drop(frame, sorted, reason);
+            }
             return self.judge_undecoded(frame);
         }
         let is_routed = sorted.zone == 0;
@@ -327,7 +336,11 @@ impl Run<'_> {
             return frame.fate = fate;
         }
         frame.fate = self.handle(frame, sorted);
-        if let (Fate::Drop(reason), true) = (frame.fate, self.state.options.logs_drops) {
+        let Fate::Drop(reason) = frame.fate else { return };
+        if self.network.is_some() {
+            self.remember_drop(frame, sorted, reason);
+        }
+        if self.state.options.logs_drops {
             self.log_drop(frame, sorted, reason);
         }
     }

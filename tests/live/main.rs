@@ -7,6 +7,7 @@ mod failure;
 mod guest;
 mod host;
 mod host_rules;
+mod inquiry;
 mod load;
 mod logs;
 mod masquerade;

@@ -23,8 +23,10 @@ fn in_vlan(id: u8) -> IpAddr {
 /// Makes the VLAN on the firewall's `port`, and on `carrier` of `switch` for the host `end`.
 fn add_vlan(firewall: &Host, port: &str, (switch, carrier): (&Host, &str), end: &Host, id: u8) -> Result<()> {
     firewall.run(&format!("ip link add {port}.{id} link {port} mtu 1500 up type vlan id {id}; ip address add 10.0.{id}.1/24 dev {port}.{id}"))?;
-    switch
-        .run(&format!("ip link add v{id} link {carrier} mtu 1500 netns {} type vlan id {id}", end.network_path()))?;
+    switch.run(&format!(
+        "ip link add v{id} link {carrier} mtu 1500 netns {} type vlan id {id}",
+        end.network_path()
+    ))?;
     end.run(&format!(
         "ip link set v{id} up; ip address add 10.0.{id}.2/24 dev v{id}; ip route replace default via 10.0.{id}.1; \
          ip route add default via 10.0.{id}.1 table {id}; ip rule add from 10.0.{id}.2 table {id}"
@@ -35,8 +37,7 @@ fn add_vlan(firewall: &Host, port: &str, (switch, carrier): (&Host, &str), end: 
 fn conntrack_line(lab: &Lab, selection: &str, expected: &[&str]) {
     let mut line = String::new();
     let listed = wait_until(|| {
-        line =
-            lab.firewall.run(&format!("conntrack -L {selection} -o labels --labelmap /run/labels")).unwrap();
+        line = lab.firewall.run(&format!("conntrack -L {selection} -o labels")).unwrap();
         expected.iter().all(|part| line.contains(part))
     });
     assert!(listed, "{expected:?} is not in {line}");
@@ -44,10 +45,14 @@ fn conntrack_line(lab: &Lab, selection: &str, expected: &[&str]) {
 
 fn router_on_a_stick(wiring: Wiring) -> Result<()> {
     let (lab, servers) = (Lab::new(Layout::new(wiring, 2))?, Host::new()?);
-    lab.client.run("ethtool -K eth0 txvlan off")?;
+    if wiring != Wiring::GuestNics {
+        lab.client.run("ethtool -K eth0 txvlan off")?;
+    }
     add_vlan(&lab.firewall, "lan", (&lab.client, "eth0"), &lab.client, 101)?;
     add_vlan(&lab.firewall, "lan", (&lab.client, "eth0"), &servers, 201)?;
-    lab.firewall.write("/run/labels", "0 one\n4 four\n6 six\n127 offload\n")?;
+    // What a guest writes is lost with it.
+    lab.firewall.run("mkdir -p /etc/xtables")?;
+    lab.firewall.write("/etc/xtables/connlabel.conf", "0 one\n4 four\n6 six\n127 offload\n")?;
     let untouched = lab.firewall.run("ethtool -k lan | grep vlan")?;
     for path in ["local", "offload", "kernel"] {
         if path == "kernel" {

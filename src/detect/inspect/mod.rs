@@ -151,6 +151,13 @@ impl Inspector {
         Self { rules, mode, work: Work::default(), records: Vec::new() }
     }
 
+    /// Does `work`, or returns nothing if that panics. The session that it worked on must then be dropped.
+    #[inline]
+    pub fn contain<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(self)));
+        outcome.inspect_err(|_| self.work = Work::default()).ok()
+    }
+
     /// Appends the packet's alerts. A session from another rule set starts afresh, as after a gap.
     #[inline]
     pub fn inspect(
