@@ -74,6 +74,8 @@ pub enum Command {
     Flows(Listing),
     /// Show the latest drops, each with its stage, reason and rule
     Drops(super::inquiry::Filter),
+    /// Show each decision about a described packet, or about the flow that it belongs to
+    Explain(super::explain::Explain),
     /// End the matching flows, on whatever path they are
     Kill {
         #[command(flatten)]

@@ -4,6 +4,7 @@ mod arguments;
 mod check;
 mod demo;
 mod doctor;
+mod explain;
 mod flows;
 mod inquiry;
 mod load;
@@ -47,6 +48,7 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         (Some(Command::Reload { confirm_within, .. }), _) => reload(&config, *confirm_within),
         (Some(Command::Drops(filter)), _) => inquiry::drops(&config, filter),
         (Some(Command::Kill { filter, reset }), _) => inquiry::kill(&config, filter, *reset),
+        (Some(Command::Explain(packet)), _) => explain::run(&config, packet),
         (Some(Command::Policy(listing)), _) => policy::run(&config, listing.json),
         (Some(Command::Nat(question)), _) => nat::run(&config, question),
         (Some(Command::Detach { force }), _) => detach(&config, *force),

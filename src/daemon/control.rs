@@ -17,7 +17,7 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::Firewall;
-use super::inquiry::{self, Selection};
+use super::inquiry::{self, Described, Selection};
 use super::reload::Order;
 use super::report::{FlowReport, Status, policy_lines};
 use crate::model::Path as FlowPath;
@@ -41,6 +41,7 @@ pub enum Request {
     Reload(Option<u32>),
     Confirm,
     Drops(Selection),
+    Explain(Described),
     Kill {
         selection: Selection,
         reset: bool,
@@ -183,6 +184,10 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
         Ok(Request::Kill { selection, reset }) => {
             inquiry::kill(firewall, &selection, reset).iter().try_for_each(|flow| send(&mut out, flow))?;
         }
+        Ok(Request::Explain(packet)) => match inquiry::explain(firewall, packet) {
+            Ok(decisions) => decisions.iter().try_for_each(|decision| send(&mut out, decision))?,
+            Err(error) => return refuse(&mut out, error),
+        },
         Ok(Request::Nat) => mappings.usage().iter().try_for_each(|usage| send(&mut out, usage))?,
         Ok(Request::Mappings) => {
             let mut all = mappings.usage().into_iter().flat_map(|usage| mappings.list(usage.outside_ip));

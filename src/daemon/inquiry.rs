@@ -1,17 +1,18 @@
-//! What `drops` and `kill` do in the running firewall.
+//! What `drops`, `explain` and `kill` do in the running firewall.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use anyhow::{Context, Result};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Firewall;
 use super::report::FlowReport;
 use crate::model::layout::{FLOW_DENIED, FLOW_REFUSED, FlowRecord, PLACE_EGRESS};
-use crate::model::{Direction, DropReason, Path, Timestamp, Tuple};
+use crate::model::{Direction, DropReason, Path, Timestamp, Tuple, protocol};
 use crate::output::protocol_name;
-use crate::pipeline::{Blame, Dropped, KILLED};
+use crate::pipeline::{Blame, Decision, Dropped, KILLED};
 use crate::policy::Trail;
 
 /// How many flows the workers are given at once, so that forwarding never waits long.
@@ -146,4 +147,39 @@ pub(super) fn kill(firewall: &Firewall, selection: &Selection, reset: bool) -> V
         killed.extend(ended.into_iter().flatten().map(report));
     }
     killed
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Described {
+    pub protocol: u8,
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    pub interface: Option<String>,
+}
+
+pub(super) fn explain(
+    firewall: &Firewall,
+    Described { protocol, from, to, interface }: Described,
+) -> Result<Vec<Decision>> {
+    let network = firewall.network.load();
+    let find = |name: String| {
+        let link = network.routing.links.values().find(|link| link.name == name);
+        link.map(|link| link.ifindex).with_context(|| format!("there is no interface {name}"))
+    };
+    let (ingress, now, ipv6) = (interface.map(find).transpose()?, firewall.maps.now(), from.is_ipv6());
+    let tuple = Tuple {
+        src: from.ip().into(),
+        dst: to.ip().into(),
+        src_port: from.port(),
+        dst_port: to.port(),
+        protocol,
+        ipv6,
+    };
+    let is_known = [protocol::TCP, protocol::UDP].contains(&protocol) || tuple.is_icmp();
+    anyhow::ensure!(
+        is_known && ipv6 == to.is_ipv6(),
+        "only TCP, UDP and ping within one family can be explained"
+    );
+    let answers = firewall.crew.ask_all(move |pipeline| pipeline.explain(ingress, &tuple, now));
+    answers.into_iter().flatten().next().context("the flow's worker does not answer")
 }

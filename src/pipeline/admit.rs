@@ -18,10 +18,10 @@ use crate::wire::icmp;
 #[derive(Default)]
 pub(super) struct Admission {
     ingress: u32,
-    diversion: Option<Diversion>,
+    pub diversion: Option<Diversion>,
     /// An FTP control connection has announced it.
     announced: bool,
-    ruling: Option<(Crossing, Ruling)>,
+    pub ruling: Option<(Crossing, Ruling)>,
 }
 
 impl Admission {

@@ -1,4 +1,4 @@
-//! `xskfw drops` and `xskfw kill`.
+//! `xskfw drops`, `xskfw explain` and `xskfw kill`.
 
 use std::io::ErrorKind;
 
@@ -62,5 +62,48 @@ fn kill_ends_flows_on_every_path_for_good() -> Result<()> {
         assert!(cut.is_cut());
         kept.chat(3)?;
     }
+    Ok(())
+}
+
+#[test]
+fn explain_gives_each_decision_with_its_line() -> Result<()> {
+    let lab = plain_lab()?;
+    let settings = "policy.rule = [{ name = 'out', in = 'lan', action = 'inspect' }]\n\
+                    nat.source = [{ out = 'wan', to = 'masquerade' }]\n\
+                    nat.destination = [{ in = 'wan', port = 80, to = '10.0.1.2:8080' }]";
+    let daemon = configured(&lab, settings, BOTH_PORTS, WATCH)?;
+    let explain = |packet: &str| -> Result<String> {
+        let show = |each: &serde_json::Value| {
+            format!("{} {} {}\n", each["stage"], each["line"], each["finding"]).replace('"', "")
+        };
+        Ok(listing(&daemon, &format!("explain {packet}"))?.iter().map(show).collect())
+    };
+    let datagrams = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    let (outside, inside) = (datagrams.round_trip(b"hello")?, datagrams.client.local_addr()?.port());
+    let leaves_as = format!("nat 2 it leaves as 203.0.113.1 port {}", outside.port());
+    let cases: [(&str, &[&str]); 5] = [
+        (
+            "tcp 10.0.1.2:5 203.0.113.2:80",
+            &["policy 1 from lan to wan: out says inspect", "nat 2 it leaves with wan's", "path offload"],
+        ),
+        (
+            "tcp 203.0.113.2:5 203.0.113.1:80",
+            &["nat 3 forwarded to 10.0.1.2 port 8080", "(default) says drop"],
+        ),
+        ("icmp 203.0.113.9 203.0.113.2 --in lan", &["policy null dropped as spoofed"]),
+        (
+            "icmp fd00:1::2 2001:db8:2::77",
+            &["route null out of wan to 2001:db8:2::77", "neighbour null not resolved"],
+        ),
+        (
+            &format!("udp 10.0.1.2:{inside} 203.0.113.2:7"),
+            &["open flow", "policy 1", "sid 1", &leaves_as, "path null inspect"],
+        ),
+    ];
+    for (packet, expected) in cases {
+        let account = explain(packet)?;
+        assert!(expected.iter().all(|part| account.contains(part)), "{account}");
+    }
+    assert!(flows_to(&daemon, "TCP", SERVER.ipv4, 80)?.is_empty() && explain("udp ::1 10.0.0.1").is_err());
     Ok(())
 }
