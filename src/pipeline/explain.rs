@@ -178,7 +178,11 @@ impl Run<'_> {
         let admission = match self.consider(network, &frame, &sorted) {
             Ok(admission) => admission,
             Err(Fate::Drop(reason)) => {
-                return account.say(reason.stage(), format_args!("dropped as {}", <&str>::from(reason)), None);
+                return account.say(
+                    reason.stage(),
+                    format_args!("dropped as {}", <&str>::from(reason)),
+                    None,
+                );
             }
             Err(_) => return,
         };
