@@ -9,8 +9,14 @@ use crate::support::*;
 const PINGS: &str = "alert icmp any any -> any any (msg:\"Ping\"; itype:8; sid:1;)";
 
 fn ping(lab: &Lab, count: u32) -> Result<()> {
-    let report = lab.client.run(&format!("ping -q -f -W 30 -c {count} {}", SERVER.ipv4))?;
-    assert!(report.contains(&format!(" {count} received")), "{report}");
+    // ping waits for its last answer only twice as long as for the others, so the answers are counted afterwards.
+    let answered = || {
+        let counters = lab.client.run("nstat -asz IcmpInEchoReps").unwrap();
+        counters.split_whitespace().filter_map(|word| word.parse::<u32>().ok()).next().unwrap()
+    };
+    let before = answered();
+    lab.client.run(&format!("ping -q -f -W 30 -c {count} {}", SERVER.ipv4))?;
+    assert!(wait_until(|| answered() == before + count), "{} of {count}", answered() - before);
     Ok(())
 }
 
