@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use xskfw::lab::{Daemon, Host, SERVER, wait_until};
+use xskfw::lab::{Daemon, Host, SERVER};
 use xskfw::load::tcp;
 
 use crate::CONNECTIONS;
@@ -15,10 +15,14 @@ use crate::report::{Figure, Samples};
 use crate::sockets::while_serving;
 
 /// Once all are open, lists them. Returns the milliseconds that that took, and those of several `status`.
-fn question(host: &Host, daemon: &Daemon) -> Result<[Vec<f64>; 2]> {
+fn question(host: &Host, daemon: &Daemon, plan: &tcp::Plan) -> Result<[Vec<f64>; 2]> {
     let all_open =
         || daemon.status().is_ok_and(|status| status["flows"]["active"].as_u64() >= Some(CONNECTIONS.into()));
-    ensure!(wait_until(all_open), "the connections did not all open");
+    let start = Instant::now();
+    while !all_open() {
+        ensure!(start.elapsed() < plan.duration, "the connections did not all open");
+        thread::sleep(Duration::from_secs(1));
+    }
     let timed = |arguments: &str| {
         let start = Instant::now();
         let output = host.run(&format!("'{}' {arguments}", env!("CARGO_BIN_EXE_xskfw")))?;
@@ -51,7 +55,7 @@ pub fn measure() -> Result<Vec<(String, Samples)>> {
         |spell| _ = server.serve(spell),
         || {
             thread::scope(|scope| {
-                let answers = scope.spawn(|| question(&lab.firewall, &daemon));
+                let answers = scope.spawn(|| question(&lab.firewall, &daemon, &plan));
                 (lab.client.enter(|| tcp::run(&plan, |_, _| Ok(()))), answers.join())
             })
         },
