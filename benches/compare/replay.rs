@@ -132,7 +132,7 @@ pub fn compare_on(
 
     let loads = run_all(&empty)?;
     let loading = samples(Figure::cost("CPU seconds"), &loads, &|_, run| run.seconds);
-    let load_times = loading.medians();
+    let (load_times, mut agreed) = (loading.medians(), 0);
     let mut tables = vec![("loading".into(), loading), ("loading".into(), peak(&loads))];
     for (name, capture) in mixes {
         let (bits, runs) = (bits_in(capture)?, run_all(capture)?);
@@ -140,13 +140,13 @@ pub fn compare_on(
         let (both, either) = (ours.intersection(theirs).count(), ours.union(theirs).count());
         let agreement =
             format!("the {name} mix, where {both} of {either} alerts (rule and flow) are the same");
-        ensure!(
-            both > 0 && both as f64 >= LEAST_AGREEMENT * either as f64,
-            "the engines disagree on {agreement}"
-        );
+        ensure!(both as f64 >= LEAST_AGREEMENT * either as f64, "the engines disagree on {agreement}");
+        agreed += both;
         let rate =
             samples(Figure::rate("Gbit/s"), &runs, &|at, run| bits / (run.seconds - load_times[at]) / 1e9);
         tables.extend([(agreement, rate), (format!("the {name} mix"), peak(&runs))]);
     }
+    // One mix may be wholly harmless, but not all.
+    ensure!(agreed > 0, "no rule fired");
     Ok(tables)
 }
