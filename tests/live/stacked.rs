@@ -219,12 +219,13 @@ fn trunk(mode: &str, vlans: u8) -> Result<()> {
     // Whichever member a flow is on, it is pulled.
     for member in ["lan", "wan"] {
         let mut load =
-            clients.start(&format!("{BINARY} load udp {}:5001 --clients 2 --seconds 20", in_vlan(108)))?;
+            clients.start(&format!("{BINARY} load udp {}:5001 --clients 2 --seconds 300", in_vlan(108)))?;
         switch.run(&format!("ip link set {member} down"))?;
         pairs()
             .try_for_each(|(_, server)| pings(&clients, in_vlan(server)).map(|answered| assert!(answered)))?;
         let before = offloaded();
-        assert!(wait_until(|| offloaded() > before + 200) && load.is_running());
+        assert!(wait_until(|| offloaded() > before + 200), "{}\n{:#?}", load.transcript(), daemon.flows()?);
+        assert!(load.is_running());
         switch.run(&format!("ip link set {member} up"))?;
         wait_for_status(&daemon, |status| status["healthy"] == true)?;
     }
