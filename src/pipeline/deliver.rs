@@ -24,7 +24,7 @@ impl<'a> Run<'a> {
     ) -> Outcome<Fate> {
         let leaves_by = leaves_by(network, frame, way);
         if let Some((_, out)) = leaves_by.filter(|&(port, _)| flow.needs_mapping(network, port)) {
-            self.map_or_abandon(network, frame, headers, flow, out)?;
+            self.map(network, frame, headers, flow, out)?;
             self.promote(network, flow, way);
         }
         if network.rulebook.nat.clamps_segments()
@@ -80,18 +80,6 @@ impl<'a> Run<'a> {
             return Err(self.cut(frame, headers, mtu.into(), fate));
         }
         Ok(fate)
-    }
-
-    fn map_or_abandon(
-        &mut self,
-        network: &Network,
-        frame: &Frame,
-        headers: &Headers,
-        flow: Flow,
-        out: u32,
-    ) -> Outcome<()> {
-        self.map(network, frame, headers, flow, out)
-            .inspect_err(|_| self.abandon(flow.found.slot, frame.time))
     }
 
     /// The way of a packet that has no flow of its own. An ICMP error follows the flow that it is about.
@@ -169,7 +157,7 @@ impl<'a> Run<'a> {
             }
         }
         if !sorted.wrapped && flow.needs_mapping(network, frame.origin.port) {
-            self.map_or_abandon(network, frame, headers, flow, out)?;
+            self.map(network, frame, headers, flow, out)?;
         }
         if let Some(to) = flow.record.new_source(flow.direction()) {
             rewrite::translate(frame.bytes, headers, End::Source, to);

@@ -11,8 +11,8 @@ use crate::model::{Direction, Path, Timestamp, Tuple, protocol};
 use crate::nat::Source;
 use crate::policy::{Policy, Trail};
 use crate::route::Route;
+use crate::wire::build;
 use crate::wire::tcp::SYN;
-use crate::wire::{build, ether_type};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Decision {
@@ -130,20 +130,16 @@ fn explain_flow(account: &mut Account, network: &Network, record: &FlowRecord, w
 /// The first packet of a connection, with the link header that a router's neighbour would give it.
 fn opening(network: &Network, ingress: u32, tuple: &Tuple) -> Option<(u8, Vec<u8>)> {
     let port = *network.topology.ports_beneath(ingress).first()?;
-    let (tags, len) =
-        network.topology.outlets(ingress).first().map(|outlet| outlet.tags).unwrap_or_default().bytes();
+    let tags = network.topology.outlets(ingress).first().map(|outlet| outlet.tags).unwrap_or_default();
     let is_switched = network.standing(port).segment != 0 && network.standing(port).carrier == ingress;
     let to = network.standing(port).mac.filter(|_| !is_switched).unwrap_or([2; 6]);
-    let kind = if tuple.ipv6 { ether_type::IPV6 } else { ether_type::IPV4 };
-    let mut bytes = [&to[..], &[2; 6], &tags[..len], &kind.to_be_bytes()].concat();
     let [src, dst] = [tuple.src_port, tuple.dst_port].map(u16::to_be_bytes);
     let transport: [&[u8]; 3] = match tuple.protocol {
         protocol::TCP => [&src, &dst, &[0, 0, 0, 0, 0, 0, 0, 0, 0x50, SYN, 0, 0, 0, 0, 0, 0]],
         protocol::UDP => [&src, &dst, &[0, 8, 0, 0]],
         _ => [&[dst[1], 0, 0, 0], &src, &[0, 0]],
     };
-    build::append_ip(&mut bytes, tuple, &transport);
-    Some((port, bytes))
+    Some((port, build::frame([to, [2; 6]], tags, tuple, &transport)))
 }
 
 impl Run<'_> {

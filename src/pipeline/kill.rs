@@ -5,9 +5,8 @@ use crate::flow::tcp::State;
 use crate::flow::{Found, Slot};
 use crate::model::layout::{FLOW_ACCEPTED, FLOW_DENIED, FLOW_TUNNEL, FlowSide, PLACE_EGRESS};
 use crate::model::{Direction, Path, Timestamp, protocol};
+use crate::wire::build;
 use crate::wire::tcp::{ACK, RST};
-use crate::wire::vlan::Tags;
-use crate::wire::{build, ether_type};
 
 /// In place of a signature's number. No reload gives such a flow back.
 pub const KILLED: u32 = u32::MAX;
@@ -46,18 +45,16 @@ impl Run<'_> {
         let port = (at.place & !PLACE_EGRESS).checked_sub(1)?;
         let (own, peer) = (network.standing(port).mac.unwrap_or_default(), flow.other().hop().mac);
         let is_leaving = at.place & PLACE_EGRESS != 0;
-        let [to, from] = match (at.zone, is_leaving) {
+        let macs = match (at.zone, is_leaving) {
             (0, false) => [own, own],
             (0, true) => [at.mac, own],
             _ => [at.mac, peer],
         };
-        let ((tags, len), kind) =
-            (Tags::bytes(at.tags), if tuple.ipv6 { ether_type::IPV6 } else { ether_type::IPV4 });
-        let mut bytes = [&to[..], &from, &tags[..len], &kind.to_be_bytes()].concat();
         let ports = [tuple.src_port, tuple.dst_port].map(u16::to_be_bytes);
         let numbers = [flow.own(), flow.other()].map(|side| side.tcp_end.get().to_be_bytes());
-        build::append_ip(
-            &mut bytes,
+        let mut bytes = build::frame(
+            macs,
+            at.tags,
             &tuple,
             &[ports.as_flattened(), numbers.as_flattened(), &[0x50, RST | ACK, 0, 0, 0, 0, 0, 0]],
         );

@@ -268,7 +268,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Asks the source rules about a flow that is about to leave by `out` for the first time.
+    /// Asks the source rules about a flow that is about to leave by `out` for the first time. If they
+    /// refuse it, it ends.
     pub(super) fn map(
         &mut self,
         network: &Network,
@@ -280,15 +281,18 @@ impl Run<'_> {
         let record = flow.record;
         let source = network.source(&leaving(network.interface(out), record.inside_tuple(flow.direction())));
         let asks = |(kind, _)| icmp::query(kind, headers.tuple.ipv6).is_some_and(|(_, request)| request);
-        match (source, flow.direction()) {
-            (Source::Kept, Direction::ToClient) => return Ok(()),
-            (Source::Kept, Direction::ToServer) => record.raise(FLOW_EXEMPT),
-            (_, Direction::ToServer) if headers.icmp(frame.bytes).is_none_or(asks) => {
-                self.hide(network, flow, record.tuple(Direction::ToClient), source, out, frame.time)?;
+        let mapped = match (source, flow.direction()) {
+            (Source::Kept, Direction::ToClient) => Ok(()),
+            (Source::Kept, Direction::ToServer) => {
+                record.raise(FLOW_EXEMPT);
+                Ok(())
             }
-            _ => return Err(DropReason::NatUntranslatable.into()),
-        }
-        Ok(())
+            (_, Direction::ToServer) if headers.icmp(frame.bytes).is_none_or(asks) => {
+                self.hide(network, flow, record.tuple(Direction::ToClient), source, out, frame.time)
+            }
+            _ => Err(DropReason::NatUntranslatable.into()),
+        };
+        mapped.inspect_err(|_| self.abandon(flow.found.slot, frame.time))
     }
 
     /// Has the server answer to an outside address and port, where `answer` has the client's own.

@@ -1,6 +1,7 @@
 //! Makes the packets that a firewall sends by itself: resets and ICMP errors.
 
-use super::{ETHERNET_LEN, Headers, IPV4_LEN, IPV6_LEN, checksum, icmp, tcp};
+use super::vlan::Tags;
+use super::{ETHERNET_LEN, Headers, IPV4_LEN, IPV6_LEN, checksum, ether_type, icmp, tcp};
 use crate::model::{Address, Tuple, protocol};
 
 const TTL: u8 = 64;
@@ -21,6 +22,14 @@ fn packet(like: &[u8], headers: &Headers, answer: bool, tuple: &Tuple, transport
     if answer {
         frame[..ETHERNET_LEN - 2].rotate_left(6);
     }
+    append_ip(&mut frame, tuple, transport);
+    frame
+}
+
+/// A frame from the second of `macs` to the first.
+pub fn frame(macs: [[u8; 6]; 2], tags: Tags, tuple: &Tuple, transport: &[&[u8]]) -> Vec<u8> {
+    let ((tags, len), kind) = (tags.bytes(), if tuple.ipv6 { ether_type::IPV6 } else { ether_type::IPV4 });
+    let mut frame = [macs.as_flattened(), &tags[..len], &kind.to_be_bytes()].concat();
     append_ip(&mut frame, tuple, transport);
     frame
 }
