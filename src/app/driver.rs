@@ -312,7 +312,10 @@ impl App {
     pub fn adopt(&mut self, protocol: ProtocolId, needs: &Needs) {
         self.detection = Detection::Known(protocol);
         let wanted = needs.fields[protocol.index()];
-        match protocol.get().parsing.as_ref().filter(|parsing| parsing.steers || wanted.is_some()) {
+        let parsing = protocol.get().parsing.as_ref();
+        let carried = parsing.and_then(|parsing| parsing.carries).map(ProtocolId::of);
+        self.ledger.carried = carried.and_then(|inner| Some((inner, needs.fields[inner.index()]?)));
+        match parsing.filter(|parsing| parsing.steers || wanted.is_some() || self.ledger.carried.is_some()) {
             Some(parsing) => {
                 (self.ledger.protocol, self.ledger.wanted) = (protocol, wanted.unwrap_or_default());
                 self.endless = parsing.endless;

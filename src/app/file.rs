@@ -13,10 +13,13 @@ pub(super) const SIZE: FieldId = 3;
 pub(super) const MD5: FieldId = 4;
 pub(super) const SHA1: FieldId = 5;
 pub(super) const SHA256: FieldId = 6;
-pub(super) const ALL: [FieldId; 6] = [DATA, NAME, SIZE, MD5, SHA1, SHA256];
+/// The bytes that are stored.
+pub(super) const WHOLE: FieldId = 7;
+pub(super) const ALL: [FieldId; 7] = [DATA, NAME, SIZE, MD5, SHA1, SHA256, WHOLE];
 
 /// The bytes of a body or a file that content rules see, which is Suricata's default.
 pub(super) const MAX_CONTENT: usize = 100 << 10;
+const MAX_STORED: usize = 16 << 20;
 /// The most files in one direction of a transaction.
 const MAX_FILES: u16 = 1024;
 
@@ -27,7 +30,8 @@ pub(super) const fn field(id: FieldId, directions: [bool; 2]) -> Field {
         SIZE => (Kind::Number(&[]), &["filesize"]),
         MD5 => (Kind::Hidden, &["file.md5", "filemd5"]),
         SHA1 => (Kind::Hidden, &["file.sha1", "filesha1"]),
-        _ => (Kind::Hidden, &["file.sha256", "filesha256"]),
+        SHA256 => (Kind::Hidden, &["file.sha256", "filesha256"]),
+        _ => (Kind::Hidden, &["file.whole"]),
     };
     let request = if directions[0] { Some(COMPLETE) } else { None };
     let response = if directions[1] { Some(COMPLETE) } else { None };
@@ -41,6 +45,7 @@ struct Digests(Option<Md5>, Option<Sha1>, Option<Sha256>);
 pub(super) struct File {
     index: u16,
     body: Option<u16>,
+    whole: Option<u16>,
     size: u64,
     digests: Option<Box<Digests>>,
 }
@@ -63,17 +68,18 @@ impl File {
             let (md5, sha1) = (side.wants(MD5).then(Md5::new), side.wants(SHA1).then(Sha1::new));
             Box::new(Digests(md5, sha1, side.wants(SHA256).then(Sha256::new)))
         });
-        Some(Self { index: side.file, body, size: 0, digests })
+        Some(Self { index: side.file, body, whole: side.open_body(&[WHOLE]), size: 0, digests })
     }
 
     /// Whether further bytes would only add to its size.
     pub fn is_sated(&self) -> bool {
-        self.body.is_none() && self.digests.is_none()
+        self.body.is_none() && self.whole.is_none() && self.digests.is_none()
     }
 
     pub fn write(&mut self, side: &mut Side, bytes: &[u8]) {
         self.size += bytes.len() as u64;
         side.grow(&mut self.body, bytes, MAX_CONTENT);
+        side.grow(&mut self.whole, bytes, MAX_STORED);
         if let Some(Digests(md5, sha1, sha256)) = self.digests.as_deref_mut() {
             md5.iter_mut().for_each(|digest| digest.update(bytes));
             sha1.iter_mut().for_each(|digest| digest.update(bytes));

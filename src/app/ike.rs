@@ -99,8 +99,10 @@ fn read(direction: Direction, message: &[u8], side: &mut Side) -> Option<()> {
     if message[16] == 0 || is_first && message[19] & 1 != 0 {
         return Some(());
     }
+    let mut end = HEADER;
     for payload in chain(message[16], Reader::at(message, HEADER)) {
         let (kind, mut body) = payload?;
+        end += 4 + body.0.len();
         let mut sized = |fields: [FieldId; 2], bytes: &[u8]| {
             side.put(fields[0], bytes);
             side.put_number(fields[1], bytes.len() as u64);
@@ -113,6 +115,7 @@ fn read(direction: Direction, message: &[u8], side: &mut Side) -> Option<()> {
             _ => {}
         }
     }
+    side.raise_if(end < message.len(), "payload_extra_data");
     Some(())
 }
 
@@ -210,5 +213,11 @@ mod tests {
         let proposal = part(0, &[&[1, 1, 0, 2], &part(3, &[&[1, 0, 0, 3]]), &part(0, &[&[4, 0, 0, 2]])]);
         let seen = udp(4500, &[(ToServer, &[vec![0; 4], message(2, 33, &[part(0, &[&proposal])])].concat())]);
         assert_eq!(seen.events(), ["weak_crypto_enc", "weak_crypto_dh", "weak_crypto_no_auth"]);
+    }
+
+    #[test]
+    fn reports_bytes_after_the_last_payload() {
+        let padded = message(1, 10, &[part(0, &[b"nonce"]), b"more".into()]);
+        assert_eq!(udp(500, &[(ToServer, &padded)]).events(), ["payload_extra_data"]);
     }
 }

@@ -33,11 +33,15 @@ pub(super) struct Ledger {
     pub transactions: VecDeque<Transaction>,
     pub protocol: ProtocolId,
     pub wanted: [FieldSet; 2],
+    /// The same two for the protocol that this one carries, if anything reads that.
+    pub carried: Option<(ProtocolId, [FieldSet; 2])>,
     pub server_port: u16,
     /// The client's, then the server's.
     pub addresses: [Address; 2],
     pub phase: Phase,
     pub handover: Option<Handover>,
+    /// An event that the protocol before a handover leaves for the next to raise.
+    pub bequeathed: Option<&'static str>,
     pub limits_hit: u32,
     next_id: u64,
     frames: u64,
@@ -100,6 +104,16 @@ impl Ledger {
         let side = self.open_one_way(direction).side_mut(direction);
         side.reach(COMPLETE);
         side
+    }
+
+    /// Has `parse` write transactions of the carried protocol.
+    pub fn as_carried(&mut self, parse: impl FnOnce(&mut Self)) {
+        if let Some(carried) = self.carried {
+            let own = (self.protocol, self.wanted);
+            (self.protocol, self.wanted) = carried;
+            parse(self);
+            (self.protocol, self.wanted) = own;
+        }
     }
 
     /// Reports an event that belongs to no transaction.

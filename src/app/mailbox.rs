@@ -18,6 +18,7 @@ pub(super) static POP3: Protocol =
 const MAX_LINE: usize = 4096;
 /// TLS is asked for before logging in, so within this many commands or not at all.
 const MAX_COMMANDS: u8 = 8;
+const MAX_UNANSWERED: u16 = 256;
 
 fields! {
     events ["too_many_transactions" "request_too_long" "response_too_long"];
@@ -27,6 +28,8 @@ fields! {
 #[derive(Default)]
 struct Mailbox {
     commands: u8,
+    /// Lines that the client has sent since the server last spoke.
+    unanswered: u16,
     /// The start of the reply that would accept the request for TLS.
     consent: Option<String>,
 }
@@ -40,6 +43,10 @@ impl Messages for Mailbox {
         ledger.frame(direction, PDU, line);
         if !line.ends_with(b"\n") {
             ledger.raise(direction, ["request_too_long", "response_too_long"][direction.index()]);
+        }
+        self.unanswered = if direction == ToServer { self.unanswered.saturating_add(1) } else { 0 };
+        if self.unanswered == MAX_UNANSWERED + 1 {
+            ledger.raise(direction, "too_many_transactions");
         }
         if direction == ToClient {
             if self.consent.as_ref().is_some_and(|consent| starts_with(line, consent)) {
@@ -77,5 +84,12 @@ mod tests {
             let turns: Vec<_> = [ToClient, ToServer].into_iter().cycle().zip(turns).collect();
             assert_eq!(tcp(143, &turns).protocol, Some(protocol));
         }
+    }
+
+    #[test]
+    fn reports_a_flood_of_commands() {
+        let events =
+            |count| tcp(110, &[(ToClient, b"+OK a\r\n"), (ToServer, &b"NOOP\n".repeat(count))]).events();
+        assert_eq!([events(256), events(257)], [&[][..], &["too_many_transactions"]]);
     }
 }

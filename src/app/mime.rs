@@ -4,12 +4,16 @@ use std::mem;
 
 use super::file::File;
 use super::head::{self, Gather, Headers, MAX_HEAD};
-use super::{Reader, Side};
+use super::{EVENT, Reader, Side};
 
 /// The deepest nesting of multiparts; one below that is read as a single part.
 const MAX_DEPTH: usize = 32;
 /// How much may follow a boundary on its line.
 const MAX_PADDING: usize = 256;
+/// Longer ones are flaws: the first two by RFC 5322 and RFC 2045, the last as in Suricata.
+const MAX_LINE: usize = 998;
+const MAX_ENCODED_LINE: usize = 76;
+const MAX_BOUNDARY: usize = 254;
 
 /// What a protocol may want to know besides the files.
 pub(super) enum Piece<'a, 'b> {
@@ -18,8 +22,21 @@ pub(super) enum Piece<'a, 'b> {
     /// Decoded content that is no file.
     Text(&'a [u8]),
     End,
-    BadBase64,
-    BadQuoting,
+    Flaw(Flaw),
+}
+
+pub(super) enum Flaw {
+    Base64,
+    Quoting,
+    /// A boundary follows a file's headers at once.
+    NoFileData,
+    /// A multipart names no boundary, or one that is too long.
+    NoBoundary,
+    LongBoundary,
+    LongLine,
+    LongEncodedLine,
+    /// A limit keeps a part from being taken apart.
+    Unparsed,
 }
 
 #[derive(Default)]
@@ -112,9 +129,16 @@ pub(super) struct Mime {
     line_end: &'static [u8],
     /// The line so far, while it may be a boundary.
     candidate: Option<Vec<u8>>,
+    /// The bytes of content since a line began.
+    column: usize,
     encoding: Encoding,
     decoded: Vec<u8>,
     file: Option<File>,
+}
+
+fn give_up(side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+    side.limits_hit += 1;
+    notice(Piece::Flaw(Flaw::Unparsed), side);
 }
 
 impl Mime {
@@ -131,7 +155,9 @@ impl Mime {
         while !input.is_empty() {
             if !self.in_body {
                 if let Some(block) = self.head.block(&mut input) {
-                    side.limits_hit += u32::from(block.len() == MAX_HEAD);
+                    if block.len() == MAX_HEAD {
+                        give_up(side, notice);
+                    }
                     self.start_part(&Headers::parse(&block), side, notice);
                 }
             } else if let Some(candidate) = self.candidate.take() {
@@ -144,6 +170,7 @@ impl Mime {
 
     fn start_body(&mut self, outside: bool) {
         (self.in_body, self.outside, self.line_end, self.candidate) = (true, outside, b"", Some(Vec::new()));
+        self.column = 0;
     }
 
     fn start_part(&mut self, headers: &Headers, side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
@@ -155,12 +182,17 @@ impl Mime {
             .or_else(|| head::parameter(content_type, "name").filter(|_| !self.is_form));
         notice(Piece::Head(headers, name), side);
         let boundary = head::parameter(content_type, "boundary");
-        if let Some(boundary) = boundary.filter(|_| head::starts_with(content_type, "multipart/")) {
-            if self.boundaries.len() < MAX_DEPTH {
+        match boundary {
+            _ if !head::starts_with(content_type, "multipart/") => {}
+            None => notice(Piece::Flaw(Flaw::NoBoundary), side),
+            Some(_) if self.boundaries.len() == MAX_DEPTH => give_up(side, notice),
+            Some(boundary) => {
+                if boundary.len() > MAX_BOUNDARY {
+                    notice(Piece::Flaw(Flaw::LongBoundary), side);
+                }
                 self.boundaries.push([b"--", boundary].concat());
                 return self.start_body(true);
             }
-            side.limits_hit += 1;
         }
         if name.is_none() && !self.is_form && head::starts_with(content_type, "message/rfc822") {
             return;
@@ -225,6 +257,9 @@ impl Mime {
         let matches = |boundary: &Vec<u8>| matches!(line.strip_prefix(&boundary[..]), Some(b"" | b"--"));
         let Some(depth) = self.boundaries.iter().rposition(matches) else { return false };
         let last = line.len() > self.boundaries[depth].len();
+        if self.file.is_some() && self.line_end.is_empty() {
+            notice(Piece::Flaw(Flaw::NoFileData), side);
+        }
         self.end_part(true, side, notice);
         self.boundaries.truncate(depth + usize::from(!last));
         self.start_body(true);
@@ -236,20 +271,33 @@ impl Mime {
         if self.outside || bytes.is_empty() {
             return;
         }
+        if !self.is_form && side.wants(EVENT) {
+            self.measure_lines(bytes, side, notice);
+        }
         let (decoded, valid) = self.encoding.decode(bytes, &mut self.decoded);
         match &mut self.file {
             Some(file) => file.write(side, decoded),
             None => notice(Piece::Text(decoded), side),
         }
         if !valid {
-            notice(
-                if matches!(self.encoding, Encoding::Base64(..)) {
-                    Piece::BadBase64
-                } else {
-                    Piece::BadQuoting
-                },
-                side,
-            );
+            let is_base64 = matches!(self.encoding, Encoding::Base64(..));
+            notice(Piece::Flaw(if is_base64 { Flaw::Base64 } else { Flaw::Quoting }), side);
+        }
+    }
+
+    fn measure_lines(&mut self, bytes: &[u8], side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+        let (mut start, mut longest) = (0, 0);
+        for end in memchr::memchr2_iter(b'\r', b'\n', bytes) {
+            longest = longest.max(mem::take(&mut self.column) + end - start);
+            start = end + 1;
+        }
+        self.column += bytes.len() - start;
+        longest = longest.max(self.column);
+        if longest > MAX_ENCODED_LINE && !matches!(self.encoding, Encoding::Plain) {
+            notice(Piece::Flaw(Flaw::LongEncodedLine), side);
+        }
+        if longest > MAX_LINE {
+            notice(Piece::Flaw(Flaw::LongLine), side);
         }
     }
 

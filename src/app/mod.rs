@@ -19,6 +19,7 @@ mod head;
 mod http;
 mod http2;
 mod ike;
+mod keepsake;
 mod kerberos;
 mod ldap;
 mod ledger;
@@ -49,6 +50,7 @@ mod websocket;
 
 pub use driver::{App, DETECTION_EVENTS, Detection, Phase};
 use framing::{Extent, Framed, Messages};
+pub use keepsake::Keepsake;
 use ledger::{Handover, Ledger};
 use reader::Reader;
 use record::Record;
@@ -92,6 +94,16 @@ pub static PROTOCOLS: &[&Protocol] = &[
     &dnp3::DNP3,
     &dht::DHT,
     &mqtt::MQTT,
+];
+
+/// Events that Suricata's own rule files name and whose condition cannot arise here, each with the reason.
+pub const IMPOSSIBLE_EVENTS: [(&str, &str); 3] = [
+    ("http.unknown_error", "Whatever the parser finds has an event of its own"),
+    (
+        "http.lzma_memlimit_reached",
+        "LZMA is not decompressed, as in Suricata's stock configuration; it is `abnormal_ce_header`",
+    ),
+    ("smb.internal_error", "A parser that fails drops its flow, which `status` counts"),
 ];
 
 /// An index into [`PROTOCOLS`].

@@ -13,6 +13,8 @@ const BANNER: Progress = 1;
 const OFFER: Progress = 2;
 
 const MAX_BANNER: usize = 256;
+/// A longer offer of algorithms raises an event.
+const MAX_OFFER: usize = 64 << 10;
 const HEADER: usize = 6;
 const KEXINIT: u8 = 20;
 const NEWKEYS: u8 = 21;
@@ -80,6 +82,7 @@ impl Messages for Ssh {
             }
             State::Records => {
                 let (header, data) = bytes.split_at(HEADER);
+                side.raise_if(header[HEADER - 1] == KEXINIT && bytes.len() > MAX_OFFER, "long_kex_record");
                 match header[HEADER - 1] {
                     KEXINIT if side.progress() < OFFER => offer(direction, data, side),
                     NEWKEYS => side.reach(COMPLETE),
@@ -147,7 +150,7 @@ fn describe(transaction: &Transaction, record: &mut Record) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::app::testing::{counted, tcp};
+    use crate::app::testing::{Flow, counted, tcp};
 
     #[test]
     fn reads_banners_and_offers_until_both_sides_have_new_keys() {
@@ -169,5 +172,14 @@ mod tests {
         assert_eq!(seen.response("ssh.hassh.server.string"), ["kex;enc2;mac2;zip2"]);
         assert_eq!(seen.records[&0]["ssh"]["server"]["software_version"], "Server");
         assert_eq!((seen.phase, seen.events()), (Phase::Encrypted, vec![]));
+    }
+
+    #[test]
+    fn reports_a_long_offer() {
+        let offer = counted(4, &[&[4, KEXINIT][..], &[0; MAX_OFFER]].concat());
+        assert_eq!(
+            Flow::tcp(22).play(&[(ToServer, b"SSH-2.0-a\n"), (ToServer, &offer)]).events(),
+            ["long_kex_record"]
+        );
     }
 }

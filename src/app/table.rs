@@ -169,6 +169,8 @@ pub(super) struct Parsing {
     pub steers: bool,
     /// One connection carries a whole working day, so it is reassembled past the depth.
     pub endless: bool,
+    /// Its messages can hold those of this protocol; see [`Ledger::as_carried`].
+    pub carries: Option<&'static Protocol>,
     /// Fills in the protocol's object in an EVE record.
     pub describe: fn(&Transaction, &mut Record),
 }
@@ -203,7 +205,11 @@ impl Protocol {
         start: fn(bool) -> Box<dyn Parser>,
         describe: fn(&Transaction, &mut Record),
     ) -> Self {
-        Self { fields, parsing: Some(Parsing { start, steers: false, endless: false, describe }), ..self }
+        Self {
+            fields,
+            parsing: Some(Parsing { start, steers: false, endless: false, carries: None, describe }),
+            ..self
+        }
     }
 
     /// See [`Parsing::steers`].
@@ -218,6 +224,14 @@ impl Protocol {
     pub(super) const fn endless(mut self) -> Self {
         if let Some(parsing) = &mut self.parsing {
             parsing.endless = true;
+        }
+        self
+    }
+
+    /// See [`Parsing::carries`].
+    pub(super) const fn carrying(mut self, inner: &'static Protocol) -> Self {
+        if let Some(parsing) = &mut self.parsing {
+            parsing.carries = Some(inner);
         }
         self
     }
@@ -277,7 +291,8 @@ macro_rules! fields {
             $crate::app::file::field($crate::app::file::MD5, $sides),
             $crate::app::file::field($crate::app::file::SHA1, $sides),
             $crate::app::file::field($crate::app::file::SHA256, $sides),
-        ] $crate::app::file::SHA256; $($rest)*);
+            $crate::app::file::field($crate::app::file::WHOLE, $sides),
+        ] $crate::app::file::WHOLE; $($rest)*);
     };
     (events [$($event:literal $(| $alias:literal)*)*]; $($rest:tt)*) => {
         fields!(@ [$($event $(| $alias)*)*] [] $crate::app::EVENT; $($rest)*);

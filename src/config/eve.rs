@@ -1,7 +1,6 @@
 //! What goes into eve.json.
 
 use serde::Deserialize;
-use strum::IntoStaticStr;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -23,15 +22,17 @@ impl Eve {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, IntoStaticStr)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
 pub enum EveType {
     Alert,
     Drop,
     Flow,
-    Http,
-    Dns,
-    Tls,
-    Ssh,
+    /// The packets that a rule's `tag` asks for.
+    Packet,
+    /// The files and certificates that `filestore` and `tls.store` ask for.
+    Stored,
+    /// An application protocol. The rule loader checks the name.
+    #[serde(untagged)]
+    Protocol(String),
 }

@@ -20,6 +20,18 @@ pub enum Happening {
     FlowEnd(Ending),
     /// Its `event_type`, and further top-level fields.
     Described(&'static str, serde_json::Map<String, serde_json::Value>),
+    Stored(Box<StoredFile>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoredFile {
+    /// Within the log folder.
+    pub path: String,
+    pub bytes: Vec<u8>,
+    /// The top-level fields of its `fileinfo` record.
+    pub facts: serde_json::Map<String, serde_json::Value>,
+    /// By counting these, the sender knows how much waits for the disk.
+    pub tickets: Vec<std::sync::Arc<()>>,
 }
 
 /// The start of a packet's IP header, and of its transport header if it has one.

@@ -2,6 +2,7 @@
 
 mod alert;
 mod event;
+mod fault;
 pub mod layout;
 mod path;
 mod reason;
@@ -12,6 +13,7 @@ mod tuple;
 
 pub use alert::*;
 pub use event::*;
+pub use fault::Fault;
 pub use path::Path;
 pub use reason::DropReason;
 pub use text::{printable, printable_lines};

@@ -16,7 +16,7 @@ use jiff::ZonedDateTime;
 use jiff::tz::TimeZone;
 
 use crate::config::{Eve, EveType};
-use crate::model::{Alert, Event, Timestamp, printable};
+use crate::model::{Alert, Event, Happening, Timestamp, printable};
 
 /// Lines are written out once this many bytes wait.
 const BATCH: usize = 64 << 10;
@@ -49,6 +49,12 @@ impl Logs {
     }
 
     pub fn write_event(&mut self, event: &Event) -> io::Result<()> {
+        if let Happening::Stored(file) = &event.what {
+            let path = self.eve.path.with_file_name(&file.path);
+            let written =
+                path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, &file.bytes));
+            written.map_err(|error| naming("store", &path, error))?;
+        }
         self.eve.add(|line| self.format.event(line, event))
     }
 

@@ -3,7 +3,7 @@
 use super::track::nested_zone;
 use super::{Fate, Fragmented, Frame, Made, Origin, Outcome, Run, Sorted};
 use crate::flow::defrag::{self, Whole};
-use crate::model::DropReason;
+use crate::model::{DropReason, Fault};
 use crate::wire::{self, Headers};
 
 impl Run<'_> {
@@ -80,7 +80,7 @@ impl Run<'_> {
         let overlaps = self.state.defragmenter.counters().overlaps;
         let outcome = self.state.defragmenter.add(frame.bytes, &sorted.headers, zone, frame.time);
         if self.state.defragmenter.counters().overlaps > overlaps {
-            self.judge_overlap(frame, &sorted.headers);
+            self.judge_fault(frame, &sorted.headers, Fault::Overlap);
         }
         match outcome {
             defrag::Outcome::Held => Ok(None),

@@ -35,6 +35,8 @@ pub struct Origin {
     pub fragmented: Option<Fragmented>,
     /// The packet's number in its capture; zero for live traffic.
     pub number: u64,
+    /// What was wrong with its link header in a capture.
+    pub fault: Option<crate::model::Fault>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

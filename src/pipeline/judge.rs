@@ -7,7 +7,9 @@ use super::{Fate, Flow, Frame, Network, Outcome, Run, Sorted, totals};
 use crate::detect::{FlowContext, FlowVerdict, Judgement, PacketVerdict, Session, Subject};
 use crate::flow::{Found, Slot};
 use crate::model::layout::{FLOW_TUNNEL, FlowRecord, FlowSide};
-use crate::model::{Alert, AlertAction, AlertSource, Direction, DropReason, FlowSummary, Path, Timestamp};
+use crate::model::{
+    Alert, AlertAction, AlertSource, Direction, DropReason, Fault, FlowSummary, Path, Timestamp,
+};
 use crate::policy::Trail;
 use crate::wire::{Headers, tunnel};
 
@@ -143,16 +145,19 @@ impl<'a> Run<'a> {
     /// Shows the rules a frame that holds no sound IP packet. Its fate does not depend on them.
     #[cold]
     pub(super) fn judge_undecoded(&mut self, frame: &Frame) {
+        if let Some(fault) = frame.origin.fault {
+            return self.judge_fault(frame, &Headers::default(), fault);
+        }
         let earlier = self.state.output.alerts.len();
         self.state.inspector.inspect_undecoded(frame.bytes, frame.time, &mut self.state.output.alerts);
         self.attribute_alerts(frame, earlier);
     }
 
-    /// The same for a fragment that repeats bytes of an earlier one.
+    /// The same for a fault that the frame alone does not show.
     #[cold]
-    pub(super) fn judge_overlap(&mut self, frame: &Frame, headers: &Headers) {
+    pub(super) fn judge_fault(&mut self, frame: &Frame, headers: &Headers, fault: Fault) {
         let earlier = self.state.output.alerts.len();
-        self.state.inspector.inspect_overlap(headers, frame.time, &mut self.state.output.alerts);
+        self.state.inspector.inspect_fault(fault, headers, frame.time, &mut self.state.output.alerts);
         self.attribute_alerts(frame, earlier);
     }
 
@@ -214,6 +219,7 @@ impl<'a> Run<'a> {
                 nested_zone(outer.zone, headers.vlans, self.state.options.worker),
             )
         } else {
+            self.judge_fault(frame, &headers, Fault::Nesting);
             Err(DropReason::InspectionLimit.into())
         };
         verdict.or_else(|fate| if self.state.options.mode.blocking { Err(fate) } else { Ok(()) })

@@ -9,7 +9,7 @@ use anyhow::Context;
 
 use crate::config::Config;
 use crate::detect::{Mode, RuleSet};
-use crate::model::{DropReason, Timestamp};
+use crate::model::{DropReason, Fault, Timestamp};
 use crate::output::Logs;
 use crate::pipeline::{BATCH, Fate, Frame, Origin, Pipeline};
 use capture::{Capture, CaptureError};
@@ -33,7 +33,7 @@ pub struct Totals {
 #[derive(Default)]
 struct Batch {
     bytes: Vec<u8>,
-    frames: Vec<(Timestamp, usize)>,
+    frames: Vec<(Timestamp, usize, Option<Fault>)>,
 }
 
 impl Batch {
@@ -44,17 +44,17 @@ impl Batch {
         while self.frames.len() < BATCH && self.bytes.len() < BATCH_BYTES {
             let Some(record) = capture.next_record()? else { return Ok(false) };
             let start = self.bytes.len();
-            record.append_ethernet(&mut self.bytes);
-            self.frames.push((record.time, self.bytes.len() - start));
+            let fault = record.append_ethernet(&mut self.bytes);
+            self.frames.push((record.time, self.bytes.len() - start, fault));
         }
         Ok(true)
     }
 
     fn frames(&mut self, first_number: u64) -> Vec<Frame<'_>> {
         let mut rest = self.bytes.as_mut_slice();
-        let frame = |(&(time, len), number)| {
+        let frame = |(&(time, len, fault), number)| {
             let bytes = rest.split_off_mut(..len).expect("the lengths add up to the buffer");
-            Frame::new(bytes, Origin { number, ..Origin::default() }, time)
+            Frame::new(bytes, Origin { number, fault, ..Origin::default() }, time)
         };
         self.frames.iter().zip(first_number..).map(frame).collect()
     }

@@ -155,13 +155,22 @@ fn gre(frame: &[u8], start: usize) -> Option<Layer> {
     let enhanced = flags & 7 == 1;
     let fields = [checksum_or_routing, key, sequence, if enhanced { acknowledgement } else { 0 }];
     let mut at = start + 4 + 4 * fields.iter().filter(|&field| flags & field != 0).count();
-    let mut routed = flags & routing != 0;
-    while routed {
-        let len = usize::from(*frame.get(at + 3)?);
-        (at, routed) = (at + 4 + len, len > 0);
+    if flags & routing != 0 {
+        at = after_source_routes(frame, at)?;
     }
     // The first ERSPAN has no header of its own, and no sequence number.
     Some((if kind == ERSPAN && flags & sequence == 0 { BRIDGED } else { kind }, at))
+}
+
+/// Where the list of GRE source route entries that starts at `at` ends.
+pub fn after_source_routes(frame: &[u8], mut at: usize) -> Option<usize> {
+    loop {
+        let len = usize::from(*frame.get(at + 3)?);
+        at += 4 + len;
+        if len == 0 {
+            return Some(at);
+        }
+    }
 }
 
 fn mpls(frame: &[u8], mut at: usize) -> Option<Layer> {

@@ -1,5 +1,7 @@
 //! Events of broken headers and odd connections.
 
+use xskfw::pipeline::{Frame, Origin};
+
 use crate::traffic::{Engine, Talk, datagram, fires};
 
 #[test]
@@ -75,4 +77,24 @@ fn damaged_frames_never_cause_a_panic() {
         alerts += engine.sids(&[frame]).iter().filter(|&&sid| sid == 1).count();
     }
     assert!(alerts > 1000, "{alerts}");
+}
+
+#[test]
+fn a_flood_of_urgent_bytes_raises_its_event() {
+    let mut engine = Engine::new(
+        "alert tcp any any -> any any (stream-event:reassembly_urgent_oob_limit_reached; sid:1;)",
+    );
+    let urgent = |talk: Talk, _| talk.send(0, "AU", b"!").answer("");
+    let frames = (0..1 << 16).fold(Talk::open(), urgent).frames;
+    let (most, last) = frames.split_at(frames.len() - 2);
+    assert_eq!([engine.sids(most), engine.sids(last)], [vec![], vec![1]]);
+}
+
+#[test]
+fn urgent_data_reaches_the_receiver_as_the_rules_read_it() {
+    let mut engine = Engine::new(r#"drop tcp any any -> any any (content:"evil"; sid:1;)"#);
+    engine.alerts(&Talk::open().frames);
+    let mut bytes = Talk::open().send(0, "AU", b"!vil").frames.remove(3);
+    engine.pipeline.process(&mut [Frame::new(&mut bytes, Origin::default(), engine.now)]);
+    assert_eq!(bytes, Talk::open().ask("!vil").frames[3]);
 }

@@ -172,3 +172,20 @@ fn lists_are_read_from_files() {
         [3, 2, 1, 2]
     );
 }
+
+#[test]
+fn dns_rules_read_what_http_2_carries() {
+    let question = b"\0\0\x01\0\0\x01\0\0\0\0\0\0\x04evil\0\0\x01\0\x01";
+    let frame = |kind: u8, flags: u8, body: &[u8]| {
+        [&[0, 0, body.len() as u8, kind, flags, 0, 0, 0, 1], body].concat()
+    };
+    let get = frame(1, 5, b"\x82\x04\x25/q?dns=AAABAAABAAAAAAAABGV2aWwAAAEAAQ");
+    let post = [frame(1, 4, b"\x83\x5f\x17application/dns-message"), frame(0, 1, question)].concat();
+    let test = r#"dns.query; content:"evil";"#;
+    for request in [get, post] {
+        let talk = Talk::open().ask("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").ask(request);
+        assert!(fires("dns", test, &talk.frames) && fires("doh2", test, &talk.frames));
+    }
+    let plain = [datagram(53, question)];
+    assert!(fires("dns", test, &plain) && !fires("doh2", test, &plain));
+}

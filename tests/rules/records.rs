@@ -7,14 +7,18 @@ use crate::traffic::{Engine, INLINE, Talk, datagram, settings};
 
 /// What eve.json holds once the frames have passed and their flows have ended.
 fn records(types: &str, rules: &str, frames: &[Vec<u8>]) -> Vec<Value> {
-    let (types, folder) = (format!("eve.types={types}"), tempfile::tempdir().unwrap());
+    records_in(tempfile::tempdir().unwrap().path(), types, rules, frames)
+}
+
+fn records_in(folder: &std::path::Path, types: &str, rules: &str, frames: &[Vec<u8>]) -> Vec<Value> {
+    let types = format!("eve.types={types}");
     let mut engine = Engine::with(rules, &[&types], INLINE);
-    let mut logs = Logs::open(folder.path(), &settings(&[&types]).eve, Vec::new()).unwrap();
+    let mut logs = Logs::open(folder, &settings(&[&types]).eve, Vec::new()).unwrap();
     engine.alerts(frames).iter().for_each(|alert| logs.write_alert(alert).unwrap());
     engine.pipeline.finish(engine.now);
     engine.pipeline.output().events.iter().for_each(|event| logs.write_event(event).unwrap());
     logs.flush().unwrap();
-    let text = std::fs::read_to_string(folder.path().join("eve.json")).unwrap();
+    let text = std::fs::read_to_string(folder.join("eve.json")).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
@@ -79,4 +83,44 @@ fn drops_show_their_packet_and_their_reason() {
         ),
         json!([["drop", true, 3, "shutdown", "established"]])
     );
+}
+
+#[test]
+fn a_tag_logs_the_next_packets_of_its_flow_or_host() {
+    let frames =
+        [Talk::open().ask("evil").answer("a").answer("b").frames, vec![datagram(1, b"c"); 2]].concat();
+    let protocols = |types, tag: &str| {
+        let rule = format!(r#"alert tcp-pkt any any -> any any (content:"evil"; tag:{tag}; sid:1;)"#);
+        picked(&records(types, &rule, &frames), &["/proto"]).to_string().replace(['[', ']', '"'], "")
+    };
+    assert_eq!(protocols("['packet']", "session"), "TCP,TCP,TCP");
+    assert_eq!(protocols("['packet']", "session,2,packets"), "TCP,TCP");
+    assert_eq!(protocols("['packet']", "host,4,packets,src"), "TCP,TCP,TCP,UDP");
+    assert_eq!(protocols("['packet']", "host,9,seconds,dst"), "TCP,TCP,TCP,UDP,UDP");
+    assert_eq!(protocols("['packet']", "host,60,bytes"), "TCP,TCP");
+    assert_eq!(protocols("[]", "session"), "");
+}
+
+#[test]
+fn a_config_rule_keeps_transactions_out_of_the_log() {
+    let urls = |scope| {
+        let rule = format!(
+            r#"config http any any -> any any (http.uri; content:"/two"; config:logging disable, type tx, scope {scope}; sid:1;)"#
+        );
+        picked(&records("['alert', 'http']", &rule, &browsing().frames), &["/http/url"])
+    };
+    assert_eq!([urls("tx"), urls("flow")], [json!([["/one"], ["/unanswered"]]), json!([])]);
+}
+
+#[test]
+fn filestore_keeps_the_file_that_matched_if_the_store_is_on() {
+    let rule = r#"alert http any any -> any any (file.name; content:"one"; filestore; noalert; sid:1;)"#;
+    let folder = tempfile::tempdir().unwrap();
+    let stored = records_in(folder.path(), "['stored']", rule, &browsing().frames);
+    assert_eq!(picked(&stored, &["/fileinfo/filename", "/fileinfo/state"]), json!([["/one", "CLOSED"]]));
+    assert_eq!(
+        std::fs::read(folder.path().join(stored[0]["fileinfo"]["path"].as_str().unwrap())).unwrap(),
+        b"hi"
+    );
+    assert!(records("['alert']", rule, &browsing().frames).is_empty());
 }

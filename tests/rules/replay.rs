@@ -150,3 +150,31 @@ fn the_fast_log_is_suricatas_byte_for_byte() {
     ours.iter().zip(&theirs).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
     assert_eq!([ours.len(), theirs.len()], [259; 2]);
 }
+
+#[test]
+fn a_broken_link_header_and_deep_nesting_raise_their_events() {
+    let nest = |inner: Vec<u8>, _| {
+        let mut outer = Vec::new();
+        PacketBuilder::ipv4([1; 4], [2; 4], 9).write(&mut outer, IpNumber::IPV4, &inner).unwrap();
+        outer
+    };
+    let sound = datagram(1, b"a").split_off(14);
+    let mut routed = Vec::new();
+    PacketBuilder::ipv4([1; 4], [2; 4], 9)
+        .write(&mut routed, IpNumber::GRE, b"\x40\0\x08\0\0\0\0\0\0\0\0\x09")
+        .unwrap();
+    for (event, link, packet) in [
+        ("sll.pkt_too_small", 113, vec![0; 9]),
+        ("chdlc.pkt_too_small", 104, vec![0; 3]),
+        ("ltnull.pkt_too_small", 0, vec![2; 3]),
+        ("ltnull.unsupported_type", 0, vec![9; 30]),
+        ("ipraw.invalid_ip_version", 101, vec![9; 30]),
+        ("gre.version0_malformed_sre_hdr", 101, routed),
+        ("too_many_layers", 101, (0..12).fold(sound.clone(), nest)),
+    ] {
+        let rule = format!("alert pkthdr any any -> any any (decode-event:{event}; sid:1;)");
+        let counts =
+            [alerts(link, &[packet], &rule).len(), alerts(101, &[nest(sound.clone(), 0)], &rule).len()];
+        assert_eq!(counts, [1, 0], "{event}");
+    }
+}

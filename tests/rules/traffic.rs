@@ -55,6 +55,7 @@ impl Talk {
                 'S' => segment.syn(),
                 'F' => segment.fin(),
                 'R' => segment.rst(),
+                'U' => segment.urg(1),
                 _ => segment.ack(self.next[1 - side]),
             });
         let mut frame = Vec::new();

@@ -114,7 +114,7 @@ fn probe(opening: &Opening) -> Guess {
 }
 
 #[derive(Default)]
-struct Dns;
+pub(super) struct Dns;
 
 impl Messages for Dns {
     fn extent(&self, _: Direction, bytes: &[u8], _: &Ledger) -> Extent {

@@ -5,7 +5,7 @@ use super::uri::Target;
 use super::{METHOD, RAW_URI, REQUEST_BODY, RESPONSE_BODY};
 use crate::app::file::{self, File, MAX_CONTENT};
 use crate::app::head::{Headers, parameter, starts_with};
-use crate::app::mime::{Mime, Piece};
+use crate::app::mime::{Flaw, Mime, Piece};
 use crate::app::{Direction, Side, ToClient, ToServer, Transaction};
 
 /// A longer file name is cut.
@@ -139,7 +139,11 @@ impl Sink {
 }
 
 fn check_part(piece: Piece, side: &mut Side) {
-    if let Piece::Head(headers, _) = piece {
-        side.raise_if(headers.flaws.missing_colon || headers.flaws.bad_name, "multipart_invalid_header");
+    match piece {
+        Piece::Head(headers, _) => {
+            side.raise_if(headers.flaws.missing_colon || headers.flaws.bad_name, "multipart_invalid_header");
+        }
+        Piece::Flaw(Flaw::NoFileData) => side.raise("multipart_no_filedata"),
+        _ => {}
     }
 }

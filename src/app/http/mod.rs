@@ -135,7 +135,9 @@ fn starts_request(bytes: &[u8]) -> Option<bool> {
 }
 
 fn probe(opening: &Opening) -> Guess {
-    let request = match starts_request(opening.bytes) {
+    // Servers skip empty lines before a request.
+    let blank = opening.bytes.iter().take_while(|byte| b"\r\n".contains(byte)).count();
+    let request = match starts_request(&opening.bytes[blank..]) {
         Some(true) => return opening.sent(ToServer),
         Some(false) => Guess::No,
         None => Guess::NeedMore,

@@ -9,7 +9,12 @@ use super::message::{self, either};
 use super::*;
 use crate::app::head::{Gather, Headers, MAX_HEAD, contains, is, starts_with};
 use crate::app::ledger::{MAX_OPEN, OpenFrame};
-use crate::app::{COMPLETE, Direction, Handover, Ledger, Parser, Phase, Reader, Side, http2, websocket};
+use crate::app::{
+    COMPLETE, Direction, EVENT, Handover, Ledger, Parser, Phase, Reader, Side, http2, websocket,
+};
+
+/// So many events in one direction of a connection raise another.
+const MAX_WARNINGS: usize = 512;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
@@ -49,6 +54,8 @@ struct Half {
     gather: Gather,
     content: Content,
     frame: Option<OpenFrame>,
+    /// The events of its finished messages.
+    warnings: usize,
 }
 
 #[derive(Default)]
@@ -60,6 +67,8 @@ struct Http {
     answered: Method,
     status: u16,
     continued: bool,
+    /// The latest request for HTTP/2 had settings that cannot be decoded.
+    bad_settings: bool,
 }
 
 pub fn start(_tcp: bool) -> Box<dyn Parser> {
@@ -143,6 +152,9 @@ impl Half {
         if !matches!(mem::take(&mut self.state), State::Idle | State::Lost) {
             let side = ledger.side(self.transaction, direction);
             mem::take(&mut self.content).finish(whole, side);
+            let had_room = self.warnings < MAX_WARNINGS;
+            self.warnings += side.values(EVENT).count();
+            side.raise_if(had_room && self.warnings >= MAX_WARNINGS, "too_many_warnings");
             side.reach(COMPLETE);
             ledger.close_frame(&mut self.frame);
             self.gather = Gather::default();
@@ -334,6 +346,9 @@ impl Http {
         if let Some(host) = headers.get("host").filter(|_| direction == ToServer) {
             message::host(host, host, side);
         }
+        if let Some(settings) = headers.get("http2-settings").filter(|_| direction == ToServer) {
+            self.bad_settings = !http2::are_settings(settings);
+        }
         side.reach(HEAD);
         half.content = Content::new(direction, &headers, side);
         half.state = body_state(direction, &headers, side);
@@ -346,13 +361,18 @@ impl Http {
         let half = &mut self.halves[ToClient.index()];
         match (self.answered, self.status) {
             (Method::Connect, 200..300) => {
+                let is_contested = self.waiting.iter().any(|(_, method)| *method == Method::Connect);
+                ledger.side(half.transaction, ToClient).raise_if(is_contested, "failed_protocol_change");
                 ledger.handover =
                     Some(Handover::Tunnel(message::tunnel_port(ledger.side(half.transaction, ToServer))));
             }
             (_, 101) if half.state == State::UntilClose || half.state == State::Ending => {
                 match headers.get("upgrade").unwrap_or_default() {
                     upgrade if starts_with(upgrade, "TLS/") => ledger.handover = Some(Handover::Tls),
-                    upgrade if is(upgrade, "h2c") => ledger.handover = Some(Handover::To(&http2::HTTP2)),
+                    upgrade if is(upgrade, "h2c") => {
+                        ledger.bequeathed = self.bad_settings.then_some("invalid_http1_settings");
+                        ledger.handover = Some(Handover::To(&http2::HTTP2));
+                    }
                     upgrade if is(upgrade, "websocket") => {
                         ledger.handover = Some(Handover::To(&websocket::WEBSOCKET))
                     }

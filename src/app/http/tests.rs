@@ -170,3 +170,29 @@ fn each_message_is_a_frame() {
     let seen: Seen = Flow::new(6, 80, true).play(&[(ToServer, &GET.repeat(2))]);
     assert_eq!(seen.raw(ToServer, "request"), [GET, GET]);
 }
+
+#[test]
+fn empty_lines_do_not_hide_a_request() {
+    assert_eq!(tcp(80, &[(ToServer, &[b"\r\n\r\n", GET].concat())]).request("http.uri"), ["/dir/a.bin"]);
+}
+
+#[test]
+fn reports_a_file_without_data_a_contested_tunnel_and_a_flood_of_events() {
+    let form = "--b\r\nContent-Disposition: form-data; filename=a\r\n\r\n--b--\r\n";
+    let head =
+        "POST / HTTP/1.1\r\nHost: a\r\nContent-Type: multipart/form-data; boundary=b\r\nContent-Length";
+    let post =
+        |form: &str| tcp(80, &[(ToServer, format!("{head}: {}\r\n\r\n{form}", form.len()).as_bytes())]);
+    assert_eq!(post(form).events(), ["multipart_no_filedata"]);
+    assert_eq!(post(&form.replace("\n--b--", "\n\r\n--b--")).events(), [""; 0]);
+
+    let connects = b"CONNECT a:80 HTTP/1.1\r\nHost: a:80\r\n\r\n".repeat(2);
+    let seen = tcp(80, &[(ToServer, &connects), (ToClient, b"HTTP/1.1 200 OK\r\n\r\n")]);
+    assert_eq!(seen.events(), ["failed_protocol_change"]);
+
+    let floods = |count| {
+        let seen = Flow::tcp(80).play(&[(ToServer, &b"GET / HTTP/1.1\r\n\r\n".repeat(count))]);
+        seen.events().contains(&"too_many_warnings".into())
+    };
+    assert_eq!([floods(511), floods(512)], [false, true]);
+}

@@ -37,6 +37,8 @@ pub struct Block {
     pub size_updates: Vec<u64>,
     /// It has an index that the table does not, or is malformed.
     pub invalid: bool,
+    /// It ends in bytes that are no whole instruction.
+    pub unfinished: bool,
     pub overflowed: bool,
     pub limited: bool,
 }
@@ -101,7 +103,7 @@ impl Table {
         let mut reader = Reader(bytes);
         while !reader.is_empty() {
             if self.instruction(&mut reader, &mut block).is_none() {
-                block.invalid = true;
+                (block.invalid, block.unfinished) = (true, !block.overflowed);
                 break;
             }
         }

@@ -1,5 +1,6 @@
 //! HTTP/2. A stream is a transaction, and so is each frame that concerns the whole connection.
 
+mod doh;
 mod hpack;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ use super::*;
 pub(super) static HTTP2: Protocol =
     Protocol::over_tcp(&["http2", "http"], |opening| opening.starts(ToServer, &[&PREFACE[..16]]))
         .parsed(FIELDS, Framed::<Http2>::start, describe)
+        .carrying(&dns::DNS)
         .with(&[Predicate {
             names: &["http2.settings"],
             field: SETTING,
@@ -26,6 +28,7 @@ pub(super) static HTTP2: Protocol =
 
 const PREFACE: &str = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const HEADER: usize = 9;
+const LONG_FRAME: usize = 1 << 16;
 
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
@@ -116,6 +119,7 @@ impl Frame {
 struct Stream {
     transaction: u64,
     contents: [Content; 2],
+    carried: [doh::Carried; 2],
     ended: [bool; 2],
     has_data: [bool; 2],
     frames: [u16; 2],
@@ -146,7 +150,7 @@ impl Messages for Http2 {
             return Extent::Whole(PREFACE.len());
         }
         let Some(frame) = Frame::parse(bytes) else { return Extent::NeedMore };
-        let is_unlikely = frame.kind > CONTINUATION || frame.len > 1 << 16 || frame.stream > 1 << 24;
+        let is_unlikely = frame.kind > CONTINUATION || frame.len > LONG_FRAME || frame.stream > 1 << 24;
         if self.halves[direction.index()].lost && is_unlikely {
             Extent::Invalid
         } else if frame.kind == DATA && !ledger.wants(direction, &[FRAME_DATA, PDU]) {
@@ -168,6 +172,12 @@ impl Messages for Http2 {
         }
         let Some(frame) = Frame::parse(bytes) else { return };
         self.halves[direction.index()].lost = false;
+        let irregular = ledger
+            .bequeathed
+            .take()
+            .into_iter()
+            .chain((frame.len >= LONG_FRAME).then_some("long_frame_data"));
+        irregular.for_each(|event| ledger.raise(direction, event));
         ledger.frames(direction, [PDU, FRAME_HEADER, FRAME_DATA], bytes, HEADER);
         if self.frame(direction, frame, Reader::at(bytes, HEADER), ledger).is_none() {
             ledger.raise(direction, "invalid_frame_data");
@@ -181,6 +191,7 @@ impl Messages for Http2 {
             && let Some(transaction) = ledger.get(stream.transaction)
         {
             stream.contents[direction.index()].write(direction, data, transaction);
+            stream.carried[direction.index()].write(direction, data, transaction.side_mut(direction));
         }
         if left == 0 && frame.has(END_STREAM) {
             self.end(frame.stream, direction, true, ledger);
@@ -207,7 +218,8 @@ impl Messages for Http2 {
     fn held(&self) -> usize {
         let contents = self.streams.values().flat_map(|stream| &stream.contents).map(Content::held);
         let halves = self.halves.iter().map(|half| half.table.held() + half.fragments.capacity());
-        contents.chain(halves).sum::<usize>() + self.streams.len() * size_of::<Stream>()
+        let carried = self.streams.values().flat_map(|stream| &stream.carried).map(doh::Carried::held);
+        contents.chain(carried).chain(halves).sum::<usize>() + self.streams.len() * size_of::<Stream>()
     }
 }
 
@@ -323,6 +335,7 @@ impl Http2 {
             side.exceed("reassembly_limit_reached");
         }
         side.raise_if(block.invalid, "invalid_header");
+        side.raise_if(block.unfinished, "extra_header_data");
         side.raise_if(block.overflowed, "header_integer_overflow");
         if side.held() > 4 * MAX_HEAD {
             side.exceed("too_many_frames");
@@ -340,6 +353,7 @@ impl Http2 {
             if side.progress() < http::HEAD && !is_interim {
                 read_start(direction, &headers, side);
                 stream.contents[direction.index()] = Content::new(direction, &headers, side);
+                stream.carried[direction.index()] = doh::Carried::new(&headers);
                 side.reach(http::HEAD);
             }
         }
@@ -353,11 +367,18 @@ impl Http2 {
         let side = ledger.side(stream.transaction, direction);
         mem::take(&mut stream.contents[direction.index()]).finish(whole, side);
         side.reach(COMPLETE);
+        mem::take(&mut stream.carried[direction.index()]).finish(direction, ledger);
         stream.ended[direction.index()] = true;
         if stream.ended == [true; 2] {
             self.streams.remove(&number);
         }
     }
+}
+
+/// Whether an `HTTP2-Settings` header holds whole settings: six bytes each, so eight letters of base64.
+pub(super) fn are_settings(text: &[u8]) -> bool {
+    text.len().is_multiple_of(8)
+        && text.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_+/".contains(byte))
 }
 
 fn read_control(frame: Frame, body: &mut Reader, side: &mut Side) -> Option<()> {

@@ -79,3 +79,29 @@ fn settings_are_tested_by_name_and_value() {
     assert!(test("SETTINGS_HEADER_TABLE_SIZE>4096") && test("SETTINGS_HEADER_TABLE_SIZE"));
     assert!(!test("SETTINGS_HEADER_TABLE_SIZE=4096") && !test("SETTINGS_ENABLE_PUSH>0"));
 }
+
+#[test]
+fn reports_bad_settings_an_unfinished_block_and_a_long_frame() {
+    let client = [
+        PREFACE.into(),
+        frame(HEADERS, END_HEADERS, 3, b"\x82\x40\x05a"),
+        frame(DATA, 0, 3, &[0; LONG_FRAME]),
+    ];
+    let seen = Flow::tcp(80).play(&[
+        (ToServer, b"GET / HTTP/1.1\r\nHost: a\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAA\r\n\r\n"),
+        (ToClient, b"HTTP/1.1 101 Switching\r\nUpgrade: h2c\r\n\r\n"),
+        (ToServer, &client.concat()),
+    ]);
+    assert_eq!(
+        seen.events(),
+        ["invalid_http1_settings", "invalid_header", "extra_header_data", "long_frame_data"]
+    );
+}
+
+#[test]
+fn reports_a_dns_message_that_cannot_be_one() {
+    let head = frame(HEADERS, END_HEADERS, 1, &literal("content-type", "application/dns-message"));
+    let long = [head, frame(DATA, 0, 1, &[0; 40_000]).repeat(2)].concat();
+    let seen = Flow::tcp(80).play(&[(ToServer, PREFACE.as_bytes()), (ToServer, &long), (ToClient, &long)]);
+    assert_eq!(seen.events(), ["dns_request_too_long", "dns_response_too_long"]);
+}

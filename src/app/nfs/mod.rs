@@ -203,6 +203,7 @@ impl Nfs {
         match version {
             2 | 3 => self.arguments(&mut call, body, ledger)?,
             4 => self.compound_call(&mut call, body, ledger)?,
+            1 => ledger.raise(ToServer, "unsupported_version"),
             _ => ledger.raise(ToServer, "non_existing_version"),
         }
         if self.calls.len() == 8 * MAX_OPEN && self.calls.pop_first().is_some() {

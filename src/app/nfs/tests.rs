@@ -56,3 +56,9 @@ fn follows_compound_calls() {
     ]);
     assert_eq!([seen.request("file.name"), seen.request("file.data")], [["a.sh"], ["data"]]);
 }
+
+#[test]
+fn tells_an_obsolete_version_from_one_that_never_was() {
+    let seen = play(&[call(3, 0, &[]), call(1, 1, &[]), call(9, 1, &[])]);
+    assert_eq!(seen.events(), ["unsupported_version", "non_existing_version"]);
+}

@@ -81,6 +81,7 @@ fn probe(opening: &Opening) -> Guess {
 struct Request {
     transaction: Option<u64>,
     version: u8,
+    negotiates: bool,
     name: Vec<u8>,
     handle: u128,
     offset: u64,
@@ -90,6 +91,8 @@ struct Request {
 struct Smb {
     /// By message number.
     requests: BTreeMap<u64, Request>,
+    /// A negotiation waits for its answer.
+    negotiating: bool,
     transfers: Transfers,
     frames: [SmallVec<[Option<OpenFrame>; 1]>; 2],
 }
@@ -187,6 +190,7 @@ impl Smb {
     fn ask<'a>(request: &mut Request, version: u8, command: u16, ledger: &'a mut Ledger) -> &'a mut Side {
         let transaction = ledger.open();
         (request.transaction, request.version) = (Some(transaction.id), version);
+        request.negotiates = matches!((version, command), (1, 0x72) | (2, 0));
         let side = transaction.side_mut(ToServer);
         side.keep_number(VERSION, version);
         side.keep_number(COMMAND, command);
@@ -195,6 +199,9 @@ impl Smb {
     }
 
     fn remember(&mut self, number: u64, request: Request, ledger: &mut Ledger) {
+        if request.negotiates && std::mem::replace(&mut self.negotiating, true) {
+            ledger.raise(ToServer, "duplicate_negotiate");
+        }
         let oldest = (self.requests.len() >= 2 * MAX_OPEN).then(|| self.requests.pop_first()).flatten();
         if oldest.is_some() {
             ledger.message(ToServer).exceed("too_many_transactions");
@@ -205,6 +212,7 @@ impl Smb {
     }
 
     fn answer(&mut self, number: u64, status: u32, ledger: &mut Ledger) -> Option<Request> {
+        self.negotiating = false;
         let request = self.requests.remove(&number)?;
         if let Some(id) = request.transaction {
             let side = ledger.side(id, ToClient);
@@ -244,17 +252,35 @@ fn read_tree(name: &[u8], side: &mut Side) {
     }
 }
 
-/// Finds NTLM's third message, whatever wraps it.
+/// Finds an NTLM message of this type, whatever wraps it.
+fn ntlm_message(blob: &[u8], kind: u8) -> Option<&[u8]> {
+    memchr::memmem::find(blob, &[*b"NTLM", *b"SSP\0", [kind, 0, 0, 0]].concat()).map(|start| &blob[start..])
+}
+
+/// The offset and the bytes of the field that is described at `at`.
+fn ntlm_field(message: &[u8], at: usize) -> Option<(usize, &[u8])> {
+    let mut place = Reader::at(message, at);
+    let (len, offset) = (place.u16_le()?, place.skip(2).u32_le()? as usize);
+    Some((offset, Reader::at(message, offset).take(len.into())?))
+}
+
 fn read_credentials(blob: &[u8], side: &mut Side) {
-    let Some(start) = memchr::memmem::find(blob, b"NTLMSSP\0\x03\0\0\0") else { return };
-    let message = &blob[start..];
+    const FIXED_PART: usize = 64;
+    let Some(message) = ntlm_message(blob, 3) else { return };
     for (field, at) in [(DOMAIN, 28), (USER, 36)] {
-        let mut place = Reader::at(message, at);
-        let (len, offset) = (place.u16_le().unwrap_or(1), place.skip(2).u32_le().unwrap_or(u32::MAX));
-        match Reader::at(message, offset as usize).take(len.into()) {
-            Some(bytes) => side.keep(field, &text(bytes, message.get(60).is_none_or(|flags| flags & 1 != 0))),
-            None => side.raise("malformed_ntlmssp_request"),
-        }
+        let Some((offset, bytes)) = ntlm_field(message, at) else {
+            side.raise("malformed_ntlmssp_request");
+            continue;
+        };
+        side.raise_if(offset < FIXED_PART && !bytes.is_empty(), "unusual_ntlmssp_order");
+        side.keep(field, &text(bytes, message.get(60).is_none_or(|flags| flags & 1 != 0)));
+    }
+}
+
+/// Takes the answer to a session's set-up.
+fn check_challenge(blob: &[u8], ledger: &mut Ledger) {
+    if ntlm_message(blob, 2).is_some_and(|message| message.len() < 32 || ntlm_field(message, 12).is_none()) {
+        ledger.raise(ToClient, "malformed_ntlmssp_response");
     }
 }
 

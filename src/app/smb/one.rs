@@ -167,6 +167,9 @@ impl Smb {
         ledger: &mut Ledger,
     ) -> Option<()> {
         let request = self.answer(number, status, ledger);
+        if command.code == SESSION_SETUP_ANDX {
+            check_challenge(Reader::at(command.message, command.data).0, ledger);
+        }
         let Some(request) =
             request.filter(|_| matches!(status, 0 | BUFFER_OVERFLOW) && !command.words.is_empty())
         else {

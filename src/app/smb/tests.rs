@@ -97,3 +97,31 @@ fn resumes_after_a_gap_and_reports_overlaps() {
     let seen = flow.play(&[(ToServer, &write(2, b"two").1)]);
     assert_eq!([seen.request("file.data"), seen.events()], [["one two"], ["file_overlap"]]);
 }
+
+#[test]
+fn reports_irregular_negotiations_logins_and_chains() {
+    let negotiate = two(ToServer, 0, layout(36, &[(2, &[1])]), b"");
+    let login = layout(64, &[(0, b"NTLMSSP\0\x03"), (36, &[2, 0, 2, 0, 8])]);
+    let mut chained = negotiate.clone();
+    chained.1[NETBIOS + 21] = 1;
+    for (messages, event) in [
+        (vec![negotiate.clone(), negotiate.clone()], "duplicate_negotiate"),
+        (vec![chained], "record_overflow"),
+        (vec![two(ToServer, 1, layout(24, &[(12, &[88, 0, 64])]), &login)], "unusual_ntlmssp_order"),
+        (
+            vec![negotiate, two(ToClient, 1, vec![0; 8], b"NTLMSSP\0\x02\0\0\0short")],
+            "malformed_ntlmssp_response",
+        ),
+    ] {
+        assert_eq!(play(&messages).events(), [event]);
+    }
+}
+
+#[test]
+fn reports_many_pieces_that_wait_for_an_earlier_one() {
+    let events = |first: u8| {
+        let pieces: Vec<_> = (first..70).map(|offset| write(offset, b"a")).collect();
+        play(&[&create("a.txt", 0)[..], &pieces].concat()).events()
+    };
+    assert_eq!([events(0), events(1)], [&[][..], &["write_queue_cnt_exceeded"]]);
+}

@@ -10,6 +10,37 @@ const MAX_HANDLES: usize = 4096;
 /// A longer read or write raises an event, as in Suricata's default configuration.
 pub const MAX_TRANSFER: usize = 16 << 20;
 
+/// So many pieces or bytes that wait for an earlier one raise an event, as there.
+const MAX_EARLY: (u32, u64) = (64, 64 << 20);
+
+/// How far out of order a file's pieces are.
+#[derive(Clone, Copy, Default)]
+struct Disorder {
+    received: u64,
+    /// The pieces and bytes that have come since the file last had no hole.
+    early: (u32, u64),
+}
+
+impl Disorder {
+    /// Takes a whole piece. `end` is the file's before it.
+    fn note(&mut self, direction: Direction, span: Span, end: u64, ledger: &mut Ledger) {
+        let (earlier, len) = (self.early, span.len as u64);
+        self.received += len;
+        let has_hole = self.received < end.max(span.offset.saturating_add(len));
+        self.early = if has_hole { (earlier.0.saturating_add(1), earlier.1 + len) } else { (0, 0) };
+        if earlier.0 == MAX_EARLY.0 && has_hole {
+            ledger
+                .raise(direction, ["write_queue_cnt_exceeded", "read_queue_cnt_exceeded"][direction.index()]);
+        }
+        if earlier.1 <= MAX_EARLY.1 && self.early.1 > MAX_EARLY.1 {
+            ledger.raise(
+                direction,
+                ["write_queue_size_exceeded", "read_queue_size_exceeded"][direction.index()],
+            );
+        }
+    }
+}
+
 #[derive(Default)]
 struct Pipe {
     cutters: [Cutter; 2],
@@ -22,6 +53,7 @@ struct Handle {
     /// The file's size when it was opened.
     size: Option<u64>,
     files: [Option<Transfer>; 2],
+    disorder: [Disorder; 2],
     pipe: Option<Box<Pipe>>,
 }
 
@@ -106,6 +138,10 @@ impl Transfers {
         if span.len > MAX_TRANSFER {
             ledger
                 .raise(direction, ["write_request_too_large", "read_response_too_large"][direction.index()]);
+        }
+        if let Some(Handle { files, disorder, pipe: None, .. }) = self.handles.get_mut(&span.handle) {
+            let end = files[direction.index()].as_ref().map_or(0, Transfer::position);
+            disorder[direction.index()].note(direction, span, end, ledger);
         }
         self.current[direction.index()] = span;
         self.data(direction, message, ledger);

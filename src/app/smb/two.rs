@@ -78,6 +78,9 @@ impl Smb {
         let (mut chain, mut opened) = (Reader(message), CHAINED);
         while !chain.is_empty() {
             let next = Reader::at(chain.0, 20).u32_le()? as usize;
+            if next > chain.0.len() {
+                ledger.raise(direction, "record_overflow");
+            }
             let bytes = chain.take_up_to(if next == 0 { usize::MAX } else { next });
             let mut header = Reader::at(bytes.get(..HEADER)?, 8);
             let (status, code, flags) = (header.u32_le()?, header.u16_le()?, header.skip(2).u32_le()?);
@@ -145,6 +148,9 @@ impl Smb {
             return Some(());
         }
         let request = self.answer(command.number, command.status, ledger).unwrap_or_default();
+        if command.code == SESSION_SETUP {
+            check_challenge(command.bytes, ledger);
+        }
         if !matches!(command.status, 0 | BUFFER_OVERFLOW) {
             return Some(());
         }

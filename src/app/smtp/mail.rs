@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::app::head::{Headers, starts_with};
-use crate::app::mime::{Mime, Piece};
+use crate::app::mime::{Flaw, Mime, Piece};
 
 const HEADERS: [(&str, FieldId); 7] = [
     ("from", FROM),
@@ -97,8 +97,14 @@ impl Text {
             Piece::Text(text) if side.wants(URL) => text.iter().for_each(|&byte| self.letter(byte, side)),
             Piece::Text(_) => {}
             Piece::End => self.letter(b' ', side),
-            Piece::BadBase64 => side.raise("mime_invalid_base64"),
-            Piece::BadQuoting => side.raise("mime_invalid_qp"),
+            Piece::Flaw(Flaw::Base64) => side.raise("mime_invalid_base64"),
+            Piece::Flaw(Flaw::Quoting) => side.raise("mime_invalid_qp"),
+            Piece::Flaw(Flaw::NoBoundary) => side.raise("mime_malformed_msg"),
+            Piece::Flaw(Flaw::LongBoundary) => side.raise("mime_long_boundary"),
+            Piece::Flaw(Flaw::LongLine) => side.raise("mime_long_line"),
+            Piece::Flaw(Flaw::LongEncodedLine) => side.raise("mime_long_enc_line"),
+            Piece::Flaw(Flaw::Unparsed) => side.raise("mime_parse_failed"),
+            Piece::Flaw(Flaw::NoFileData) => {}
         }
     }
 

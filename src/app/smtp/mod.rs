@@ -160,6 +160,8 @@ impl Smtp {
         let address = word(trim(split(argument, b':').unwrap_or_default().1)).0;
         let mut asked = Asked::Other;
         let side = self.side(ledger);
+        // STARTTLS has to be the last command of a group.
+        side.raise_if(self.asked.back() == Some(&Asked::StartTls), "invalid_pipelined_sequence");
         if is(verb, "HELO") || is(verb, "EHLO") {
             side.raise_if(side.bytes(SENDER).is_some(), "duplicate_fields");
             if side.bytes(HELO).is_none() {
@@ -206,6 +208,10 @@ impl Smtp {
                 let part = input.take_up_to(usize::try_from(left).unwrap_or(usize::MAX));
                 mail.write(part, side);
                 let left = left - part.len() as u64;
+                side.raise_if(
+                    left == 0 && part.last().is_some_and(|&last| last != b'\n'),
+                    "bdat_chunk_len_exceeded",
+                );
                 self.state = if left == 0 { State::Commands } else { State::Chunk(left, is_last) };
                 left == 0 && is_last
             }
@@ -243,7 +249,12 @@ impl Smtp {
             ledger.raise(ToClient, "no_server_welcome_message");
         }
         match (self.asked.pop_front(), code) {
-            (Some(Asked::StartTls), 220) => ledger.handover = Some(Handover::Tls),
+            (Some(Asked::StartTls), 220) => {
+                if self.asked.contains(&Asked::StartTls) {
+                    ledger.raise(ToClient, "failed_protocol_change");
+                }
+                ledger.handover = Some(Handover::Tls);
+            }
             (Some(Asked::StartTls), _) => ledger.raise(ToClient, "tls_rejected"),
             (Some(Asked::Data), 400..) => {
                 ledger.raise(ToClient, "data_command_rejected");

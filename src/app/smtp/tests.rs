@@ -60,6 +60,31 @@ fn hands_over_to_tls_only_if_the_server_agrees() {
             (ToServer, &client_hello_record()),
         ],
     );
-    assert_eq!(seen.events(), ["tls_rejected", "data_command_rejected"]);
+    assert_eq!(seen.events(), ["invalid_pipelined_sequence", "tls_rejected", "data_command_rejected"]);
     assert_eq!(seen.request("tls.sni"), ["www.example.test"]);
+}
+
+#[test]
+fn reports_what_is_irregular_in_a_mail() {
+    let nested: String =
+        (0..40).map(|n| format!("Content-Type: multipart/x; boundary={n}.\n\n--{n}.\n")).collect();
+    for (mail, event) in [
+        (format!("\r\n{}", "a".repeat(998)), None),
+        (format!("\r\n{}", "a".repeat(999)), Some("mime_long_line")),
+        (format!("Content-Transfer-Encoding: base64\r\n\r\n{}", "a".repeat(80)), Some("mime_long_enc_line")),
+        (format!("Content-Type: multipart/x; boundary={}\r\n", "a".repeat(255)), Some("mime_long_boundary")),
+        ("Content-Type: multipart/mixed\r\n".into(), Some("mime_malformed_msg")),
+        (nested, Some("mime_parse_failed")),
+    ] {
+        let seen = tcp(25, &[(ToServer, format!("HELO a\r\nDATA\r\n{mail}\r\n.\r\n").as_bytes())]);
+        assert_eq!(seen.events(), event.as_slice());
+    }
+}
+
+#[test]
+fn reports_a_chunk_that_ends_inside_a_line_and_a_second_change_of_protocol() {
+    assert_eq!(tcp(25, &[(ToServer, b"HELO a\r\nBDAT 2\r\nlong\r\n")]).events(), ["bdat_chunk_len_exceeded"]);
+    let twice =
+        [(ToServer, &b"HELO a\r\nSTARTTLS\r\nSTARTTLS\r\n"[..]), (ToClient, b"220 a\r\n250 b\r\n220 c\r\n")];
+    assert_eq!(tcp(25, &twice).events(), ["invalid_pipelined_sequence", "failed_protocol_change"]);
 }

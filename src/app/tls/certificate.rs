@@ -3,7 +3,7 @@
 use sha1::{Digest, Sha1};
 use x509_parser::error::X509Error;
 use x509_parser::nom::{self, Parser as _};
-use x509_parser::prelude::{GeneralName, X509Certificate, X509CertificateParser};
+use x509_parser::prelude::{GeneralName, X509Certificate, X509CertificateParser, X509Name};
 
 use super::*;
 use crate::app::record::push_hex;
@@ -57,12 +57,22 @@ fn read_leaf(der: &[u8], side: &mut Side) {
     });
     let validity = certificate.validity();
     let [from, until] = [validity.not_before, validity.not_after].map(|time| time.timestamp());
+    side.raise_if(until < from, "certificate_invalid_validity");
+    if side.wants(EVENT) {
+        side.raise_if(is_cut_short(certificate.subject()), "certificate_invalid_subject");
+        side.raise_if(is_cut_short(certificate.issuer()), "certificate_invalid_issuer");
+    }
     side.put_number(NOT_BEFORE, from as u64);
     side.put_number(NOT_AFTER, until as u64);
     side.build(VALIDITY, |out| out.extend([from, until].into_iter().flat_map(i64::to_be_bytes)));
     if side.wants(ALTERNATIVE_NAME) {
         alternative_names(&certificate, side);
     }
+}
+
+/// A zero byte makes a name read differently to programs in C.
+fn is_cut_short(name: &X509Name) -> bool {
+    name.iter_attributes().any(|part| part.as_str().is_ok_and(|text| text.contains('\0')))
 }
 
 fn alternative_names(certificate: &X509Certificate, side: &mut Side) {

@@ -99,3 +99,15 @@ fn keywords_test_versions_names_and_dates() {
     assert!(!holds(&TLS, "tls_cert_notafter", ">2021-01-01T00:00:01", b"", 1_609_459_200));
     assert!(holds(&TLS, "tls_cert_expired", "", &[0; 16], 0));
 }
+
+#[test]
+fn reports_names_with_a_zero_byte_and_dates_in_the_wrong_order() {
+    for (sound, event) in [("Subject", "subject"), ("Issuer", "issuer"), ("21010", "validity")] {
+        let mut der = certificate();
+        let at = memchr::memmem::find(&der, sound.as_bytes()).unwrap();
+        der[at] = if event == "validity" { b'1' } else { 0 };
+        let chain = record(22, &handshake(11, &counted(3, &counted(3, &der))));
+        let seen = tcp(443, &[(ToServer, &client_hello_record()), (ToClient, &chain)]);
+        assert_eq!(seen.events(), [format!("certificate_invalid_{event}")]);
+    }
+}

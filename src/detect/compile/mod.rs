@@ -19,7 +19,7 @@ pub use scanner::{Candidates, Scanner};
 use transactions::TransactionIndex;
 
 use super::events::{DETECTION, Events, STREAM};
-use super::rule::{Condition, Kind, Rule};
+use super::rule::{Condition, Effect, Kind, Rule};
 use super::shared::{Dataset, Shared};
 use crate::app::{Needs, ProtocolId};
 use crate::config::Stream;
@@ -58,6 +58,9 @@ pub struct Extras {
     pub fingerprint: u64,
     /// The protocols whose every transaction goes into EVE.
     pub logged: super::rule::ProtocolSet,
+    /// Whether the outputs are on that `tag`, and that `filestore` and `tls.store`, write to.
+    pub logs_tagged: bool,
+    pub stores: bool,
 }
 
 /// Loaded rules, shared by all workers.
@@ -73,6 +76,8 @@ pub struct RuleSet {
     /// Whether a rule asks for events of headers, and of connections.
     pub(super) surveys_headers: bool,
     pub(super) watches_connections: bool,
+    /// A rule can tag a host, so any flow may have packets to log.
+    pub(super) tags_hosts: bool,
     pub(super) stream: Stream,
     pub(super) limits: Limits,
     pub(super) shared: Shared,
@@ -101,6 +106,12 @@ impl RuleSet {
             conditions.any(|condition| matches!(condition, Condition::Event(event) if event.meets(&wanted)))
         };
         needs.detection_events = asks_for(|layer| layer == DETECTION);
+        let effects = || rules.iter().flat_map(|rule| &rule.effects);
+        for rule in rules.iter().filter(|_| extras.stores) {
+            for store in rule.effects.iter().filter_map(Effect::store) {
+                rule.protocols.iter().for_each(|protocol| needs.keep_for_store(protocol, store.kind));
+            }
+        }
         let transactions = ProtocolId::all().map(|protocol| {
             let rules = || numbered().filter(|(_, rule)| rule.kind == Kind::Transaction);
             Direction::BOTH.map(|direction| TransactionIndex::new(rules(), protocol, direction, &mut needs))
@@ -117,6 +128,8 @@ impl RuleSet {
             needs,
             surveys_headers: asks_for(|layer| layer != STREAM && layer != DETECTION),
             watches_connections: asks_for(|layer| layer == STREAM),
+            tags_hosts: extras.logs_tagged
+                && effects().any(|effect| matches!(effect, Effect::Tag(Some(_), _))),
             stream: stream.clone(),
             limits: Limits::new(&stream.reassembly),
             shared: Shared::default(),

@@ -50,7 +50,7 @@ fn ranks(rule: &Rule) -> [u8; 6] {
         Effect::Flowbit(..) => Some(State::Flowbit),
         Effect::Counter(..) => Some(State::Counter),
         Effect::Xbit { scope, .. } => Some(bit_state(*scope)),
-        Effect::Bypass => None,
+        Effect::Bypass | Effect::Tag(..) | Effect::Unlog(_) | Effect::Store(_) => None,
     });
     let checks = rule.inspections.iter().flat_map(|inspection| inspection.checks());
     let captures =

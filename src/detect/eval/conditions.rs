@@ -140,7 +140,7 @@ impl Scene<'_> {
         }
     }
 
-    /// Applies any effect but a bypass, which is part of the verdict.
+    /// Applies any effect but those that are part of the verdict or concern the logs.
     pub fn apply(&mut self, effect: &Effect) -> Option<()> {
         match *effect {
             Effect::Flowbit(name, change) => {
@@ -168,7 +168,7 @@ impl Scene<'_> {
                     self.shared.count(Overrun::Xbits, 1);
                 }
             }
-            Effect::Bypass => {}
+            Effect::Bypass | Effect::Tag(..) | Effect::Unlog(_) | Effect::Store(_) => {}
         }
         Some(())
     }

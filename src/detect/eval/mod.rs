@@ -9,5 +9,5 @@ mod packet;
 
 pub use checks::{Awaited, Evaluator, Findings, Resume};
 pub use conditions::Scene;
-pub use memory::Memory;
+pub use memory::{Memory, Stored, Wishes, note};
 pub use packet::{Packet, Protocols};

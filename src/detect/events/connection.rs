@@ -4,11 +4,13 @@ use super::{Events, STREAM};
 use crate::flow::tcp::{MAX_SCALE, State, Step};
 use crate::model::Direction::{self, ToClient, ToServer};
 use crate::wire::be32;
-use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment, before, option};
+use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment, URG, before, option};
 
 /// More different openings than this are a flood.
 const MAX_SYNS: u8 = 10;
 const MAX_SYN_ACKS: u8 = 5;
+/// So many urgent bytes of one sender are the most that Suricata takes out of a stream.
+const MAX_URGENT: u32 = 1 << 16;
 
 /// What one end has sent.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,6 +26,7 @@ struct Sender {
     limit: Option<u32>,
     timestamp: Option<u32>,
     openings: u8,
+    urgent_bytes: u32,
     finished: bool,
     reset: bool,
 }
@@ -87,6 +90,12 @@ impl Connection {
         (sender.next, sender.window) = (later(sender.next, segment.end()), segment.window());
         sender.timestamp =
             timestamp(segment).and_then(|new| later(sender.timestamp, new)).or(sender.timestamp);
+        if segment.has(URG) && !segment.payload().is_empty() {
+            sender.urgent_bytes = sender.urgent_bytes.saturating_add(1);
+            if sender.urgent_bytes == MAX_URGENT {
+                raise("reassembly_urgent_oob_limit_reached");
+            }
+        }
         sender.finished |= segment.has(FIN);
         sender.reset = segment.has(RST);
         let room = u32::from(sender.window) << sender.scale.unwrap_or(MAX_SCALE).min(MAX_SCALE);

@@ -4,7 +4,7 @@ use super::{Events, survey_ip};
 use crate::wire::ether_type::{IPV4, IPV6, QINQ, QINQ_OLD, VLAN};
 use crate::wire::tunnel::{
     BACKBONE, BRIDGED, E_TAG, ERSPAN, FABRIC_PATH, MPLS, MPLS_MULTICAST, PPP, PPPOE_SESSION, SERVICE_HEADER,
-    VN_TAG,
+    VN_TAG, after_source_routes,
 };
 use crate::wire::{IPV4_LEN, IPV6_LEN, be16, be32};
 
@@ -113,6 +113,10 @@ pub(super) fn survey_gre(header: &[u8], events: &mut Events) {
     let (flags, kind) = (be16(header, 0), be16(header, 2));
     let optional = [0xc000, 0x2000, 0x1000, (flags & 1) << 7];
     let len = 4 + 4 * optional.iter().filter(|&field| flags & field != 0).count();
+    if flags & 0x4000 != 0 && flags & 7 < 2 && header.len() >= len {
+        let name = ["version0_malformed_sre_hdr", "version1_malformed_sre_hdr"][usize::from(flags & 1)];
+        events.raise_if(after_source_routes(header, len).is_none(), "gre", name);
+    }
     let problems: &[(bool, &str)] = match flags & 7 {
         0 => &[
             (flags & 0x0700 != 0, "version0_recur"),

@@ -16,7 +16,12 @@ pub use links::survey_frame;
 use crate::app::DETECTION_EVENTS;
 
 /// Each layer, and its events.
-const HEADER_EVENTS: [(&str, &str); 18] = [
+const HEADER_EVENTS: [(&str, &str); 23] = [
+    (WHOLE_PACKET, "too_many_layers"),
+    ("sll", "pkt_too_small"),
+    ("chdlc", "pkt_too_small"),
+    ("ltnull", "pkt_too_small unsupported_type"),
+    ("ipraw", "invalid_ip_version"),
     ("ethernet", "pkt_too_small unknown_ethertype"),
     ("vlan", "header_too_small unknown_type too_many_layers"),
     ("vntag", "header_too_small unknown_type"),
@@ -34,7 +39,7 @@ const HEADER_EVENTS: [(&str, &str); 18] = [
         "gre",
         "pkt_too_small wrong_version version0_recur version0_flags version0_hdr_too_big version1_chksum \
          version1_route version1_ssr version1_recur version1_flags version1_no_key version1_wrong_protocol \
-         version1_hdr_too_big",
+         version1_hdr_too_big version0_malformed_sre_hdr version1_malformed_sre_hdr",
     ),
     ("erspan", "header_too_small unsupported_version too_many_vlan_layers"),
     (
@@ -78,15 +83,24 @@ const STREAM_EVENTS: &str = "3whs_ack_in_wrong_dir 3whs_right_seq_wrong_ack_evas
     rst_but_no_session rst_invalid_ack rst_with_data suspected_rst_inject shutdown_syn_resend pkt_invalid_ack \
     pkt_broken_ack pkt_invalid_timestamp pkt_bad_window_update pkt_retransmission pkt_spurious_retransmission \
     reassembly_seq_gap reassembly_overlap_different_data reassembly_segment_before_base_seq \
-    reassembly_depth_reached";
+    reassembly_depth_reached reassembly_urgent_oob_limit_reached";
 
-/// Suricata's events about its own capture methods, threads and optional modes, and about headers that are
-/// not decoded this far. Its stock rule files name them.
-pub const NEVER_RAISED: &str = "afpacket.trunc_pkt sll.pkt_too_small chdlc.pkt_too_small ltnull.pkt_too_small \
-    ltnull.unsupported_type ipraw.invalid_ip_version ipv6.exthdr_dupl_eh gre.version1_malformed_sre_hdr \
-    too_many_layers wrong_thread 3whs_async_wrong_seq reassembly_urgent_oob_limit_reached";
+/// Events that Suricata's own rule files name and whose condition cannot arise here, each with the reason.
+pub const IMPOSSIBLE: [(&str, &str); 4] = [
+    (
+        "afpacket.trunc_pkt",
+        "No packet is read through AF_PACKET; one cut short in a capture is `ipv4.trunc_pkt` or `ipv6.trunc_pkt`",
+    ),
+    ("ipv6.exthdr_dupl_eh", "What follows an ESP header is encrypted, so no second one can show"),
+    ("wrong_thread", "Every packet is handed to the worker that owns its flow"),
+    (
+        "3whs_async_wrong_seq",
+        "It belongs to `stream.async-oneside`, which is off in Suricata's stock configuration and absent here",
+    ),
+];
 
 /// The layers of the events that no header has.
+pub const WHOLE_PACKET: &str = "decoder";
 pub const STREAM: &str = "stream";
 pub const DETECTION: &str = "detection";
 

@@ -1,53 +1,111 @@
 //! The EVE records of finished transactions.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 
 use crate::app::{App, Transaction};
-use crate::detect::eval::Packet;
+use crate::detect::RuleSet;
+use crate::detect::eval::{Memory, Packet, Stored, Wishes, note};
 use crate::detect::rule::ProtocolSet;
+use crate::detect::shared::Overrun;
 use crate::model::{AlertSource, Direction, Event, Happening};
 
-/// Call it just before `app` settles the packet's direction, which frees these transactions.
-#[inline]
-pub(super) fn finished(app: &App, packet: &Packet, logged: ProtocolSet, events: &mut Vec<Event>) {
-    if logged != ProtocolSet::NONE {
-        let spent = app.transactions().filter(|transaction| transaction.is_spent_after(packet.direction));
-        spent.for_each(|transaction| record(transaction, packet, logged, events));
+/// The most bytes that wait to be stored, and how many a ticket stands for.
+const MAX_WAITING: usize = 256 << 20;
+const TICKET: usize = 16 << 10;
+
+/// Where a flow's finished transactions go.
+pub(super) struct Log<'a> {
+    pub packet: &'a Packet<'a>,
+    pub rules: &'a RuleSet,
+    pub memory: &'a mut Option<Box<Memory>>,
+    pub events: &'a mut Vec<Event>,
+}
+
+impl Log<'_> {
+    /// Call it just before `app` settles the packet's direction, which frees these transactions.
+    #[inline]
+    pub fn finished(&mut self, app: &App) {
+        if self.rules.extras.logged != ProtocolSet::NONE || self.rules.extras.stores {
+            let direction = self.packet.direction;
+            let spent = app.transactions().filter(|transaction| transaction.is_spent_after(direction));
+            spent.for_each(|transaction| self.record(transaction));
+        }
+    }
+
+    fn wishes(&mut self) -> Option<&mut Wishes> {
+        self.memory.as_mut()?.wishes.as_deref_mut()
+    }
+
+    fn add(&mut self, what: Happening) {
+        let Packet { time, headers, direction, flow, .. } = *self.packet;
+        let tuple = if direction == Direction::ToServer { headers.tuple } else { headers.tuple.reverse() };
+        let source = AlertSource::FlowEnd;
+        self.events.push(Event { time, tuple, vlans: headers.vlans, flow: flow.copied(), source, what });
+    }
+
+    pub fn record(&mut self, transaction: &Transaction) {
+        self.store(transaction);
+        if !self.rules.extras.logged.meets(ProtocolSet::only(transaction.protocol)) {
+            return;
+        }
+        let kind = transaction.protocol.get().record_name();
+        let Some(description) = transaction.description() else { return };
+        let mut add = |id: Option<u64>, description: Value| {
+            let question = description["id"].as_u64().filter(|_| kind == "dns");
+            if self.wishes().is_some_and(|wishes| is_unlogged(wishes, transaction, question)) {
+                return;
+            }
+            let id = id.map(|id| ("tx_id".into(), id.into()));
+            let fields =
+                id.into_iter().chain([(kind.replace('-', "_"), description)]).chain(transaction.companions());
+            self.add(Happening::Described(kind, fields.collect()));
+        };
+        match kind {
+            "dns" => dns_messages(description).for_each(|message| add(None, message)),
+            "tls" => add(None, description.into()),
+            _ => add(Some(transaction.logged_id), description.into()),
+        }
+    }
+
+    fn store(&mut self, transaction: &Transaction) {
+        let Some(wishes) = self.wishes() else { return };
+        let is_of_it = |stored: &&Stored| stored.transaction.is_none_or(|id| id == transaction.id);
+        let stores: Vec<_> = wishes.stores.iter().filter(is_of_it).copied().collect();
+        for kept in transaction.keepsakes().filter(|_| !stores.is_empty()) {
+            let is_wanted = |stored: &Stored| {
+                stored.kind == kept.kind
+                    && stored.side.is_none_or(|side| side == kept.side)
+                    && stored.file.is_none_or(|file| file == kept.file)
+            };
+            if stores.iter().any(is_wanted) {
+                let mut file = kept.into_file();
+                let (shared, tickets) = (&self.rules.shared, file.bytes.len() / TICKET + 1);
+                if Arc::strong_count(&shared.store_ticket) + tickets > MAX_WAITING / TICKET {
+                    shared.count(Overrun::Store, 1);
+                    continue;
+                }
+                file.tickets = vec![shared.store_ticket.clone(); tickets];
+                self.add(Happening::Stored(file.into()));
+            }
+        }
     }
 }
 
-pub(super) fn record(
-    transaction: &Transaction,
-    packet: &Packet,
-    logged: ProtocolSet,
-    events: &mut Vec<Event>,
-) {
-    if !logged.meets(ProtocolSet::only(transaction.protocol)) {
-        return;
+/// The answer to an unlogged DNS question is a transaction of its own, and is known by the question's number.
+fn is_unlogged(wishes: &mut Wishes, transaction: &Transaction, question: Option<u64>) -> bool {
+    let is_named = wishes.is_unlogged || wishes.unlogged.contains(&transaction.id);
+    let questions = &mut wishes.unlogged_questions;
+    match (question, transaction.only) {
+        (Some(number), Some(Direction::ToServer)) if is_named => note(questions, number),
+        (Some(number), Some(Direction::ToClient)) if questions.contains(&number) => {
+            questions.retain(|other| *other != number);
+            return true;
+        }
+        _ => {}
     }
-    let kind = transaction.protocol.get().record_name();
-    let Some(description) = transaction.description() else { return };
-    let from_client =
-        if packet.direction == Direction::ToServer { *packet.tuple() } else { packet.tuple().reverse() };
-    let mut add = |id: Option<u64>, description| {
-        let id = id.map(|id| ("tx_id".into(), id.into()));
-        events.push(Event {
-            time: packet.time,
-            tuple: from_client,
-            vlans: packet.headers.vlans,
-            flow: packet.flow.copied(),
-            source: AlertSource::FlowEnd,
-            what: Happening::Described(
-                kind,
-                id.into_iter().chain([(kind.into(), description)]).chain(transaction.companions()).collect(),
-            ),
-        });
-    };
-    match kind {
-        "dns" => dns_messages(description).for_each(|message| add(None, message)),
-        "tls" => add(None, description.into()),
-        _ => add(Some(transaction.logged_id), description.into()),
-    }
+    is_named
 }
 
 /// An alert has all of a message's questions in a list, but each has a record of its own.

@@ -8,6 +8,7 @@ mod streams;
 mod transactions;
 mod undecoded;
 mod verdict;
+mod wishes;
 
 use std::sync::Arc;
 
@@ -68,6 +69,8 @@ struct Trial<'a> {
     replacements: &'a mut Vec<(usize, Arc<[u8]>)>,
     refusal: &'a mut Option<DropReason>,
     attempts: &'a mut Vec<transactions::Attempt>,
+    /// The files of its transaction that the rule on trial has matched.
+    matched_files: smallvec::SmallVec<[u16; 4]>,
 }
 
 impl Work {
@@ -97,7 +100,18 @@ impl Work {
             ..
         } = self;
         let scene = Scene { packet, memory, packet_texts, shared: &rules.shared, events, transaction: None };
-        Trial { rules, scene, evaluator, candidates, prompted, matches, replacements, refusal, attempts }
+        Trial {
+            rules,
+            scene,
+            evaluator,
+            candidates,
+            prompted,
+            matches,
+            replacements,
+            refusal,
+            attempts,
+            matched_files: Default::default(),
+        }
     }
 }
 
@@ -180,6 +194,9 @@ impl Inspector {
             && judgement.packet == PacketVerdict::Accept
         {
             judgement.packet = PacketVerdict::Drop(reason);
+        }
+        if self.rules.extras.logs_tagged {
+            self.log_tagged(&subject, session, &mut judgement);
         }
         if !self.work.replacements.is_empty() {
             self.replace(&mut subject);
@@ -322,7 +339,10 @@ impl Inspector {
             return "the rules have not seen a packet of it yet".into();
         };
         let Some(need) = state.first_need() else {
-            return "address rules wait for the first packet in the other direction".into();
+            return match state.awaits_first == [false; 2] {
+                true => "a rule's `tag` may log its packets".into(),
+                false => "address rules wait for the first packet in the other direction".into(),
+            };
         };
         let what = match need {
             Need::Payload | Need::Reassembly => "its payload",

@@ -1,8 +1,9 @@
 //! Takes a packet through reassembly and its flow's parser, and tries the rules on what comes out.
 
+use super::log::Log;
 use super::payload::StreamView;
 use super::session::{Deep, Known, State};
-use super::{Inspector, bare_packet, in_flow, log};
+use super::{Inspector, bare_packet, in_flow};
 use crate::app::{App, DETECTION_EVENTS, Detection, Phase};
 use crate::detect::compile::Need;
 use crate::detect::eval::Packet;
@@ -13,13 +14,28 @@ use crate::detect::{FlowContext, FlowVerdict, Judgement, PacketVerdict, Subject}
 use crate::flow::stream::Admission;
 use crate::flow::tcp;
 use crate::model::{Alert, Direction, DropReason, FlowSummary, Timestamp, Tuple};
-use crate::wire::tcp::{ACK, SYN};
+use crate::wire::tcp::{ACK, SYN, URG};
 use crate::wire::{Headers, checksum};
 
 /// The stand-in for a packet, where data is judged without one.
 pub(super) fn without_wire(packet: Packet) -> Packet {
     let traits = packet.traits - Traits::REAL - Traits::PAYLOAD - Traits::SYN;
     Packet { frame: &[], payload: &[], traits, ..packet }
+}
+
+/// A receiver takes an urgent byte out of the stream, and would then read other data than the rules did.
+#[inline]
+fn clear_urgency(Subject { frame, headers, .. }: &mut Subject) {
+    if headers.tcp(frame).is_some_and(|segment| segment.has(URG)) {
+        let header = headers.transport..headers.payload;
+        let former = checksum::sum(&frame[header.clone()]);
+        frame[header.start + 13] &= !URG;
+        frame[header.start + 18..][..2].fill(0);
+        let sum = checksum::sum(&frame[header]);
+        checksum::transport_field(headers)
+            .into_iter()
+            .for_each(|at| checksum::update(frame, at, former, sum));
+    }
 }
 
 impl Inspector {
@@ -83,6 +99,9 @@ impl Inspector {
         let affordable = self.advance(packet, &flow.summary, state, admission, first, false);
         let packet = in_flow(packet, &flow.summary, &state.known, Phase::Open);
         let mut judgement = self.conclude(&packet, &mut state.memory, alerts);
+        if admission.is_some() && self.mode.blocking {
+            clear_urgency(subject);
+        }
         let payload_blocked = self.work.payload_blocked || self.work.refusal.is_some();
         let Some(deep) = &mut state.deep else { return judgement };
         if !affordable && self.mode.blocking {
@@ -165,7 +184,7 @@ impl Inspector {
             let mut trial = work.trial(rules, &packet, memory);
             trial.try_packet(stream.as_mut(), first && !tried);
             trial.try_transactions(app, stream.as_ref(), &mut progress.pending);
-            log::finished(app, &packet, rules.extras.logged, &mut self.records);
+            Log { packet: &packet, rules, memory, events: &mut self.records }.finished(app);
             app.settle(direction);
             (bare, tried, work.events) = (without_wire(bare), true, Events::default());
         }
@@ -183,7 +202,7 @@ impl Inspector {
             *known = Known::of(app);
             let packet = in_flow(bare, flow, known, known.phase);
             work.trial(rules, &packet, memory).try_transactions(app, None, &mut progress.pending);
-            log::finished(app, &packet, rules.extras.logged, &mut self.records);
+            Log { packet: &packet, rules, memory, events: &mut self.records }.finished(app);
             app.settle(direction);
         }
         match app.take_limits_hit() {
@@ -218,8 +237,12 @@ impl Inspector {
         }
         let headers = Headers { tuple: *tuple, ..Headers::default() };
         let packet = in_flow(bare_packet(&[], &headers, now, false), flow, &state.known, Phase::Open);
-        for unfinished in state.deep.iter().flat_map(|deep| deep.app.transactions()) {
-            log::record(unfinished, &packet, self.rules.extras.logged, &mut self.records);
-        }
+        let mut log =
+            Log { packet: &packet, rules: &self.rules, memory: &mut state.memory, events: &mut self.records };
+        state
+            .deep
+            .iter()
+            .flat_map(|deep| deep.app.transactions())
+            .for_each(|unfinished| log.record(unfinished));
     }
 }

@@ -184,7 +184,7 @@ impl Trial<'_> {
             return rule.inspections.iter().any(is_growing);
         }
         self.evaluator.reset();
-        let mut last_file: Option<u16> = None;
+        self.matched_files.clear();
         for (inspection, index) in rule.inspections.iter().zip(0..) {
             if attempt.passed >> index & 1 != 0 {
                 continue;
@@ -195,7 +195,7 @@ impl Trial<'_> {
                     if attempt.place.0 != index || rule.extracts {
                         (attempt.place, attempt.resume) = ((index, 0), Resume::default());
                     }
-                    self.try_field(inspection, field, transaction, attempt, &mut last_file)
+                    self.try_field(inspection, field, transaction, attempt)
                 }
                 (Source::Payload, _) => {
                     match self.search(rule, inspection, stream, false, &mut Resume::default()) {
@@ -218,7 +218,7 @@ impl Trial<'_> {
             }
         }
         self.settle_rule(attempt.rule, Some(Found::InStream), Some(transaction));
-        match last_file {
+        match self.matched_files.iter().max() {
             Some(file) => (attempt.first_file, attempt.place) = (file.saturating_add(1), (u8::MAX, 0)),
             None => attempt.spent = true,
         }
@@ -231,7 +231,6 @@ impl Trial<'_> {
         (id, field): (FieldId, &Field),
         transaction: &Transaction,
         attempt: &mut Attempt,
-        last_file: &mut Option<u16>,
     ) -> Standing {
         let direction = inspection.side.unwrap_or(self.scene.packet.direction);
         let (side, settled) = (transaction.side(direction), transaction.is_settled(field, direction));
@@ -248,7 +247,7 @@ impl Trial<'_> {
             return if settled && among.holds(&numbers, test) { Standing::Passed } else { unmatched };
         }
         let mut values = side.values(id).zip(0..).skip(attempt.place.1 as usize).peekable();
-        let mut passed = false;
+        let (mut passed, mut files) = (false, SmallVec::new());
         while let Some((value, index)) = values.next() {
             let growing =
                 !settled && matches!(field.kind, Kind::Body | Kind::Frame) && values.peek().is_none();
@@ -261,10 +260,13 @@ impl Trial<'_> {
                 if !field.per_file {
                     break;
                 }
-                *last_file = (*last_file).max(Some(value.file));
+                files.push(value.file);
             }
         }
         if passed {
+            if field.per_file {
+                self.matched_files = files;
+            }
             attempt.place = (u8::MAX, 0);
             Standing::Passed
         } else if field.kind == Kind::Buffer && side.present() >> id & 1 != 0 {

@@ -1,11 +1,11 @@
-//! Alerts on what is not a packet of any flow: broken frames, and fragments that overlap.
+//! Alerts on what is not a packet of any flow: broken frames, and faults that the pipeline finds.
 
 use super::streams::without_wire;
 use super::{Inspector, bare_packet};
 use crate::detect::eval::Packet;
 use crate::detect::events;
 use crate::detect::rule::Traits;
-use crate::model::{Alert, Timestamp};
+use crate::model::{Alert, Fault, Timestamp};
 use crate::wire::Headers;
 
 impl Inspector {
@@ -18,8 +18,23 @@ impl Inspector {
         }
     }
 
-    pub fn inspect_overlap(&mut self, headers: &Headers, time: Timestamp, alerts: &mut Vec<Alert>) {
-        self.work.events.raise(if headers.tuple.ipv6 { "ipv6" } else { "ipv4" }, "frag_overlap");
+    pub fn inspect_fault(
+        &mut self,
+        fault: Fault,
+        headers: &Headers,
+        time: Timestamp,
+        alerts: &mut Vec<Alert>,
+    ) {
+        let (layer, name) = match fault {
+            Fault::ShortCooked => ("sll", "pkt_too_small"),
+            Fault::ShortHdlc => ("chdlc", "pkt_too_small"),
+            Fault::ShortLoopback => ("ltnull", "pkt_too_small"),
+            Fault::LoopbackFamily => ("ltnull", "unsupported_type"),
+            Fault::RawVersion => ("ipraw", "invalid_ip_version"),
+            Fault::Overlap => (if headers.tuple.ipv6 { "ipv6" } else { "ipv4" }, "frag_overlap"),
+            Fault::Nesting => (events::WHOLE_PACKET, "too_many_layers"),
+        };
+        self.work.events.raise(layer, name);
         self.alert_on(without_wire(bare_packet(&[], headers, time, false)), alerts);
     }
 

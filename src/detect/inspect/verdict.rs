@@ -66,6 +66,7 @@ impl Trial<'_> {
             found,
             details,
         });
+        rule.effects.iter().for_each(|effect| _ = self.wish(effect));
     }
 }
 

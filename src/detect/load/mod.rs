@@ -13,11 +13,10 @@ use std::sync::Arc;
 use ahash::{AHashMap, AHashSet};
 
 use super::compile::Extras;
-use super::parse::{Class, Environment, Fault, Groups, Selector, threshold_line};
+use super::parse::{Class, Environment, Fault, Groups, Selector, logged_protocols, threshold_line};
 use super::rule::{Limit, Name, Rate, RateKind, Rule};
 use super::{Mode, RuleSet};
-use crate::app::ProtocolId;
-use crate::config::Config;
+use crate::config::{Config, EveType};
 use crate::model::printable;
 
 const STARTER_RULES: &str = include_str!("../../../rules/starter.rules");
@@ -272,7 +271,10 @@ impl Loader {
             max_alerts: config.packet_alert_max.map_or(MAX_ALERTS, |most| most.get().into()),
             skipped: problems.len() + self.unwanted,
             fingerprint: self.fingerprint.finish(),
-            logged: config.eve.types.iter().flat_map(|kind| ProtocolId::all_named(kind.into())).collect(),
+            logged: logged_protocols(&config.eve)
+                .map_err(|cause| LoadError(format!("eve.types: {cause}")))?,
+            logs_tagged: config.eve.has(EveType::Packet),
+            stores: config.eve.has(EveType::Stored),
         };
         let rules = RuleSet::new(rules.into_iter().map(|(rule, _)| rule).collect(), &config.stream, extras);
         Ok(Loaded { rules: Arc::new(rules), problems })

@@ -6,7 +6,7 @@ use super::draft::{Draft, Target};
 use super::values::Parsed;
 use crate::detect::rule::{
     Absent, Check, Condition, Content, Demand, Effect, Inspection, Kind, MAX_CHECKS, MAX_INSPECTIONS,
-    PayloadUse, Property, ProtocolSet, Rule, Source, Traits, Transform,
+    PayloadUse, Property, ProtocolSet, ProtocolView, Reach, Rule, Source, Traits, Transform,
 };
 use crate::model::Direction;
 
@@ -44,6 +44,22 @@ impl Draft<'_> {
         let payload = inspections.iter().find(|inspection| inspection.source == Source::Payload);
         let positional = payload.is_some_and(|payload| payload.checks().iter().any(Check::is_positional));
         let (kind, reads) = (self.kind(&inspections), self.reads(payload, positional));
+        if let Some(protocols) = self.head.carrier {
+            if kind != Kind::Transaction {
+                return Err("a `doh2` rule has to read a DNS field".into());
+            }
+            self.conditions.push(Condition::Protocol {
+                protocols,
+                negated: false,
+                view: ProtocolView::Final,
+            });
+        }
+        let unlogs_one = |effect: &Effect| matches!(effect, Effect::Unlog(Reach::Transaction));
+        if kind == Kind::Packet && self.effects.iter().any(unlogs_one) {
+            return Err(
+                "`config` with `scope tx` needs a rule that reads a protocol's fields, not packets".into()
+            );
+        }
         let mut requires = self.head.requires;
         if kind == Kind::Transaction {
             requires -= Traits::PAYLOAD;

@@ -46,6 +46,8 @@ pub struct Head {
     pub transactional: bool,
     pub transports: Transports,
     pub protocols: ProtocolSet,
+    /// The flow has to be of this protocol, and the transactions are those that it carries.
+    pub carrier: Option<ProtocolSet>,
     pub requires: Traits,
     pub reads: Option<PayloadUse>,
 }
@@ -78,6 +80,9 @@ pub fn parse<'a>(text: &'a str, environment: &mut Environment) -> Result<Head, (
     let at = |word: &'a str| move |cause| (word, cause);
     let actions = || ACTIONS.iter().map(|entry| entry.0);
     let action = choice(&ACTIONS, verb).map_err(|_| (verb, unknown("action", verb, actions())))?;
+    if protocol.contains(':') {
+        return Err((protocol, format!("`{protocol}` names a rule hook, and hooks are not supported")));
+    }
     let (both_ways, transactional) = match arrow {
         "->" => (false, false),
         "<>" => (true, false),
@@ -102,6 +107,9 @@ pub fn parse<'a>(text: &'a str, environment: &mut Environment) -> Result<Head, (
             header
         }
     };
+    // DNS transactions, in a flow of HTTP/2.
+    let carrier = protocol.eq_ignore_ascii_case("doh2").then(|| ProtocolSet::named("http2"));
+    let name = if carrier.is_some() { "dns" } else { protocol };
     let network = NETWORK_PROTOCOLS.iter().find(|entry| entry.0.eq_ignore_ascii_case(protocol));
     let &(_, numbers, requires, reads) = network.unwrap_or(&("", &[], Traits::empty(), None));
     Ok(Head {
@@ -111,8 +119,9 @@ pub fn parse<'a>(text: &'a str, environment: &mut Environment) -> Result<Head, (
         transactional,
         transports: if numbers.is_empty() { Transports::ANY } else { Transports::of(numbers) },
         protocols: network
-            .map_or_else(|| application_protocols(protocol), |_| Ok(ProtocolSet::ANY))
+            .map_or_else(|| application_protocols(name), |_| Ok(ProtocolSet::ANY))
             .map_err(at(protocol))?,
+        carrier,
         requires,
         reads,
     })

@@ -8,12 +8,11 @@ use super::buffers::{self, packet_part, transform};
 use super::draft::{Draft, Target};
 use super::packet::{self, checksum, field, flow_number, flow_total};
 use super::values::{Parsed, integer, unknown, unquoted};
-use super::{bytes, content, datasets, limits, meta, state};
+use super::{bytes, content, datasets, limits, meta, outputs, state};
 use crate::app::Kind;
 use crate::detect::events;
 use crate::detect::rule::{
-    AppKeyword, Check, Condition, Effect, Number, PacketPart, Property, ProtocolSet, TextScope, Traits,
-    Transform,
+    AppKeyword, Condition, Effect, PacketPart, Property, ProtocolSet, TextScope, Traits, Transform,
 };
 use crate::model::Direction::{ToClient, ToServer};
 use crate::model::protocol::{ICMP, ICMPV6, TCP, UDP};
@@ -188,22 +187,18 @@ const EVENTS: &[Keyword] = &[
     ("stream-event", Value::Needed, |d, v| packet::event(d, events::STREAM, unquoted(v))),
 ];
 
-/// They tune Suricata's search, or ask for logs that this engine does not have.
-const WITHOUT_EFFECT: &[Keyword] = &[
-    ("prefilter", Value::None, |_, _| Ok(())),
-    ("rawbytes", Value::None, |_, _| Ok(())),
-    ("tag", Value::Needed, |_, _| Ok(())),
-    ("config", Value::Needed, |_, _| Ok(())),
-    ("tls.store tls_store", Value::None, |d, _| {
-        buffers::check_field(d, "tls.cert_subject", Vec::new(), Check::Size(Number::between(0, u64::MAX)))
-    }),
-    ("filestore", Value::Optional, |d, _| {
-        d.stores_files = true;
-        Ok(())
-    }),
+const OUTPUTS: &[Keyword] = &[
+    ("tag", Value::Needed, outputs::tag),
+    ("config", Value::Needed, outputs::config),
+    ("tls.store tls_store", Value::None, outputs::tls_store),
+    ("filestore", Value::Optional, outputs::filestore),
 ];
 
-const GROUPS: [(&str, &[Keyword]); 9] = [
+/// They change no result in Suricata either.
+const WITHOUT_EFFECT: &[Keyword] =
+    &[("prefilter", Value::None, |_, _| Ok(())), ("rawbytes", Value::None, |_, _| Ok(()))];
+
+const GROUPS: [(&str, &[Keyword]); 10] = [
     ("Description", DESCRIPTION),
     ("Outcome", OUTCOME),
     ("Payload and buffers", PAYLOAD),
@@ -212,12 +207,17 @@ const GROUPS: [(&str, &[Keyword]); 9] = [
     ("Flows and state", FLOWS),
     ("Files", FILES),
     ("Events", EVENTS),
-    ("Accepted, but nothing is stored or tuned", WITHOUT_EFFECT),
+    ("Logs and stores", OUTPUTS),
+    ("Hints that change no result", WITHOUT_EFFECT),
 ];
 
-const REFUSED: [(&[&str], &str); 3] = [
+const REFUSED: [(&[&str], &str); 4] = [
     (&["lua", "luajit", "luaxform"], "Lua scripts are not supported"),
     (&["geoip"], "there is no GeoIP database; list the networks in a variable instead"),
+    (
+        &["flow.rate", "flow.elephant"],
+        "the rates of flows are not tracked; test `flow.bytes` and `flow.age` instead",
+    ),
     (&["nfq_set_mark"], "packets do not pass through NFQUEUE"),
 ];
 
@@ -261,6 +261,7 @@ pub fn apply(draft: &mut Draft, name: &str, value: Option<&str>) -> Parsed {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::app::ProtocolId;
 
     fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
         names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
@@ -274,12 +275,33 @@ mod tests {
                 &format!("| {group} | {} |\n", listed(keywords.iter().flat_map(|entry| entry.0.split(' '))));
         }
         tables += &format!("| Refused | {} |\n", listed(REFUSED.iter().flat_map(|entry| entry.0).copied()));
+        tables += "\n| Protocol | Keywords | Frames | Events |\n|---|---|---|---|\n";
+        for id in ProtocolId::all() {
+            let fields = id.get().fields;
+            let is_own = |keyword: &&AppKeyword| keyword.field(id).is_some_and(|(field, _)| field > 0);
+            let keywords = AppKeyword::all().filter(is_public).filter(is_own).map(|keyword| keyword.name);
+            let frames = fields.iter().filter(|field| field.kind == Kind::Frame).map(|field| field.name());
+            let events = match fields.first().map(|field| field.kind) {
+                Some(Kind::Number(events)) => events,
+                _ => &[],
+            };
+            let lists = [listed(keywords), listed(frames), listed(events.iter().map(|event| event.0))];
+            tables += &format!("| {} | {} |\n", id.get().name(), lists.join(" | "));
+        }
         tables += "\n| Layer | Events |\n|---|---|\n";
         for layer in events::names().collect::<Vec<_>>().chunk_by(|a, b| a.0 == b.0) {
             tables += &format!("| {} | {} |\n", layer[0].0, listed(layer.iter().map(|event| event.1)));
         }
-        tables +=
-            &format!("| Accepted, never raised | {} |\n", listed(events::NEVER_RAISED.split_whitespace()));
-        assert!(include_str!("../../../docs/rules.md").contains(&tables), "docs/rules.md needs:\n{tables}");
+        tables += "\n| Event that cannot arise | Why |\n|---|---|\n";
+        for (event, why) in events::IMPOSSIBLE.iter().chain(&crate::app::IMPOSSIBLE_EVENTS) {
+            tables += &format!("| `{event}` | {why} |\n");
+        }
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/rules.md");
+        let manual = std::fs::read_to_string(path).unwrap();
+        let (prose, written) = manual.split_at(manual.find("| Group |").unwrap());
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            return std::fs::write(path, [prose, &tables].concat()).unwrap();
+        }
+        assert!(written == tables, "docs/rules.md is stale; run this test with UPDATE_DOCS=1");
     }
 }

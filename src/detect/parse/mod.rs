@@ -11,6 +11,7 @@ mod header;
 mod keywords;
 mod limits;
 mod meta;
+mod outputs;
 mod packet;
 mod state;
 mod values;
@@ -23,6 +24,7 @@ use draft::Draft;
 pub use groups::Groups;
 pub use limits::{Selector, threshold_line};
 pub use meta::Class;
+pub use outputs::logged_protocols;
 use values::Parsed;
 
 use super::regex::Regex;

@@ -144,7 +144,7 @@ pub fn checksum(draft: &mut Draft, value: &str, family: Traits, transport: Optio
 
 /// A layer in the name takes the place of `layer`.
 pub fn event(draft: &mut Draft, layer: &str, name: &str) -> Parsed {
-    let inert = events::NEVER_RAISED.split_whitespace().any(|known| known == name).then(Events::default);
+    let inert = events::IMPOSSIBLE.iter().any(|known| known.0 == name).then(Events::default);
     let (layer, name) = name.split_once('.').unwrap_or((layer, name));
     let missing = || match events::names().any(|known| known.0 == layer) {
         true => unknown("event", name, events::names().filter(|known| known.0 == layer).map(|known| known.1)),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Among, Comparison, End, Group, Number, ProtocolSet};
+use crate::app::Keepsake;
 use crate::detect::events::Events;
 use crate::detect::shared::Reputations;
 use crate::model::Direction;
@@ -135,8 +136,48 @@ impl BitChange {
 pub enum Effect {
     Flowbit(Name, BitChange),
     Counter(Name, CounterChange, Amount),
-    Xbit { name: Name, scope: BitScope, change: BitChange, seconds: u32 },
+    Xbit {
+        name: Name,
+        scope: BitScope,
+        change: BitChange,
+        seconds: u32,
+    },
     Bypass,
+    /// Logs the packets of the host at this end, or else of the flow.
+    Tag(Option<End>, Extent),
+    /// Keeps transactions out of EVE.
+    Unlog(Reach),
+    Store(Store),
+}
+
+impl Effect {
+    pub fn store(&self) -> Option<Store> {
+        if let Self::Store(store) = *self { Some(store) } else { None }
+    }
+}
+
+/// How long a tag lasts.
+#[derive(Clone, Copy, Debug)]
+pub enum Extent {
+    Packets(u32),
+    Bytes(u32),
+    Seconds(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// What the rule matched.
+    File,
+    Transaction,
+    Flow,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Store {
+    pub kind: Keepsake,
+    /// `None` stands for both.
+    pub side: Option<Direction>,
+    pub reach: Reach,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

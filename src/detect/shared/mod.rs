@@ -4,6 +4,7 @@ mod dataset;
 mod expiring;
 mod rate;
 mod reputation;
+mod tag;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -12,6 +13,7 @@ use expiring::Expiring;
 pub use rate::{Ruling, Tally};
 pub use reputation::Reputations;
 use strum::{EnumCount, EnumIter, IntoEnumIterator, IntoStaticStr};
+pub use tag::Tag;
 
 use super::rule::{BitScope, Name, Track};
 use crate::model::{Address, Tuple};
@@ -27,6 +29,8 @@ pub enum Overrun {
     AlertsPerPacket,
     Thresholds,
     Xbits,
+    Tags,
+    Store,
     Dataset,
 }
 
@@ -65,6 +69,8 @@ pub struct Shared {
     /// By rule, the limit's place in it, and hosts.
     pub tallies: Expiring<(u32, u8, Hosts), Tally>,
     pub xbits: Expiring<(Name, Hosts), ()>,
+    pub tags: Expiring<Hosts, Tag>,
+    pub store_ticket: std::sync::Arc<()>,
     overruns: [AtomicU64; Overrun::COUNT],
 }
 

@@ -110,6 +110,7 @@ impl Format {
                 let body = flow.map(|summary| flow::body(&summary, ending, self));
                 self.write(line, "flow", Subject { icmp, source: None, ..subject }, body)
             }
+            Happening::Stored(file) => self.write(line, "fileinfo", subject, &file.facts),
             Happening::Described(kind, fields) => self.write(line, kind, subject, fields),
         }
     }

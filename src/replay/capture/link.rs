@@ -1,6 +1,7 @@
 //! Turns the link layers of captures into Ethernet.
 
 use super::{Cause, Record};
+use crate::model::Fault;
 use crate::wire::{be16, tunnel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,19 +43,34 @@ impl Link {
             Self::CiscoHdlc => stated(2, 4),
         }
     }
+
+    /// Why a packet of this length has no payload.
+    fn fault(self, len: usize) -> Option<Fault> {
+        Some(match self {
+            Self::Ethernet | Self::Ppp => return None,
+            Self::RawIp => Fault::RawVersion,
+            Self::Loopback if len <= 4 => Fault::ShortLoopback,
+            Self::Loopback => Fault::LoopbackFamily,
+            Self::Cooked | Self::CookedV2 => Fault::ShortCooked,
+            Self::CiscoHdlc => Fault::ShortHdlc,
+        })
+    }
 }
 
 impl Record<'_> {
     /// Appends the packet as an Ethernet frame. Other links get zero addresses, and EtherType zero
     /// where they carry nothing known.
     #[inline]
-    pub fn append_ethernet(&self, out: &mut Vec<u8>) {
+    pub fn append_ethernet(&self, out: &mut Vec<u8>) -> Option<Fault> {
         if self.link == Link::Ethernet {
-            return out.extend_from_slice(self.bytes);
+            out.extend_from_slice(self.bytes);
+            return None;
         }
-        let (kind, start) = self.link.payload(self.bytes).unwrap_or((0, 0));
+        let payload = self.link.payload(self.bytes);
+        let (kind, start) = payload.unwrap_or((0, 0));
         out.extend_from_slice(&[0; 12]);
         out.extend_from_slice(&kind.to_be_bytes());
         out.extend_from_slice(&self.bytes[start..]);
+        self.link.fault(self.bytes.len()).filter(|_| payload.is_none())
     }
 }

@@ -1,6 +1,8 @@
 //! DNP3 over TCP. Each application fragment is a transaction.
 
-use super::argument::choices;
+mod objects;
+
+use super::argument::{choices, integer};
 use super::*;
 
 pub(super) static DNP3: Protocol = Protocol::over_tcp(&["dnp3"], |opening| match opening.bytes {
@@ -9,7 +11,10 @@ pub(super) static DNP3: Protocol = Protocol::over_tcp(&["dnp3"], |opening| match
     _ => Guess::No,
 })
 .parsed(FIELDS, Framed::<Dnp3>::start, describe)
-.with(&[Predicate { names: &["dnp3_ind"], field: INDICATIONS, compile: any_indication }]);
+.with(&[
+    Predicate { names: &["dnp3_ind"], field: INDICATIONS, compile: any_indication },
+    Predicate { names: &["dnp3_obj"], field: OBJECT, compile: object },
+]);
 
 const HEADER: usize = 10;
 const BLOCK: usize = 16;
@@ -40,12 +45,19 @@ fields! {
     events ["flooded" "len_too_small" "bad_link_crc" "bad_transport_crc" "malformed" "unknown_object"];
     FUNCTION = named(&["dnp3_func", "dnp3.func"], FUNCTIONS);
     INDICATIONS = hidden(&["indications"]).response();
+    OBJECT = hidden(&["object"]);
     DATA = buffer(&["dnp3.data", "dnp3_data"]);
 }
 
 fn any_indication(text: &str) -> Result<Test, String> {
     let list = choices(BITS, text)?;
     Ok(Box::new(move |value, _| list.iter().any(|&(clear, bit)| (value.number & bit == 0) == clear)))
+}
+
+fn object(text: &str) -> Result<Test, String> {
+    let (group, variation) = text.split_once(',').ok_or("it is written GROUP,VARIATION")?;
+    let wanted = integer(group.trim())? << 8 | integer(variation.trim())?;
+    Ok(Box::new(move |value, _| value.number == wanted))
 }
 
 fn crc(bytes: &[u8]) -> [u8; 2] {
@@ -112,7 +124,12 @@ impl Dnp3 {
         let (fragment, side) = (std::mem::take(fragment), ledger.message(direction));
         self.waiting = if direction == ToServer { self.waiting.saturating_add(1) } else { 0 };
         side.raise_if(self.waiting == MAX_WAITING, "flooded");
-        side.keep_number(FUNCTION, *fragment.get(1).ok_or("malformed")?);
+        let function = *fragment.get(1).ok_or("malformed")?;
+        side.keep_number(FUNCTION, function);
+        if side.wants_any(&[EVENT, OBJECT]) {
+            let objects = Reader::at(&fragment, if function < 129 { 2 } else { 4 });
+            objects::read(function, objects, side).unwrap_or_else(|| side.raise("malformed"));
+        }
         Reader::at(&fragment, 2).u16().into_iter().for_each(|bits| side.put_number(INDICATIONS, bits));
         side.put(DATA, &fragment);
         Ok(())
@@ -130,7 +147,7 @@ fn describe(transaction: &Transaction, record: &mut Record) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::app::testing::tcp;
+    use crate::app::testing::{holds, tcp};
 
     fn frame(segment: &[u8]) -> Vec<u8> {
         let header = [5, 0x64, 5 + segment.len() as u8, 0xc4, 1, 0, 2, 0];
@@ -148,7 +165,19 @@ mod tests {
         broken[HEADER] ^= 1;
         let frames = [frame(b"\x40 \x0dmore than one block, "), frame(b"\x81and the end"), broken].concat();
         let seen = tcp(20_000, &[(ToServer, &frames)]);
-        assert_eq!([seen.request("dnp3_func"), seen.events()], [["cold_restart"], ["bad_transport_crc"]]);
+        assert_eq!(
+            [seen.request("dnp3_func"), seen.events()],
+            [&["cold_restart"][..], &["unknown_object", "bad_transport_crc"]]
+        );
         assert_eq!(seen.request("dnp3.data"), [" \rmore than one block, and the end"]);
+    }
+
+    #[test]
+    fn walks_the_objects_of_a_response() {
+        let response =
+            frame(b"\xc0\xc0\x81\0\0\x01\x01\0\0\x08ab\x1e\x02\x17\x01\x05abc\x32\x01\x07\x01moment");
+        let seen = tcp(20_000, &[(ToClient, &response)]);
+        assert_eq!(seen.response("object"), ["257", "7682", "12801"]);
+        assert!(seen.events().is_empty() && holds(&DNP3, "dnp3_obj", "30,2", b"", 7682));
     }
 }
