@@ -33,11 +33,12 @@ const TYPES: &[(&str, u64)] = &[
 ];
 
 /// The fields that SMB has too, in this order.
-pub(super) const SHARED: [Field; 4] = [
+pub(super) const SHARED: [Field; 5] = [
     hidden(&["interface"]).at(BEGUN),
     hidden(&["operation"]).at(BEGUN),
     Field::new(Kind::Body, &["dcerpc.stub_data", "dce_stub_data", "dcerpc.stub-data"]),
     hidden(&["packet type"]),
+    hidden(&["call number"]).logged(),
 ];
 
 fields! {
@@ -46,6 +47,7 @@ fields! {
     OPERATION = SHARED[1];
     STUB = SHARED[2];
     TYPE = SHARED[3];
+    CALL = SHARED[4];
     FRAME_HEADER = frame(&["hdr"]);
     FRAME_DATA = frame(&["data"]);
     PDU = frame(&["pdu"]);
@@ -253,8 +255,8 @@ impl<const FIRST: FieldId> Rpc<FIRST> {
     }
 
     fn packet(&mut self, direction: Direction, packet: Packet, ledger: &mut Ledger) {
-        let [interface, operation, stub, kind] =
-            [INTERFACE, OPERATION, STUB, TYPE].map(|field| field - INTERFACE + FIRST);
+        let [interface, operation, stub, kind, number] =
+            [INTERFACE, OPERATION, STUB, TYPE, CALL].map(|field| field - INTERFACE + FIRST);
         let mut takes = |call: &Call| {
             call.number == packet.call && ledger.side(call.transaction, direction).progress() < COMPLETE
         };
@@ -276,6 +278,7 @@ impl<const FIRST: FieldId> Rpc<FIRST> {
         let side = ledger.side(call.transaction, direction);
         if side.progress() < BEGUN {
             side.keep_number(kind, packet.kind);
+            side.put_number(number, packet.call);
             call.stubs[direction.index()] =
                 matches!(packet.kind, REQUEST | RESPONSE).then(|| side.open_body(&[stub])).flatten();
         }
@@ -298,6 +301,7 @@ pub(super) fn describe<const FIRST: FieldId>(transaction: &Transaction, record: 
         });
         record.set(short, call);
     }
+    record.set("call_id", number(ToServer, CALL).or(number(ToClient, CALL)));
     let uuid = transaction
         .side(ToServer)
         .bytes(FIRST)

@@ -73,6 +73,8 @@ fn describe(transaction: &Transaction, record: &mut Record) {
     record.set("dhcp_type", side.number(TYPE).and_then(|kind| name_of(TYPES, kind)));
     record.text("hostname", side.bytes(HOST));
     record.set("lease_time", side.number(LEASE));
+    record.set("renewal_time", side.number(RENEWAL));
+    record.set("rebinding_time", side.number(REBINDING));
 }
 
 #[cfg(test)]

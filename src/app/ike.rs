@@ -34,12 +34,12 @@ fields! {
     INITIATOR = buffer(&["ike.init_spi"]).request();
     RESPONDER = buffer(&["ike.resp_spi"]).response();
     EXCHANGE = number(&["ike.exchtype"]);
-    VENDOR = multi(&["ike.vendor"]).request();
+    VENDOR = multi(&["ike.vendor"]).request().logged();
     KEY = buffer(&["ike.key_exchange_payload"]);
     KEY_LENGTH = number(&["ike.key_exchange_payload_length"]);
     NONCE = buffer(&["ike.nonce_payload"]);
     NONCE_LENGTH = number(&["ike.nonce_payload_length"]);
-    CHOSEN = hidden(&["chosen attribute"]).response();
+    CHOSEN = hidden(&["chosen attribute"]).response().logged();
     HEAD = hidden(&["message header"]);
 }
 
@@ -178,6 +178,17 @@ fn describe(transaction: &Transaction, record: &mut Record) {
     record.set("resp_spi", hex::encode(&header[8..16]));
     record.set("message_id", Reader::at(header, 20).u32());
     record.set("exchange_type", header[18]);
+    let (side, is_first) = (transaction.message(), header[17] >> 4 == 1);
+    for chosen in side.values(CHOSEN).filter(|_| transaction.only == Some(ToClient)) {
+        if let Some(name) = record::name_of(ATTRIBUTES, chosen.number >> 32) {
+            record.set(&format!("{name}_raw"), chosen.number as u32);
+        }
+    }
+    let details = Record::of(|details| {
+        details.set("encrypted_payloads", is_first.then_some(header[19] & 1 != 0));
+        details.list("vendor_ids", side, VENDOR);
+    });
+    record.set(if is_first { "ikev1" } else { "ikev2" }, details);
 }
 
 #[cfg(test)]

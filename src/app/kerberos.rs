@@ -28,13 +28,24 @@ const CIPHERS: &[(&str, u64)] = &[
     ("camellia128-cts-cmac", 25), ("camellia256-cts-cmac", 26), ("subkey-keymaterial", 65),
 ];
 
+#[rustfmt::skip]
+const ERRORS: &[(&str, u64)] = &[
+    ("KDC_ERR_NAME_EXP", 1), ("KDC_ERR_SERVICE_EXP", 2), ("KDC_ERR_C_PRINCIPAL_UNKNOWN", 6),
+    ("KDC_ERR_S_PRINCIPAL_UNKNOWN", 7), ("KDC_ERR_POLICY", 12), ("KDC_ERR_BADOPTION", 13), ("KDC_ERR_ETYPE_NOSUPP", 14),
+    ("KDC_ERR_PADATA_TYPE_NOSUPP", 16), ("KDC_ERR_CLIENT_REVOKED", 18), ("KDC_ERR_KEY_EXPIRED", 23),
+    ("KDC_ERR_PREAUTH_FAILED", 24), ("KDC_ERR_PREAUTH_REQUIRED", 25), ("KRB_AP_ERR_BAD_INTEGRITY", 31),
+    ("KRB_AP_ERR_TKT_EXPIRED", 32), ("KRB_AP_ERR_REPEAT", 34), ("KRB_AP_ERR_SKEW", 37), ("KRB_AP_ERR_MODIFIED", 41),
+    ("KRB_ERR_RESPONSE_TOO_BIG", 52), ("KRB_ERR_GENERIC", 60), ("KDC_ERR_WRONG_REALM", 68),
+];
+
 fields! {
     events ["malformed_data" "weak_encryption"];
     TYPE = named(&["krb5_msg_type", "krb5.msg_type"], TYPES);
     ERROR = number(&["krb5_err_code", "krb5.err_code"]).response();
     CLIENT = multi(&["krb5.cname", "krb5_cname"]).response();
     SERVICE = multi(&["krb5.sname", "krb5_sname"]).response();
-    REALM = hidden(&["realm"]).response();
+    REALM = hidden(&["realm"]).logged();
+    CIPHER = hidden(&["reply cipher"]).response();
     TICKET_CIPHER = hidden(&["ticket cipher"]).response();
 }
 
@@ -99,8 +110,14 @@ fn read(bytes: &[u8], side: &mut Side) -> Option<()> {
         11 | 13 => {
             let ticket = body.member(5)?.content()?.content()?;
             side.keep_number(TICKET_CIPHER, cipher(ticket.member(3)?)?);
-            side.raise_if(is_weak(cipher(body.member(6)?)?), "weak_encryption");
+            let own = cipher(body.member(6)?)?;
+            side.keep_number(CIPHER, own);
+            side.raise_if(is_weak(own), "weak_encryption");
             (body.member(3), [body.member(4), ticket.member(2)])
+        }
+        10 | 12 if side.wants(REALM) => {
+            let request = body.member(4)?.content()?;
+            (request.member(2), [request.member(1), request.member(3)])
         }
         30 => {
             side.keep_number(ERROR, body.member(6)?.integer()?);
@@ -122,11 +139,19 @@ fn describe(transaction: &Transaction, record: &mut Record) {
         "msg_type",
         side.number(TYPE).and_then(|kind| name_of(TYPES, kind)).map(|name| format!("KRB_{name}")),
     );
-    record.set("error_code", side.number(ERROR));
+    record.set(
+        "error_code",
+        side.number(ERROR).map(|code| name_of(ERRORS, code).map_or_else(|| code.to_string(), String::from)),
+    );
     for (key, field) in [("cname", CLIENT), ("realm", REALM), ("sname", SERVICE)] {
         let parts: Vec<_> = side.values(field).map(|part| part.bytes).collect();
         record.text(key, Some(&parts.join(&b'/')[..]).filter(|name| !name.is_empty()));
     }
+    record.set(
+        "encryption",
+        side.number(CIPHER).and_then(|cipher| name_of(CIPHERS, cipher)).unwrap_or("<none>"),
+    );
+    record.set("weak_encryption", side.number(CIPHER).is_some_and(is_weak));
     record.set("ticket_encryption", side.number(TICKET_CIPHER).and_then(|cipher| name_of(CIPHERS, cipher)));
     record.set("ticket_weak_encryption", side.number(TICKET_CIPHER).map(is_weak));
 }

@@ -155,9 +155,12 @@ impl Default for Needs {
 }
 
 impl Needs {
-    /// Asks for a protocol's transactions, which is enough for their EVE fields.
+    /// Asks for a protocol's transactions, with all their EVE fields.
     pub fn parse(&mut self, protocol: ProtocolId) {
         self.fields[protocol.index()].get_or_insert_default();
+        for (_, id) in protocol.get().fields.iter().zip(0..).filter(|(field, _)| field.in_log) {
+            Direction::BOTH.into_iter().for_each(|direction| self.read(protocol, id, direction));
+        }
     }
 
     /// Every field of every protocol.

@@ -51,22 +51,22 @@ fields! {
         "malformed_traffic"
     ];
     TYPE = named(&["mqtt.type"], TYPES);
-    FLAGS = hidden(&["header flags"]);
+    FLAGS = hidden(&["header flags"]).logged();
     QOS = number(&["mqtt.qos"]);
-    REASON = number(&["mqtt.reason_code", "mqtt.connack.return_code"]);
-    VERSION = number(&["mqtt.protocol_version"]).request();
+    REASON = number(&["mqtt.reason_code", "mqtt.connack.return_code"]).logged();
+    VERSION = number(&["mqtt.protocol_version"]).request().logged();
     NAME = buffer(&["mqtt.connect.protocol_string"]).request();
-    CONNECT_FLAGS = hidden(&["connect flags"]).request();
+    CONNECT_FLAGS = hidden(&["connect flags"]).request().logged();
     CLIENT = buffer(&["mqtt.connect.clientid"]).request();
-    WILL_TOPIC = buffer(&["mqtt.connect.willtopic"]).request();
+    WILL_TOPIC = buffer(&["mqtt.connect.willtopic"]).request().logged();
     WILL = buffer(&["mqtt.connect.willmessage"]).request();
     USER = buffer(&["mqtt.connect.username"]).request();
     PASSWORD = buffer(&["mqtt.connect.password"]).request();
-    SESSION = named(&["mqtt.connack.session_present"], BOOLEANS).request();
+    SESSION = named(&["mqtt.connack.session_present"], BOOLEANS).request().logged();
     TOPIC = buffer(&["mqtt.publish.topic"]);
-    MESSAGE = buffer(&["mqtt.publish.message"]);
-    SUBSCRIBED = multi(&["mqtt.subscribe.topic"]).request();
-    UNSUBSCRIBED = multi(&["mqtt.unsubscribe.topic"]).request();
+    MESSAGE = buffer(&["mqtt.publish.message"]).logged();
+    SUBSCRIBED = multi(&["mqtt.subscribe.topic"]).request().logged();
+    UNSUBSCRIBED = multi(&["mqtt.unsubscribe.topic"]).request().logged();
     PDU = frame(&["pdu"]);
     HEADER = frame(&["header"]);
     DATA = frame(&["data"]);
@@ -248,9 +248,43 @@ impl Mqtt {
 
 fn describe(transaction: &Transaction, record: &mut Record) {
     let side = transaction.message();
-    let Some(name) = side.number(TYPE).and_then(|kind| name_of(TYPES, kind)) else { return };
-    let fields = [("protocol_string", NAME), ("client_id", CLIENT), ("username", USER), ("topic", TOPIC)];
-    record.set(name, Record::of(|message| message.texts(side, &fields)));
+    let mut reasons = side.values(REASON).map(|reason| reason.number);
+    let mut first_bytes = side.values(FLAGS).map(|first| first.number);
+    for kind in side.values(TYPE).map(|kind| kind.number as u8) {
+        let mut message = Record::default();
+        if let Some(first) = first_bytes.next() {
+            message.set("qos", first >> 1 & 3);
+            message.set("retain", first & 1 != 0);
+            message.set("dup", first & 8 != 0);
+        }
+        match kind {
+            CONNECT => {
+                message.texts(side, &[("protocol_string", NAME), ("client_id", CLIENT), ("username", USER)]);
+                message.set("protocol_version", side.number(VERSION));
+                let flags = |bits| {
+                    Record::of(|flags| {
+                        CONNECT_BITS.iter().for_each(|(name, bit)| flags.set(name, bits & bit != 0))
+                    })
+                };
+                message.set("flags", side.number(CONNECT_FLAGS).map(flags));
+                message.set("will", Record::of(|will| will.text("topic", side.bytes(WILL_TOPIC))));
+            }
+            CONNACK => {
+                message.set("session_present", side.number(SESSION).map(|present| present != 0));
+                message.set("return_code", reasons.next());
+            }
+            PUBLISH => message.texts(side, &[("topic", TOPIC), ("message", MESSAGE)]),
+            SUBSCRIBE => {
+                let topic = |topic: Value| Record::of(|one| one.text("topic", topic.bytes));
+                message.set("topics", side.values(SUBSCRIBED).map(topic).collect::<Vec<_>>());
+            }
+            UNSUBSCRIBE => message.list("topics", side, UNSUBSCRIBED),
+            SUBACK => message.set("qos_granted", reasons.by_ref().collect::<Vec<_>>()),
+            UNSUBACK => message.set("reason_codes", reasons.by_ref().collect::<Vec<_>>()),
+            _ => message.set("reason_code", reasons.next()),
+        }
+        record.set(name_of(TYPES, kind).unwrap_or_default(), message);
+    }
 }
 
 #[cfg(test)]

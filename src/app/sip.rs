@@ -14,13 +14,13 @@ const OPENINGS: &[&str] = &[
 
 fields! {
     events ["incomplete_data" "invalid_data"];
-    METHOD = buffer(&["sip.method"]).request();
-    URI = buffer(&["sip.uri"]).request();
-    VERSION = buffer(&["sip.protocol"]);
-    STATUS = buffer(&["sip.stat_code"]).response();
-    REASON = buffer(&["sip.stat_msg"]).response();
-    REQUEST_LINE = buffer(&["sip.request_line"]).request();
-    RESPONSE_LINE = buffer(&["sip.response_line"]).response();
+    METHOD = buffer(&["sip.method"]).request().logged();
+    URI = buffer(&["sip.uri"]).request().logged();
+    VERSION = buffer(&["sip.protocol"]).logged();
+    STATUS = buffer(&["sip.stat_code"]).response().logged();
+    REASON = buffer(&["sip.stat_msg"]).response().logged();
+    REQUEST_LINE = buffer(&["sip.request_line"]).request().logged();
+    RESPONSE_LINE = buffer(&["sip.response_line"]).response().logged();
     FROM = multi(&["sip.from"]);
     TO = multi(&["sip.to"]);
     VIA = multi(&["sip.via"]);

@@ -25,6 +25,7 @@ fields! {
     USER = buffer(&["snmp.usm"]);
     TYPE = named(&["snmp.pdu_type"], TYPES);
     TRAP = named(&["snmp.trap_type"], TRAPS);
+    BINDINGS = hidden(&["variable bindings"]).logged();
 }
 
 /// The version as people count it, and what follows it.
@@ -75,6 +76,9 @@ impl Snmp {
         }
         let (tag, body) = message.element()?;
         side.keep_number(TYPE, tag & 0x1f);
+        if side.wants(BINDINGS) {
+            body.elements().last().into_iter().for_each(|(_, list)| side.keep(BINDINGS, list.0));
+        }
         if tag == 0xa4 {
             side.put_number(TRAP, body.elements().nth(2)?.1.u8()?);
         }
@@ -82,10 +86,24 @@ impl Snmp {
     }
 }
 
+/// An object identifier with dots.
+fn dotted(encoded: &[u8]) -> String {
+    let number = |digits: &[u8]| digits.iter().fold(0, |number, digit| number << 7 | u64::from(digit & 0x7f));
+    let mut arcs = encoded.split_inclusive(|&digit| digit < 0x80).map(number);
+    let first = arcs.next().unwrap_or(0);
+    let root = (first / 40).min(2);
+    [root, first - 40 * root].into_iter().chain(arcs).map(|arc| arc.to_string()).collect::<Vec<_>>().join(".")
+}
+
 fn describe(transaction: &Transaction, record: &mut Record) {
     let side = transaction.message();
     record.set("version", side.number(VERSION));
     record.set("pdu_type", side.number(TYPE).map_or(Some("encrypted"), |kind| name_of(TYPES, kind)));
+    let bindings = Reader(side.bytes(BINDINGS).unwrap_or_default()).elements();
+    record.set(
+        "vars",
+        bindings.filter_map(|(_, mut binding)| Some(dotted(binding.content()?.0))).collect::<Vec<_>>(),
+    );
     record.texts(side, &[("community", COMMUNITY), ("usm", USER)]);
 }
 

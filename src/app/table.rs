@@ -41,12 +41,14 @@ pub struct Field {
     pub settled: [Option<Progress>; 2],
     /// Its values belong to files; see [`Value::file`].
     pub per_file: bool,
+    /// It is costly, so EVE has it only where a rule reads it or the protocol's own records are on.
+    pub in_log: bool,
 }
 
 impl Field {
     /// In both directions, and final when they are complete.
     pub(super) const fn new(kind: Kind, names: &'static [&'static str]) -> Self {
-        Self { names, modifier: None, kind, settled: [Some(COMPLETE); 2], per_file: false }
+        Self { names, modifier: None, kind, settled: [Some(COMPLETE); 2], per_file: false, in_log: false }
     }
 
     pub(super) const fn request(self) -> Self {
@@ -61,6 +63,10 @@ impl Field {
         let request = if self.settled[0].is_some() { Some(progress) } else { None };
         let response = if self.settled[1].is_some() { Some(progress) } else { None };
         Self { settled: [request, response], ..self }
+    }
+
+    pub(super) const fn logged(self) -> Self {
+        Self { in_log: true, ..self }
     }
 
     pub(super) const fn or_after_content(self, modifier: &'static str) -> Self {

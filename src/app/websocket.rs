@@ -25,9 +25,9 @@ const OPCODES: &[(&str, u64)] =
 
 fields! {
     events ["skip_end_of_payload" "reassembly_limit_reached"];
-    FLAGS = hidden(&["frame flags"]);
-    OPCODE = named(&["websocket.opcode"], OPCODES);
-    MASK = number(&["websocket.mask"]);
+    FLAGS = hidden(&["frame flags"]).logged();
+    OPCODE = named(&["websocket.opcode"], OPCODES).logged();
+    MASK = number(&["websocket.mask"]).logged();
     PAYLOAD = Field::new(Kind::Body, &["websocket.payload"]);
     PDU = frame(&["pdu"]);
     HEADER = frame(&["header"]);

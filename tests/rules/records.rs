@@ -124,3 +124,15 @@ fn filestore_keeps_the_file_that_matched_if_the_store_is_on() {
     );
     assert!(records("['alert']", rule, &browsing().frames).is_empty());
 }
+
+#[test]
+fn any_protocol_can_be_logged_with_fields_that_no_rule_reads() {
+    let mqtt = Talk::open().ask(b"\x10\x0d\0\x04MQTT\x04\x02\0\x3c\0\x01a").answer(b"\x20\x02\0\x05");
+    let pointers = ["/event_type", "/mqtt/connect/flags/clean_session", "/mqtt/connack/return_code"];
+    assert_eq!(picked(&records("['mqtt']", "", &mqtt.frames), &pointers), json!([["mqtt", true, 5]]));
+    let get = b"\x30\x1c\x02\x01\x01\x04\x01c\xa0\x14\x02\x01\x01\x02\x01\0\x02\x01\0\x30\x09\x30\x07\x06\x03\x2b\x81\x01\x05\0";
+    assert_eq!(records("['snmp']", "", &[datagram(161, get)])[0]["snmp"]["vars"], json!(["1.3.129"]));
+    let refusal =
+        xskfw::detect::load_text(b"", &settings(&["eve.types=['mqt']"]), &crate::traffic::options(INLINE));
+    assert!(refusal.err().unwrap().to_string().contains("the nearest known one is `mqtt`"));
+}

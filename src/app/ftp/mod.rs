@@ -32,14 +32,14 @@ const MODES: &[(&str, u64)] = &[("active", 0), ("passive", 1)];
 
 fields! {
     events ["request_command_too_long" "response_command_too_long" "too_many_transactions"];
-    COMMAND = buffer(&["ftp.command"]).request();
-    ARGUMENT = buffer(&["ftp.command_data"]).request();
+    COMMAND = buffer(&["ftp.command"]).request().logged();
+    ARGUMENT = buffer(&["ftp.command_data"]).request().logged();
     BOUNCE = hidden(&["bounce"]).request();
-    CODE = multi(&["ftp.completion_code"]).response();
-    REPLY = multi(&["ftp.reply"]).response();
+    CODE = multi(&["ftp.completion_code"]).response().logged();
+    REPLY = multi(&["ftp.reply"]).response().logged();
     REPLIED = named(&["ftp.reply_received"], BOOLEANS).response();
-    PORT = number(&["ftp.dynamic_port"]);
-    MODE = named(&["ftp.mode"], MODES);
+    PORT = number(&["ftp.dynamic_port"]).logged();
+    MODE = named(&["ftp.mode"], MODES).logged();
 }
 
 /// What a data connection is for.
@@ -200,6 +200,7 @@ fn describe(transaction: &Transaction, record: &mut Record) {
     record.texts(request, &[("command", COMMAND), ("command_data", ARGUMENT)]);
     record.list("completion_code", response, CODE);
     record.list("reply", response, REPLY);
+    record.set("reply_received", if response.bytes(CODE).is_some() { "yes" } else { "no" });
     record.set("dynamic_port", request.number(PORT).or(response.number(PORT)));
     record.set("mode", request.number(MODE).or(response.number(MODE)).and_then(|mode| name_of(MODES, mode)));
 }

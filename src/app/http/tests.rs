@@ -111,7 +111,7 @@ fn a_bomb_is_cut_and_counted() {
     let response = encoded("gzip, gzip", &gzip(&gzip(&vec![0; 20 << 20])));
     let seen = Flow::tcp(80).play(&[(ToServer, GET), (ToClient, &response)]);
     assert_eq!(seen.raw(ToClient, "file.data")[0].len(), MAX_CONTENT);
-    assert_eq!((seen.events(), seen.limits_hit), (vec!["compression_bomb".into()], 2));
+    assert_eq!((seen.events(), seen.limits_hit), (vec!["compression_bomb".into()], 3));
 }
 
 #[test]

@@ -84,7 +84,7 @@ fields! {
     WEIGHT = number(&["http2.priority"]);
     WINDOW = number(&["http2.window"]);
     SIZE_UPDATE = number(&["http2.size_update"]);
-    SETTING = hidden(&["settings"]);
+    SETTING = hidden(&["settings"]).logged();
     HEADER_NAME = multi(&["http2.header_name"]);
     FRAME_HEADER = frame(&["hdr"]);
     FRAME_DATA = frame(&["data"]);
@@ -446,7 +446,21 @@ fn describe(transaction: &Transaction, record: &mut Record) {
         own.set("stream_id", transaction.side(ToServer).number(STREAM).unwrap_or(0));
         for (key, direction) in [("request", ToServer), ("response", ToClient)] {
             let error = transaction.side(direction).number(ERROR).and_then(|code| name_of(ERRORS, code));
-            own.set(key, Record::of(|side| side.set("error_code", error)));
+            let setting = |value: Value| {
+                Record::of(|setting| {
+                    setting.set(
+                        "settings_id",
+                        name_of(SETTING_NAMES, value.number >> 32).map(|name| name.replace('_', "")),
+                    );
+                    setting.set("settings_value", value.number as u32);
+                })
+            };
+            let settings: Vec<_> = transaction.side(direction).values(SETTING).map(setting).collect();
+            let side = Record::of(|side| {
+                side.set("error_code", error);
+                side.set("settings", settings);
+            });
+            own.set(key, side);
         }
     });
     record.set("http2", own);

@@ -20,15 +20,15 @@ const MAX_HELLO: usize = 64 << 10;
 
 fields! {
     events ["failed_decrypt" "error_on_data" "error_on_header" "crypto_frag_too_long"];
-    VERSION = buffer(&["quic.version"]);
-    SNI = buffer(&["quic.sni"]).request();
-    USER_AGENT = buffer(&["quic.ua"]).request();
-    CYU = multi(&["quic.cyu.hash"]).request();
-    CYU_STRING = multi(&["quic.cyu.string"]).request();
-    JA3 = buffer(&["ja3.hash", "ja3_hash"]).request();
-    JA3_STRING = buffer(&["ja3.string", "ja3_string"]).request();
-    JA3S = buffer(&["ja3s.hash"]).response();
-    JA3S_STRING = buffer(&["ja3s.string"]).response();
+    VERSION = buffer(&["quic.version"]).logged();
+    SNI = buffer(&["quic.sni"]).request().logged();
+    USER_AGENT = buffer(&["quic.ua"]).request().logged();
+    CYU = multi(&["quic.cyu.hash"]).request().logged();
+    CYU_STRING = multi(&["quic.cyu.string"]).request().logged();
+    JA3 = buffer(&["ja3.hash", "ja3_hash"]).request().logged();
+    JA3_STRING = buffer(&["ja3.string", "ja3_string"]).request().logged();
+    JA3S = buffer(&["ja3s.hash"]).response().logged();
+    JA3S_STRING = buffer(&["ja3s.string"]).response().logged();
     JA4 = buffer(&["ja4.hash", "ja4_hash"]).request();
 }
 

@@ -24,6 +24,17 @@ const NETBIOS: usize = 4;
 /// So much of a read or a write holds all but its data.
 const TRANSFER_HEAD: usize = NETBIOS + 112;
 
+#[rustfmt::skip]
+const STATUSES: &[(&str, u64)] = &[
+    ("STATUS_SUCCESS", 0), ("STATUS_BUFFER_OVERFLOW", 0x8000_0005), ("STATUS_NO_MORE_FILES", 0x8000_0006),
+    ("STATUS_INVALID_PARAMETER", 0xc000_000d), ("STATUS_NO_SUCH_FILE", 0xc000_000f), ("STATUS_END_OF_FILE", 0xc000_0011),
+    ("STATUS_MORE_PROCESSING_REQUIRED", 0xc000_0016), ("STATUS_ACCESS_DENIED", 0xc000_0022),
+    ("STATUS_OBJECT_NAME_NOT_FOUND", 0xc000_0034), ("STATUS_OBJECT_NAME_COLLISION", 0xc000_0035),
+    ("STATUS_OBJECT_PATH_NOT_FOUND", 0xc000_003a), ("STATUS_SHARING_VIOLATION", 0xc000_0043),
+    ("STATUS_LOGON_FAILURE", 0xc000_006d), ("STATUS_NOT_SUPPORTED", 0xc000_00bb), ("STATUS_BAD_NETWORK_NAME", 0xc000_00cc),
+    ("STATUS_CANCELLED", 0xc000_0120), ("STATUS_NOT_FOUND", 0xc000_0225), ("STATUS_ACCOUNT_LOCKED_OUT", 0xc000_0234),
+];
+
 fields! {
     events [
         "internal_error" "malformed_data" "record_overflow" "malformed_ntlmssp_request" "malformed_ntlmssp_response"
@@ -38,6 +49,11 @@ fields! {
     _OPERATION = dcerpc::SHARED[1];
     _STUB = dcerpc::SHARED[2];
     _PACKET_TYPE = dcerpc::SHARED[3];
+    _CALL = dcerpc::SHARED[4];
+    SESSION = hidden(&["session"]).logged();
+    TREE = hidden(&["tree"]).logged();
+    DIALECT = hidden(&["dialect"]).logged();
+    HOST = hidden(&["host"]).logged();
     VERSION = number(&["smb.version"]);
     COMMAND = hidden(&["command"]);
     STATUS = hidden(&["status"]).response();
@@ -93,6 +109,9 @@ struct Smb {
     requests: BTreeMap<u64, Request>,
     /// A negotiation waits for its answer.
     negotiating: bool,
+    dialect: Option<u16>,
+    /// The session and the tree of the answer being read.
+    place: [u64; 2],
     transfers: Transfers,
     frames: [SmallVec<[Option<OpenFrame>; 1]>; 2],
 }
@@ -218,6 +237,11 @@ impl Smb {
             let side = ledger.side(id, ToClient);
             side.keep_number(VERSION, request.version);
             side.keep_number(STATUS, status);
+            [SESSION, TREE]
+                .into_iter()
+                .zip(self.place)
+                .for_each(|(field, number)| side.put_number(field, number));
+            self.dialect.into_iter().for_each(|dialect| side.put_number(DIALECT, dialect));
             side.reach(COMPLETE);
         }
         Some(request)
@@ -267,7 +291,7 @@ fn ntlm_field(message: &[u8], at: usize) -> Option<(usize, &[u8])> {
 fn read_credentials(blob: &[u8], side: &mut Side) {
     const FIXED_PART: usize = 64;
     let Some(message) = ntlm_message(blob, 3) else { return };
-    for (field, at) in [(DOMAIN, 28), (USER, 36)] {
+    for (field, at) in [(DOMAIN, 28), (USER, 36), (HOST, 44)] {
         let Some((offset, bytes)) = ntlm_field(message, at) else {
             side.raise("malformed_ntlmssp_request");
             continue;
@@ -294,11 +318,21 @@ fn describe(transaction: &Transaction, record: &mut Record) {
         name_of(names, command).map_or_else(|| command.to_string(), |name| format!("{prefix}{name}"))
     });
     record.set("command", command);
-    record.set("status_code", transaction.side(ToClient).number(STATUS).map(|status| format!("{status:#x}")));
-    record.texts(
-        request,
-        &[("share", SHARE), ("named_pipe", PIPE), ("filename", PATH), ("filename", file::NAME)],
+    let response = transaction.side(ToClient);
+    record.set("id", transaction.logged_id + 1);
+    record.set(
+        "dialect",
+        response.number(DIALECT).map(|number| format!("{:x}.{:02x}", number >> 8, number & 0xff)),
     );
-    record.set("ntlmssp", Record::of(|login| login.texts(request, &[("domain", DOMAIN), ("user", USER)])));
+    record.set("status", response.number(STATUS).and_then(|status| name_of(STATUSES, status)));
+    record.set("status_code", response.number(STATUS).map(|status| format!("{status:#x}")));
+    record.set("session_id", response.number(SESSION));
+    record.set("tree_id", response.number(TREE));
+    let tree = if request.bytes(PIPE).is_some() { ("named_pipe", PIPE) } else { ("share", SHARE) };
+    record.texts(request, &[tree, ("filename", PATH), ("filename", file::NAME)]);
+    record.set(
+        "ntlmssp",
+        Record::of(|login| login.texts(request, &[("domain", DOMAIN), ("user", USER), ("host", HOST)])),
+    );
     record.set("dcerpc", Record::of(|call| dcerpc::describe::<INTERFACE>(transaction, call)));
 }

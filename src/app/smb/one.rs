@@ -166,6 +166,7 @@ impl Smb {
         opened: &mut Option<u128>,
         ledger: &mut Ledger,
     ) -> Option<()> {
+        self.place = [28, 24].map(|at| Reader::at(command.message, at).u16_le().unwrap_or(0).into());
         let request = self.answer(number, status, ledger);
         if command.code == SESSION_SETUP_ANDX {
             check_challenge(Reader::at(command.message, command.data).0, ledger);

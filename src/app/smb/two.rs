@@ -147,6 +147,10 @@ impl Smb {
         if command.status == PENDING {
             return Some(());
         }
+        let mut header = Reader::at(command.bytes, 36);
+        let (tree, session) = (header.u32_le()?, header.u64_le()?);
+        self.place = [session, tree.into()];
+        self.dialect = if command.code == NEGOTIATE { command.at(4).u16_le() } else { self.dialect };
         let request = self.answer(command.number, command.status, ledger).unwrap_or_default();
         if command.code == SESSION_SETUP {
             check_challenge(command.bytes, ledger);

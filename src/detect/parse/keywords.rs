@@ -182,7 +182,7 @@ const FILES: &[Keyword] = &[
 const EVENTS: &[Keyword] = &[
     ("app-layer-event", Value::Needed, buffers::event),
     ("decode-event engine-event", Value::Needed, |d, v| {
-        packet::event(d, "", unquoted(v).trim_start_matches("decoder."))
+        packet::event(d, events::WHOLE_PACKET, unquoted(v).trim_start_matches("decoder."))
     }),
     ("stream-event", Value::Needed, |d, v| packet::event(d, events::STREAM, unquoted(v))),
 ];
