@@ -55,7 +55,7 @@ impl ParseCallbacks for RustNames {
     /// Gives each constant the type of the field that it goes in.
     fn int_macro(&self, name: &str, _value: i64) -> Option<IntKind> {
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-        Some(if starts(&["ENTRY_", "PLACE_", "HANDBACK_", "TCP_PEER_", "FLOW_PATH_", "EXIT_"]) {
+        Some(if starts(&["ENTRY_", "PLACE_", "HANDBACK_", "TCP_PEER_", "FLOW_PATH_", "EXIT_", "COPY_"]) {
             IntKind::U8
         } else if starts(&["FLOW_", "TAG_"]) {
             IntKind::U16

@@ -78,6 +78,8 @@ struct flow_side {
 #define TCP_PEER_LIMITED 16
 #define TCP_MIN_SLACK 66000
 
+#define FLOW_PATH_KERNEL 2
+#define FLOW_PATH_OFFLOAD 3
 #define FLOW_PATH_DROP 4
 
 #define FLOW_IN_USE 0x01
@@ -292,4 +294,35 @@ struct handback {
 	__u8 port;
 	__u8 target;
 	__u16 stamp;
+	/* For a copy of the frame as it leaves. */
+	__u32 path;
+};
+
+struct tap {
+	shared_u64 listening;
+	/* Frames whose copies found no room, by port and direction. */
+	shared_u64 lost[MAX_PORTS][2];
+};
+
+/* Enough for a packet that the device will cut into segments. */
+#define MAX_COPIED (0x10000 + 32)
+
+/* Why a frame was dropped. The workers' reasons count up from the last. */
+#define COPY_DROPPED_FLOW 1
+#define COPY_CLOSED 2
+#define COPY_WORKER_REASONS 3
+
+/* The frame's bytes follow it. */
+struct frame_copy {
+	/* CLOCK_MONOTONIC. */
+	__u64 time;
+	__u32 len;
+	/* A VLAN tag that the device will insert, as it will stand in the frame. */
+	__u16 tag[2];
+	/* How much of the payload each frame will take, if the device is to cut it up. */
+	__u32 segment_len;
+	__u8 port;
+	__u8 outbound;
+	__u8 path;
+	__u8 dropped;
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "rewrite.h"
+#include "tap.h"
 
 /* Older kernel headers lack these. */
 #define TCX_NEXT (-1)
@@ -16,9 +17,10 @@
 /* So that what the stack decrypts does not count as judged. */
 #define STAMP_JUDGED_IPSEC 1
 #define STAMP_HANDED_OVER 2
-#define STAMP_DONE 3
-#define STAMP_CAUGHT 4
-#define STAMP_DETOUR 5
+#define STAMP_CAUGHT 3
+#define STAMP_DETOUR 4
+/* Plus the path that it took. */
+#define STAMP_DONE 5
 
 /* The ticket travels as the packet's hash, spread by an odd factor so that it still serves as one. */
 #define TICKET_FACTOR 0x9e3779b1u
@@ -93,7 +95,7 @@ int port_ingress(struct __sk_buff *skb)
 	place = shared->port_of[skb->ifindex & 0xffff];
 	/* XDP passes nothing from a wire that should not cross it. */
 	if (port_at(shared, place)->flags & PORT_WIRE) {
-		skb->tc_index = stamp(shared, STAMP_DONE);
+		skb->tc_index = stamp(shared, STAMP_DONE + FLOW_PATH_OFFLOAD);
 		return bpf_redirect(port_at(shared, ((place - 1) ^ 1) + 1)->ifindex, 0);
 	}
 	handed_over = skb->tc_index == stamp(shared, STAMP_HANDED_OVER);
@@ -116,7 +118,7 @@ int port_ingress(struct __sk_buff *skb)
 			translate_skb(skb, &packet, &flow, translates_source(&flow), translates_destination(&flow));
 			if (changes_tags(&packet, &way) && !retag_skb(skb, &packet, &way))
 				return TCX_DROP;
-			skb->tc_index = stamp(shared, STAMP_DONE);
+			skb->tc_index = stamp(shared, STAMP_DONE + FLOW_PATH_OFFLOAD);
 			return bpf_redirect(port_at(shared, way.place)->ifindex, 0);
 		}
 	}
@@ -191,26 +193,15 @@ static __always_inline bool stands_on_port(const struct settings *shared, __u32 
 }
 
 /* Brings whatever the workers have not seen to them, and translates sources that the stack forwarded. */
-SEC("tcx/egress")
-int port_egress(struct __sk_buff *skb)
+static __always_inline int leave_stack(struct __sk_buff *skb, const struct settings *shared, __u8 place, __u16 stamped)
 {
-	const struct settings *shared = array_item(&settings, 0);
+	const struct port *port = port_at(shared, place);
 	__u32 packets = skb->gso_segs ?: 1, bytes = skb->len, ticket;
 	bool forwarded = skb->ingress_ifindex, judged, alive, known;
-	__u16 stamped = skb->tc_index;
 	struct packet packet = {};
-	const struct port *port;
 	struct flow flow;
 	enum kind kind;
-	__u8 place;
 
-	if (!shared)
-		return TCX_DROP;
-	skb->tc_index = 0;
-	if (stamped == stamp(shared, STAMP_DONE))
-		return TCX_NEXT;
-	place = shared->port_of[skb->ifindex & 0xffff];
-	port = port_at(shared, place);
 	/* The host has no business on a wire. */
 	if (port->flags & PORT_WIRE)
 		return TCX_DROP;
@@ -231,6 +222,7 @@ int port_egress(struct __sk_buff *skb)
 	known = kind == KIND_PLAIN && open_ticket(ticket, &flow);
 	if (known && !judged && is_dropped(&flow, &packet, place | PLACE_EGRESS)) {
 		account(shared, &flow, ACTION_DROP, packets, bytes);
+		tap_egress(skb, place, FLOW_PATH_DROP, COPY_DROPPED_FLOW);
 		return TCX_DROP;
 	}
 	if (known && !(alive && ticket & TICKET_RETURNS) && leaves_as_recorded(port, &packet, &flow)) {
@@ -260,7 +252,30 @@ int port_egress(struct __sk_buff *skb)
 		return TCX_NEXT;
 	}
 	count(ACTION_CLOSED, packets, bytes);
+	tap_egress(skb, place, FLOW_PATH_DROP, COPY_CLOSED);
 	return TCX_DROP;
+}
+
+SEC("tcx/egress")
+int port_egress(struct __sk_buff *skb)
+{
+	const struct settings *shared = array_item(&settings, 0);
+	__u16 stamped = skb->tc_index, path;
+	int verdict = TCX_NEXT;
+	__u8 place;
+
+	if (!shared)
+		return TCX_DROP;
+	skb->tc_index = 0;
+	place = shared->port_of[skb->ifindex & 0xffff];
+	path = stamped - stamp(shared, STAMP_DONE);
+	if (path > FLOW_PATH_OFFLOAD) {
+		path = FLOW_PATH_KERNEL;
+		verdict = leave_stack(skb, shared, place, stamped);
+	}
+	if (verdict == TCX_NEXT)
+		tap_egress(skb, place, path, 0);
+	return verdict;
 }
 
 /* Frames that the workers send through the helper arrive here, each followed by a `struct handback`. */
@@ -294,7 +309,7 @@ int helper_ingress(struct __sk_buff *skb)
 		skb->tc_index = stamp(shared, STAMP_HANDED_OVER);
 		return bpf_redirect(ifindex, BPF_F_INGRESS);
 	}
-	skb->tc_index = stamp(shared, STAMP_DONE);
+	skb->tc_index = stamp(shared, STAMP_DONE + handback.path);
 	if (handback.target == HANDBACK_RESOLVE)
 		return bpf_redirect_neigh(handback.ticket, 0, 0, 0);
 	return bpf_redirect(ifindex, 0);
@@ -313,4 +328,11 @@ int helper_egress(struct __sk_buff *skb)
 	/* Generic XDP would see a handed-over frame again, had it not been redirected from an ingress to an egress. */
 	skb->tc_index = stamp(shared, STAMP_HANDED_OVER);
 	return bpf_redirect(skb->cb[0], BPF_F_INGRESS);
+}
+
+/* Packet sockets on a mirror have seen the copy by now, and nothing else may. */
+SEC("tcx/ingress")
+int mirror_ingress(struct __sk_buff *skb)
+{
+	return TCX_DROP;
 }

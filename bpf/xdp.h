@@ -3,6 +3,7 @@
 #pragma once
 
 #include "rewrite.h"
+#include "tap.h"
 
 #define XDP_START(ctx) ((void *)(long)(ctx)->data)
 #define XDP_END(ctx) ((void *)(long)(ctx)->data_end)
@@ -53,6 +54,7 @@ static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *
 	if ((!departure && entry.action != ENTRY_KERNEL) || !follow_tcp(start, end, shared, packet, flow))
 		return UNDECIDED;
 	account(shared, flow, departure ? ACTION_OFFLOAD : ACTION_KERNEL, 1, len);
+	tap_arrival(ctx, place, departure ? FLOW_PATH_OFFLOAD : FLOW_PATH_KERNEL, 0);
 	if (!departure)
 		return XDP_PASS;
 
@@ -68,6 +70,8 @@ static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *
 	route(start, end, packet, &way, next);
 	if (changes_tags(packet, &way) && !retag_in_xdp(ctx, packet, &way))
 		return XDP_DROP;
+	if (IS_TAPPED)
+		copy_in_xdp(ctx, way.place, true, FLOW_PATH_OFFLOAD, 0);
 	return bpf_redirect(departure->ifindex, 0);
 }
 
@@ -111,6 +115,7 @@ int port_xdp(struct xdp_md *ctx)
 	if (kind == KIND_LINK ||
 	    (kind == KIND_NEIGHBOURLY && (packet.tuple.zone || is_local(packet.tuple.dst, packet.tuple.ipv6)))) {
 		count(ACTION_PASS, 1, len);
+		tap_arrival(ctx, place, FLOW_PATH_KERNEL, 0);
 		return XDP_PASS;
 	}
 	known = kind == KIND_PLAIN && open_ticket(ticket, &flow);
@@ -119,6 +124,7 @@ int port_xdp(struct xdp_md *ctx)
 
 		if (is_dropped(&flow, &packet, place)) {
 			account(shared, &flow, ACTION_DROP, 1, len);
+			tap_arrival(ctx, place, FLOW_PATH_DROP, COPY_DROPPED_FLOW);
 			return XDP_DROP;
 		}
 		verdict = fast_path(ctx, shared, place, &packet, &flow, len);
@@ -135,9 +141,11 @@ int port_xdp(struct xdp_md *ctx)
 		if (known)
 			lose_track(&flow);
 		count(ACTION_PASS, 1, len);
+		tap_arrival(ctx, place, FLOW_PATH_KERNEL, 0);
 		return XDP_PASS;
 	}
 	count(ACTION_CLOSED, 1, len);
+	tap_arrival(ctx, place, FLOW_PATH_DROP, COPY_CLOSED);
 	return XDP_DROP;
 }
 

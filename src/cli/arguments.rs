@@ -22,7 +22,7 @@ pub struct Arguments {
 
     /// Filter this port; repeat for more
     #[arg(short, long, value_name = "IFACE", value_delimiter = ',', global = true)]
-    iface: Vec<String>,
+    pub iface: Vec<String>,
     /// Receive queues that each port must have, and the most workers to run [default: the ports' own count]
     #[arg(long, value_name = "N")]
     queues: Option<u32>,
@@ -41,6 +41,9 @@ pub struct Arguments {
     /// Forward uninspected while xskfw is not running, instead of blocking
     #[arg(long)]
     fail_open: bool,
+    /// Serve Prometheus metrics on this address, such as 127.0.0.1:9469
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<std::net::SocketAddr>,
 
     /// Load only these rules: a file, a folder or a glob
     #[arg(short = 'S', value_name = "FILE")]
@@ -72,6 +75,10 @@ pub enum Command {
     Status(Listing),
     /// List the flows
     Flows(Listing),
+    /// Watch rates, fill, the busiest flows, alerts and the costliest rules
+    Top(Listing),
+    /// Copy the frames that arrive and leave, on every path, as pcapng
+    Capture(super::capture::Capture),
     /// Show the latest drops, each with its stage, reason and rule
     Drops(super::inquiry::Filter),
     /// Show each decision about a described packet, or about the flow that it belongs to
@@ -156,6 +163,7 @@ impl Arguments {
         replace(&mut config.masquerade, &self.masquerade);
         replace(&mut config.cpus, self.cpus.as_ref().map_or(&[], |cpus| &cpus.0));
         config.queues = self.queues.or(config.queues);
+        config.metrics = self.metrics.or(config.metrics);
         config.wire |= self.wire;
         config.alert_only |= self.alert_only;
         config.fail_open |= self.fail_open;

@@ -1,10 +1,12 @@
 //! Subcommands and what they print.
 
 mod arguments;
+mod capture;
 mod check;
 mod demo;
 mod doctor;
 mod explain;
+mod extcap;
 mod flows;
 mod inquiry;
 mod load;
@@ -14,6 +16,7 @@ mod policy;
 mod replay;
 mod status;
 mod table;
+mod top;
 
 use std::io::{BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
@@ -27,7 +30,8 @@ use crate::model::{printable, printable_lines};
 use arguments::{Arguments, Command};
 
 pub fn main() -> ExitCode {
-    dispatch(&Arguments::parse()).unwrap_or_else(|error| {
+    let outcome = if extcap::is_meant() { extcap::run() } else { dispatch(&Arguments::parse()) };
+    outcome.unwrap_or_else(|error| {
         if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
@@ -46,6 +50,8 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
             ask(&config, &control::Request::Confirm, |_| Ok(())).map(|()| ExitCode::SUCCESS)
         }
         (Some(Command::Reload { confirm_within, .. }), _) => reload(&config, *confirm_within),
+        (Some(Command::Top(listing)), _) => top::run(&config, listing.json),
+        (Some(Command::Capture(capture)), _) => capture.run(&config, &arguments.iface),
         (Some(Command::Drops(filter)), _) => inquiry::drops(&config, filter),
         (Some(Command::Kill { filter, reset }), _) => inquiry::kill(&config, filter, *reset),
         (Some(Command::Explain(packet)), _) => explain::run(&config, packet),

@@ -2,14 +2,29 @@
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::bail;
+use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::config::Config;
 use crate::detect::{self, LoadOptions, Mode};
 use crate::replay::capture::{Capture, Cause};
 use crate::replay::replay;
+
+/// A replay that takes longer shows its progress.
+const LONG: Duration = Duration::from_millis(500);
+
+/// It is drawn only on a terminal.
+fn progress_bar(file: &Path) -> anyhow::Result<ProgressBar> {
+    let (bar, template) = match file.metadata().ok().filter(|file| file.is_file()) {
+        Some(file) => {
+            (ProgressBar::new(file.len()), "Replaying {wide_bar} {bytes} of {total_bytes}, {eta} left")
+        }
+        None => (ProgressBar::no_length(), "Replaying: {bytes} so far"),
+    };
+    Ok(bar.with_style(ProgressStyle::with_template(template)?))
+}
 
 pub fn run(config: &Config, file: &Path, simulate_ips: bool) -> anyhow::Result<ExitCode> {
     let capture = Capture::open(file)?;
@@ -19,7 +34,14 @@ pub fn run(config: &Config, file: &Path, simulate_ips: bool) -> anyhow::Result<E
 
     let started = Instant::now();
     let folder = config.paths.logs.as_deref().unwrap_or(Path::new("."));
-    let totals = replay(capture, folder, config, mode, loaded.rules.clone())?;
+    let (bar, mut shown) = (progress_bar(file)?, 0);
+    let totals = replay(capture, folder, config, mode, loaded.rules.clone(), |read| {
+        if std::mem::replace(&mut shown, read) != read && started.elapsed() > LONG {
+            bar.set_position(read);
+        }
+    });
+    bar.finish_and_clear();
+    let totals = totals?;
     println!(
         "Replayed {} packets ({} bytes, {} malformed) in {:.2} s with {} rules ({} skipped): {} alerts.",
         totals.packets,

@@ -36,6 +36,13 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     if status.log_records_lost > 0 {
         writeln!(out, "Warning: {} log records were lost to a slow or full disk.", status.log_records_lost)?;
     }
+    if status.copies.lost > 0 {
+        writeln!(
+            out,
+            "Warning: captures or the mirror fell behind, and lost {} copies.",
+            status.copies.lost
+        )?;
+    }
     status.warnings.iter().try_for_each(|warning| writeln!(out, "Warning: {}", printable(warning)))?;
 
     let mut ports = Table::new(["PORT", "DRIVER", ">QUEUES", "XDP", "SOCKETS", "OFFLOAD BY", "STATE"]);

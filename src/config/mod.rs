@@ -32,6 +32,8 @@ pub struct Config {
     pub wire: bool,
     pub alert_only: bool,
     pub fail_open: bool,
+    pub mirror: bool,
+    pub metrics: Option<std::net::SocketAddr>,
     pub zones: BTreeMap<String, Words>,
     pub sets: BTreeMap<String, AddressSet>,
     pub policy: Option<PolicySettings>,

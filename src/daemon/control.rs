@@ -16,10 +16,11 @@ use nix::sys::socket::{Shutdown, getsockopt, shutdown, sockopt};
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
-use super::Firewall;
 use super::inquiry::{self, Described, Selection};
+use super::overview::Overview;
 use super::reload::Order;
 use super::report::{FlowReport, Status, policy_lines};
+use super::{Firewall, capture};
 use crate::model::Path as FlowPath;
 
 const SOCKET: &str = "control";
@@ -34,6 +35,8 @@ const LOT: usize = 512;
 pub enum Request {
     Status,
     Flows,
+    /// With the milliseconds to measure over.
+    Top(u16),
     Policy,
     Nat,
     Mappings,
@@ -42,6 +45,7 @@ pub enum Request {
     Confirm,
     Drops(Selection),
     Explain(Described),
+    Capture(capture::Wish),
     Kill {
         selection: Selection,
         reset: bool,
@@ -54,7 +58,12 @@ pub enum Request {
 pub struct NotRunning(PathBuf);
 
 /// Passes each line of the answer to `each`.
-pub fn ask(folder: &Path, request: &Request, mut each: impl FnMut(&str) -> Result<()>) -> Result<()> {
+pub fn ask(folder: &Path, request: &Request, each: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    read_answer(&mut BufReader::new(open(folder, request)?), each)
+}
+
+/// Connects, and sends the request.
+pub(super) fn open(folder: &Path, request: &Request) -> Result<UnixStream> {
     let path = folder.join(SOCKET);
     let mut stream = match UnixStream::connect(&path) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
@@ -68,7 +77,11 @@ pub fn ask(folder: &Path, request: &Request, mut each: impl FnMut(&str) -> Resul
     // A large rule set takes as long as it takes.
     stream.set_read_timeout(Some(PATIENCE).filter(|_| !matches!(request, Request::Reload(_))))?;
     writeln!(stream, "{}", serde_json::to_string(request)?)?;
-    for line in BufReader::new(stream).lines() {
+    Ok(stream)
+}
+
+pub(super) fn read_answer(stream: &mut impl BufRead, mut each: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    for line in stream.lines() {
         match line.context("it does not answer")?.as_str() {
             "" => return Ok(()),
             line => match line.strip_prefix('!') {
@@ -160,6 +173,9 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
     match serde_json::from_slice(&line) {
         Ok(Request::Status) => send(&mut out, &Status::of(firewall))?,
         Ok(Request::Flows) => list_flows(&mut out, firewall)?,
+        Ok(Request::Top(millis)) => {
+            send(&mut out, &Overview::of(firewall, Duration::from_millis(millis.into())))?
+        }
         Ok(Request::Policy) => match policy_lines(firewall) {
             Some(lines) => lines.iter().try_for_each(|line| send(&mut out, line))?,
             None => return refuse(&mut out, "the configuration has no [policy], so everything is inspected"),
@@ -187,6 +203,13 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
         Ok(Request::Explain(packet)) => match inquiry::explain(firewall, packet) {
             Ok(decisions) => decisions.iter().try_for_each(|decision| send(&mut out, decision))?,
             Err(error) => return refuse(&mut out, error),
+        },
+        Ok(Request::Capture(wish)) => match firewall.captures.listen(&wish) {
+            Ok(listening) => {
+                let summary = capture::serve(client, listening, &wish)?;
+                send(&mut out, &summary)?;
+            }
+            Err(error) => return refuse(&mut out, format_args!("{error:#}")),
         },
         Ok(Request::Nat) => mappings.usage().iter().try_for_each(|usage| send(&mut out, usage))?,
         Ok(Request::Mappings) => {

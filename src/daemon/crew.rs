@@ -30,6 +30,7 @@ pub struct Outlets {
     pub maps: Arc<Maps>,
     pub log: super::logger::Inlet,
     pub requests: Sender<Request>,
+    pub captures: Arc<super::capture::Hub>,
     /// The helper's number among the devices.
     pub helper: usize,
 }
@@ -46,6 +47,8 @@ pub struct Tally {
     pub handed_over: SharedU64,
     pub flows: SharedU64,
     pub alerts: SharedU64,
+    /// The most that a receive ring was seen to hold in the last second.
+    pub ring_percent: SharedU64,
     pub drops: Drops,
 }
 

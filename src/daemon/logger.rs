@@ -1,9 +1,10 @@
 //! The thread that writes the logs, so that a slow disk never holds up a worker.
 
+use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -22,6 +23,24 @@ const QUEUE: usize = 1 << 15;
 /// The thread looks this often. Nobody wakes it, since that would cost a worker a system call.
 const NAP: Duration = Duration::from_millis(50);
 
+const LATEST_ALERTS: usize = 32;
+
+#[derive(Default)]
+pub struct LatestAlerts(Mutex<VecDeque<Alert>>);
+
+impl LatestAlerts {
+    fn add(&self, alert: Alert) {
+        let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        latest.truncate(LATEST_ALERTS - 1);
+        latest.push_front(alert);
+    }
+
+    /// The newest first.
+    pub fn list<T>(&self, describe: impl Fn(&Alert) -> T) -> Vec<T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().map(describe).collect()
+    }
+}
+
 #[derive(Default)]
 pub struct Losses {
     /// These found their queue full.
@@ -37,6 +56,7 @@ pub struct Inlet {
     alerts: Sender<Alert>,
     events: Sender<Event>,
     pub losses: Arc<Losses>,
+    pub latest: Arc<LatestAlerts>,
 }
 
 impl Inlet {
@@ -63,7 +83,7 @@ pub struct Logger(Option<JoinHandle<()>>);
 impl Logger {
     pub fn start(logs: Logs, maps: Arc<Maps>) -> io::Result<(Self, Inlet)> {
         let ((alerts, waiting_alerts), (events, waiting_events)) = (bounded(QUEUE), bounded(QUEUE));
-        let inlet = Inlet { alerts, events, losses: Arc::default() };
+        let inlet = Inlet { alerts, events, losses: Arc::default(), latest: Arc::default() };
         let hangups =
             SignalFd::with_flags(&Signal::SIGHUP.into(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let writer = Writer {
@@ -73,6 +93,7 @@ impl Logger {
             events: waiting_events,
             hangups,
             losses: inlet.losses.clone(),
+            latest: inlet.latest.clone(),
         };
         let thread = thread::Builder::new().name("logger".into()).spawn(move || writer.run())?;
         Ok((Self(Some(thread)), inlet))
@@ -93,6 +114,7 @@ struct Writer {
     events: Receiver<Event>,
     hangups: SignalFd,
     losses: Arc<Losses>,
+    latest: Arc<LatestAlerts>,
 }
 
 impl Writer {
@@ -131,6 +153,7 @@ impl Writer {
         for mut alert in alert.into_iter().chain(self.alerts.try_iter().take(QUEUE)) {
             to_wall(&mut alert.time, &mut alert.flow);
             outcome = outcome.and(self.logs.write_alert(&alert));
+            self.latest.add(alert);
         }
         for mut event in event.into_iter().chain(self.events.try_iter().take(QUEUE)) {
             to_wall(&mut event.time, &mut event.flow);

@@ -1,6 +1,7 @@
 //! Start-up, threads, the control socket and shutdown.
 
 mod adjust;
+pub mod capture;
 mod clerk;
 pub mod control;
 mod crew;
@@ -10,7 +11,9 @@ mod forwarding;
 pub mod inquiry;
 mod journal;
 mod logger;
+mod metrics;
 mod mirror;
+pub mod overview;
 mod ports;
 mod preflight;
 mod reload;
@@ -44,7 +47,9 @@ struct Firewall {
     reloader: reload::Reloader,
     maps: Arc<Maps>,
     crew: crew::Crew,
+    captures: Arc<capture::Hub>,
     log_losses: Arc<logger::Losses>,
+    latest_alerts: Arc<logger::LatestAlerts>,
     network: ArcSwap<Network>,
     view: ArcSwap<follow::View>,
 }
@@ -133,6 +138,7 @@ pub fn detach(paths: &Paths, force: bool) -> Result<Vec<String>> {
     link::delete(&pins.helper_names()[0]).context("cannot delete the helper veth pair")?;
     let adjustments = pins.settings().map(|settings| adjust::Adjustments::noted(&settings[0]));
     let freed = pins.remove().with_context(|| format!("cannot remove the pins in {}", folder.display()))?;
+    freed.iter().try_for_each(|&port| capture::delete_mirror(port)).context("cannot delete a mirror")?;
     adjust::Adjustments::undo(adjustments.unwrap_or_default());
     Ok(link::all()?.into_iter().filter(|link| freed.contains(&link.ifindex)).map(|link| link.name).collect())
 }

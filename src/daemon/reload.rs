@@ -155,6 +155,7 @@ fn check_reloadable(old: &Config, new: &Config) -> Result<()> {
         ("wire", old.wire != new.wire),
         ("flows.max", old.flows.max != new.flows.max),
         ("bypass.conntrack", old.bypass.conntrack != new.bypass.conntrack),
+        ("metrics", old.metrics != new.metrics),
         ("[paths]", old.paths != new.paths),
         ("[eve]", old.eve != new.eve),
     ];

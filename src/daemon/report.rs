@@ -32,6 +32,7 @@ pub struct Status {
     /// Records other than alerts that found the queue full, and any line that the disk refused.
     pub log_records_lost: u64,
     pub flows: FlowCounts,
+    pub copies: CopyCounts,
     /// How often each limit of the inspection was reached.
     pub limits: BTreeMap<String, u64>,
     pub warnings: Vec<String>,
@@ -60,6 +61,8 @@ pub struct WorkerStatus {
     pub to_kernel: u64,
     pub handed_over: u64,
     pub flows: u64,
+    /// The most that one of its receive rings held in the last second.
+    pub ring_percent: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -94,9 +97,16 @@ pub struct FlowCounts {
     pub max: u32,
 }
 
+/// Frames copied for captures and the mirror.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CopyCounts {
+    pub made: u64,
+    pub lost: u64,
+}
+
 impl Status {
     pub(super) fn of(firewall: &Firewall) -> Self {
-        let Firewall { maps, crew, log_losses, .. } = firewall;
+        let Firewall { maps, crew, log_losses, captures, .. } = firewall;
         let rules = firewall.in_force.load().rules.clone();
         let (view, now) = (firewall.view.load(), maps.now());
         let worker = |(&cpu, tally): (&usize, &super::crew::Tally)| WorkerStatus {
@@ -108,6 +118,7 @@ impl Status {
             to_kernel: tally.to_kernel.get(),
             handed_over: tally.handed_over.get(),
             flows: tally.flows.get(),
+            ring_percent: tally.ring_percent.get(),
         };
         let traffic = |action: Action| {
             let (count, rate) =
@@ -130,6 +141,10 @@ impl Status {
             },
             log_records_lost: log_losses.events.load(Relaxed) + log_losses.unwritten.load(Relaxed),
             flows: FlowCounts { active: crew.total(|tally| &tally.flows), max: maps.index.capacity() },
+            copies: CopyCounts {
+                made: captures.totals.copied.load(Relaxed),
+                lost: captures.totals.lost.load(Relaxed),
+            },
             limits: rules.counters().into_iter().map(|(limit, times)| (limit.into(), times)).collect(),
             warnings: view.warnings.clone(),
         }

@@ -68,6 +68,7 @@ impl Running {
     fn apply(&mut self, fresh: Arc<InForce>) -> Result<()> {
         let (firewall, follower) = (&self.firewall, &mut self.follower);
         let (Firewall { maps, crew, .. }, earlier) = (&**firewall, firewall.in_force.load_full());
+        firewall.captures.set_mirror(fresh.config.mirror)?;
         // The book knows each pool's addresses and blocks, so other pools need another.
         let has_new_pools = !earlier.rulebook.nat.plans().eq(fresh.rulebook.nat.plans());
         if has_new_pools {

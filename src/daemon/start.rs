@@ -13,7 +13,7 @@ use super::journal::Scribe;
 use super::ports::{self, HELPER_MTU, Port};
 use super::reload::{self, InForce, Reloader, Reread};
 use super::running::Running;
-use super::{Firewall, clerk, control, logger, preflight, say};
+use super::{Firewall, capture, clerk, control, logger, metrics, preflight, say};
 use crate::config::Config;
 use crate::flow::FlowTable;
 use crate::host::conntrack::Conntrack;
@@ -70,6 +70,7 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
     let in_force = earlier
         .map_or_else(|| InForce::load(config.clone(), edition, &held, routing, None).map(Arc::new), Ok)?;
     let listener = control::Listener::bind(&config.paths.run)?;
+    let metrics = config.metrics.map(metrics::Endpoint::bind).transpose()?;
     let names = ports.iter().map(|port| port.link.name.clone()).collect();
     let logs = Logs::open(config.paths.live_logs(), &config.eve, names)?;
     let (programs, maps) = Programs::load(config.flows.max, Some(&pins))?;
@@ -84,7 +85,7 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
     maps.set_ports(&held);
     shared.helper_ifindex.set(helper.kernel_end.ifindex);
     let (logger, log) = logger::Logger::start(logs, maps.clone())?;
-    let log_losses = log.losses.clone();
+    let (log_losses, latest_alerts) = (log.losses.clone(), log.latest.clone());
     let requests = clerk::start(maps.index.clone(), config.flows.timeouts)?;
     shared.edition.set(edition);
     shared.generation.add(1);
@@ -108,7 +109,10 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
     follower.hand_out(config, &maps, &network, |network| {
         pipelines.iter_mut().for_each(|pipeline| pipeline.set_network(network.clone()));
     });
-    let outlets = Outlets { maps: maps.clone(), log, requests, helper: ports.len() };
+    let (captures, collector) = capture::Hub::start(programs.tapping()?, &ports, maps.clone())?;
+    captures.set_mirror(config.mirror)?;
+    let outlets =
+        Outlets { maps: maps.clone(), log, requests, captures: captures.clone(), helper: ports.len() };
     let (crew, threads) = Crew::start(&cpus, rings.into_iter().zip(pipelines), outlets)?;
 
     let hooks: Vec<_> = ports.iter().map(|port| (port.link.ifindex, port.xdp)).collect();
@@ -129,7 +133,9 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
         reloader,
         maps,
         crew,
+        captures,
         log_losses,
+        latest_alerts,
         network: ArcSwap::new(network),
         view: ArcSwap::from_pointee(view),
     });
@@ -139,8 +145,9 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
             .context("cannot reach conntrack; load the nf_conntrack_netlink module")?;
     }
     let control = listener.serve(firewall.clone())?;
+    metrics.iter().try_for_each(|endpoint| endpoint.serve(&firewall))?;
     say(readiness(&firewall, &ports, cpus.len()));
-    let _rest = Box::new((logger, helper, pins));
+    let _rest = Box::new((metrics, collector, logger, helper, pins));
     Ok(Running { _control: control, orders, threads, follower, firewall, scribe, fallback: None, _rest })
 }
 

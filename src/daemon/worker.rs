@@ -6,9 +6,10 @@ use std::time::Duration;
 use crossbeam_channel::Receiver;
 use smallvec::SmallVec;
 
+use super::capture::Copier;
 use super::crew::{self, Job, Outlets, Tally};
 use crate::model::layout::*;
-use crate::model::{DropReason, Timestamp};
+use crate::model::{DropReason, Path, Timestamp};
 use crate::offload::Maps;
 use crate::pipeline::{BATCH, Egress, Fate, Frame, Made, Origin, Pipeline};
 use crate::ring::{Exchange, Packet, Rings};
@@ -31,6 +32,8 @@ pub struct Worker {
     io: Io,
     last_tick: Timestamp,
     sweeping: bool,
+    /// The most in this second.
+    ring_percent: u32,
 }
 
 /// All that carrying out a fate touches.
@@ -40,6 +43,7 @@ struct Io {
     exchange: Exchange<Item>,
     tallies: Arc<[Tally]>,
     outlets: Outlets,
+    copier: Copier,
 }
 
 impl Worker {
@@ -51,7 +55,8 @@ impl Worker {
         tallies: Arc<[Tally]>,
         outlets: Outlets,
     ) -> Self {
-        let io = Io { number, rings, exchange, tallies, outlets };
+        let copier = outlets.captures.copier();
+        let io = Io { number, rings, exchange, tallies, outlets, copier };
         Self {
             pipeline,
             jobs,
@@ -59,6 +64,7 @@ impl Worker {
             io,
             last_tick: Timestamp(0),
             sweeping: false,
+            ring_percent: 0,
         }
     }
 
@@ -104,6 +110,39 @@ impl Worker {
         if self.batch.is_empty() {
             return false;
         }
+        if self.io.copier.is_wanted() {
+            self.process_with_copies(now);
+        } else {
+            self.decide(now, |io, item, fate| {
+                io.carry_out(item, fate, Path::Local);
+            });
+        }
+        self.pass_on_output();
+        true
+    }
+
+    /// Takes the packets one by one, since each may change the path of the next.
+    #[cold]
+    fn process_with_copies(&mut self, now: Timestamp) {
+        let batch = self.batch.drain(..).collect::<SmallVec<[Item; BATCH]>>();
+        for mut item in batch {
+            let mut frame = Frame::new(self.io.rings.bytes(&mut item.packet), item.origin, now);
+            let path = self.pipeline.path_ahead(&mut frame);
+            self.io.copier.hold(frame.bytes);
+            self.batch.push(item);
+            self.decide(now, |io, item, fate| {
+                let origin = item.origin;
+                let dropped = io.carry_out_with_copy(item, fate, path);
+                if dropped.is_some() || !matches!(fate, Fate::HandOver(_)) {
+                    io.copier.send_held(&origin, path, dropped);
+                }
+            });
+        }
+    }
+
+    /// Runs the pipeline on the batch, and passes each packet on with its fate.
+    #[inline]
+    fn decide(&mut self, now: Timestamp, mut then: impl FnMut(&mut Io, Item, Fate)) {
         let mut fates = [(Fate::Consumed, None); BATCH];
         {
             let mut frames = SmallVec::<[Frame; BATCH]>::new();
@@ -118,20 +157,20 @@ impl Worker {
             if let Some((old, new)) = retag.as_ref().map(Retag::splice) {
                 self.io.rings.splice(&mut item.packet, old, new);
             }
-            self.io.carry_out(item, *fate);
+            then(&mut self.io, item, *fate);
         }
-        self.pass_on_output();
-        true
     }
 
     fn tick(&mut self, now: Timestamp) {
         self.sweeping = self.pipeline.maintain(now);
         self.pass_on_output();
+        self.ring_percent = self.ring_percent.max(self.io.rings.percent_full());
         let Io { number, tallies, outlets, rings, .. } = &self.io;
         crew::beat(tallies, *number, now, &outlets.maps);
         self.io.tally().flows.set(self.pipeline.flow_count() as u64);
         if now.secs() != self.last_tick.secs() {
             self.io.tally().drops[DropReason::ReceiveFull].set(rings.overruns());
+            self.io.tally().ring_percent.set(std::mem::take(&mut self.ring_percent).into());
         }
         self.last_tick = now;
     }
@@ -140,7 +179,7 @@ impl Worker {
     fn pass_on_output(&mut self) {
         let (output, io) = (self.pipeline.output(), &mut self.io);
         for Made { bytes, origin, fate } in output.frames.drain(..) {
-            io.carry_out(Item { packet: Packet::Owned(bytes), origin }, fate);
+            io.carry_out_with_copy(Item { packet: Packet::Owned(bytes), origin }, fate, Path::Local);
         }
         io.tally().alerts.add(output.alerts.len() as u64);
         io.outlets.log.take(output);
@@ -173,50 +212,68 @@ impl Io {
                 read_note(maps, rings.bytes(&mut item.packet)).map(|origin| item.origin = origin).is_none()
             };
             let stale: Vec<_> = batch.extract_if(.., is_stale).collect();
-            stale.into_iter().for_each(|item| self.discard(item.packet, DropReason::StaleEgress));
+            for item in stale {
+                self.discard(item.packet, DropReason::StaleEgress);
+            }
         }
+    }
+
+    /// What goes through the helper is copied by the programs, if it leaves.
+    #[cold]
+    fn carry_out_with_copy(&mut self, mut item: Item, fate: Fate, path: Path) -> Option<DropReason> {
+        let port = match fate {
+            Fate::Transmit(port) if self.copier.is_wanted() && self.rings.reaches(port.into()) => port,
+            _ => return self.carry_out(item, fate, path),
+        };
+        self.copier.hold_departure(self.rings.bytes(&mut item.packet));
+        let dropped = self.carry_out(item, fate, path);
+        if dropped.is_none() {
+            self.copier.send_departure(port, path);
+        }
+        dropped
+    }
+
+    /// Returns why the packet was dropped, if it was. `path` only goes into copies.
+    #[inline]
+    fn carry_out(&mut self, Item { packet, origin }: Item, fate: Fate, path: Path) -> Option<DropReason> {
+        let with_ticket = |ticket| Egress { ticket, ..Egress::default() };
+        let (port, target, Egress { mark, priority, ticket, .. }) = match fate {
+            Fate::Transmit(port) if self.rings.reaches(port.into()) => {
+                return self.transmit(port.into(), packet, &[], |tally| &tally.transmitted);
+            }
+            Fate::Transmit(port) => (port, HANDBACK_PORT, Egress::default()),
+            Fate::Resolve(ticket) => (0, HANDBACK_RESOLVE, with_ticket(ticket)),
+            Fate::Stack { ticket } => (origin.port, HANDBACK_STACK, with_ticket(ticket)),
+            Fate::Resume => (origin.port, HANDBACK_PORT, origin.egress.unwrap_or_default()),
+            Fate::HandOver(owner) => return self.hand_over(owner, Item { packet, origin }),
+            Fate::Drop(reason) => return self.discard(packet, reason),
+            Fate::Consumed => {
+                self.rings.release(packet);
+                return None;
+            }
+        };
+        let stamp = self.outlets.maps.settings().stamp.get();
+        let trailer = Handback { mark, priority, ticket, port, target, stamp, path: path as u32 };
+        self.transmit(self.outlets.helper, packet, bytemuck::bytes_of(&trailer), |tally| &tally.to_kernel)
     }
 
     #[inline]
-    fn carry_out(&mut self, Item { packet, origin }: Item, fate: Fate) {
-        match fate {
-            Fate::Transmit(port) if self.rings.reaches(port.into()) => {
-                self.transmit(port.into(), packet, &[], |tally| &tally.transmitted);
-            }
-            Fate::Transmit(port) => self.hand_back(packet, port, HANDBACK_PORT, Egress::default()),
-            Fate::Resolve(ticket) => {
-                self.hand_back(packet, 0, HANDBACK_RESOLVE, Egress { ticket, ..Egress::default() })
-            }
-            Fate::Stack { ticket } => {
-                self.hand_back(packet, origin.port, HANDBACK_STACK, Egress { ticket, ..Egress::default() });
-            }
-            Fate::Resume => {
-                self.hand_back(packet, origin.port, HANDBACK_PORT, origin.egress.unwrap_or_default())
-            }
-            Fate::HandOver(owner) => match self.exchange.send(owner.into(), Item { packet, origin }) {
-                Ok(()) => self.tally().handed_over.add(1),
-                Err(item) => self.discard(item.packet, DropReason::HandOverFull),
-            },
-            Fate::Drop(reason) => self.discard(packet, reason),
-            Fate::Consumed => self.rings.release(packet),
+    fn hand_over(&mut self, owner: u16, item: Item) -> Option<DropReason> {
+        if let Err(item) = self.exchange.send(owner.into(), item) {
+            return self.discard(item.packet, DropReason::HandOverFull);
         }
+        self.tally().handed_over.add(1);
+        None
     }
 
-    fn discard(&mut self, packet: Packet, reason: DropReason) {
+    fn discard(&mut self, packet: Packet, reason: DropReason) -> Option<DropReason> {
         self.rings.release(packet);
-        self.tally().drops[reason].add(1);
+        self.count_drop(reason)
     }
 
-    fn hand_back(
-        &mut self,
-        packet: Packet,
-        port: u8,
-        target: u8,
-        Egress { mark, priority, ticket, .. }: Egress,
-    ) {
-        let stamp = self.outlets.maps.settings().stamp.get();
-        let trailer = Handback { mark, priority, ticket, port, target, stamp };
-        self.transmit(self.outlets.helper, packet, bytemuck::bytes_of(&trailer), |tally| &tally.to_kernel);
+    fn count_drop(&self, reason: DropReason) -> Option<DropReason> {
+        self.tally().drops[reason].add(1);
+        Some(reason)
     }
 
     #[inline]
@@ -226,11 +283,12 @@ impl Io {
         packet: Packet,
         trailer: &[u8],
         counter: impl Fn(&Tally) -> &crate::model::shared::SharedU64,
-    ) {
-        match self.rings.transmit(device, packet, trailer) {
-            Ok(()) => counter(self.tally()).add(1),
-            Err(_) => self.tally().drops[DropReason::TransmitFull].add(1),
+    ) -> Option<DropReason> {
+        if self.rings.transmit(device, packet, trailer).is_err() {
+            return self.count_drop(DropReason::TransmitFull);
         }
+        counter(self.tally()).add(1);
+        None
     }
 }
 

@@ -32,8 +32,8 @@ macro_rules! plain {
     )*};
 }
 
-shareable!(FlowRecord, FlowBucket, Settings, EgressNote);
-plain!(FlowEntry, FlowHop, ActionCount, LocalAddress, Handback);
+shareable!(FlowRecord, FlowBucket, Settings, EgressNote, Tap);
+plain!(FlowEntry, FlowHop, ActionCount, LocalAddress, Handback, FrameCopy);
 
 impl Port {
     pub fn set_mac(&self, [a, b, c, d, e, f]: [u8; 6]) {
@@ -41,4 +41,6 @@ impl Port {
     }
 }
 
+const _: () = assert!(FLOW_PATH_KERNEL == super::Path::Kernel as u8);
+const _: () = assert!(FLOW_PATH_OFFLOAD == super::Path::Offload as u8);
 const _: () = assert!(FLOW_PATH_DROP == super::Path::Drop as u8);

@@ -1,10 +1,12 @@
 //! The five ways that a flow's packets can take.
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumIter, FromRepr};
+use strum::{Display, EnumIter, FromRepr, IntoStaticStr};
 
 /// The numbers are stored in flow records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, FromRepr, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, FromRepr, IntoStaticStr, Serialize, Deserialize,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]

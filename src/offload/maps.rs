@@ -40,7 +40,7 @@ pub struct Maps {
     sockets: MapHandle,
 }
 
-fn monotonic() -> u64 {
+pub fn monotonic() -> u64 {
     Duration::from(ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock")).as_nanos() as u64
 }
 

@@ -4,8 +4,10 @@ mod link;
 mod maps;
 mod pins;
 mod programs;
+mod tap;
 
 pub use link::Hook;
-pub use maps::{Action, Maps};
+pub use maps::{Action, Maps, monotonic};
 pub use pins::Pins;
 pub use programs::{Attachment, Programs};
+pub use tap::{CopyRing, Tapping};

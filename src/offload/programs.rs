@@ -80,6 +80,7 @@ impl Programs {
                 (Some(pins), name) if KEPT.contains(&name) => map.reuse_pinned_map(pins.map(name))?,
                 (_, "records") => map.set_max_entries(flows)?,
                 (_, "buckets") => map.set_max_entries(FlowIndex::buckets_for(flows))?,
+                (_, "drafts") => map.set_max_entries(libbpf_rs::num_possible_cpus()? as u32)?,
                 _ => {}
             }
         }
@@ -100,13 +101,13 @@ impl Programs {
         Ok((programs, maps))
     }
 
-    fn map(&self, name: &str) -> libbpf_rs::Result<MapHandle> {
+    pub(super) fn map(&self, name: &str) -> libbpf_rs::Result<MapHandle> {
         MapHandle::try_from(
             &self.object.maps().find(|map| map.name() == name).expect("bpf/ declares this map"),
         )
     }
 
-    fn program(&self, name: &str) -> Program<'_> {
+    pub(super) fn program(&self, name: &str) -> Program<'_> {
         self.object.progs().find(|program| program.name() == name).expect("bpf/ defines this program")
     }
 

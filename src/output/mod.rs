@@ -3,6 +3,7 @@
 mod eve;
 mod fast;
 pub mod mappings;
+pub mod pcapng;
 #[cfg(test)]
 mod tests;
 

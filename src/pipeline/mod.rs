@@ -19,6 +19,7 @@ mod network;
 mod plan;
 mod rulebook;
 mod sweep;
+mod trace;
 mod track;
 mod translate;
 

@@ -60,13 +60,15 @@ impl Batch {
     }
 }
 
-/// Runs a capture through the pipeline and writes the alerts into `folder`.
+/// Runs a capture through the pipeline and writes the alerts into `folder`. `progress` is told how many
+/// bytes of the file have been read.
 pub fn replay(
     mut capture: Capture,
     folder: &Path,
     config: &Config,
     mode: Mode,
     rules: Arc<RuleSet>,
+    mut progress: impl FnMut(u64),
 ) -> anyhow::Result<Totals> {
     let unwritable = || format!("cannot write the logs in {}", folder.display());
     let mut logs = Logs::open(folder, &config.eve, Vec::new()).with_context(unwritable)?;
@@ -78,6 +80,7 @@ pub fn replay(
             totals.ended_by = Some(error);
             false
         });
+        progress(capture.bytes_read());
         totals.bytes += batch.bytes.len() as u64;
         let mut frames = batch.frames(totals.packets + 1);
         pipeline.process(&mut frames);

@@ -111,6 +111,11 @@ impl Rings {
         watched[0].any().unwrap_or(true)
     }
 
+    /// Of the receive ring in which the most is waiting.
+    pub fn percent_full(&mut self) -> u32 {
+        self.sockets.iter_mut().map(Socket::percent_full).max().unwrap_or(0)
+    }
+
     /// Packets that XDP steered to these sockets, and the kernel dropped for want of room.
     pub fn overruns(&self) -> u64 {
         self.sockets.iter().map(Socket::overruns).sum()

@@ -36,6 +36,7 @@ pub(super) struct Socket {
     stalled: bool,
     /// How many frames the fill ring lacks.
     unfilled: usize,
+    receive_slots: u32,
     /// The start of a packet whose other frames are still to be read.
     partial: Vec<u8>,
     scratch: Box<[FrameDesc; 256]>,
@@ -81,6 +82,7 @@ impl Socket {
             outstanding: 0,
             stalled: false,
             unfilled: receive_slots as usize,
+            receive_slots,
             partial: Vec::new(),
             scratch: Box::new([FrameDesc::default(); 256]),
         };
@@ -197,6 +199,10 @@ impl Socket {
 
     pub(super) fn is_behind(&self) -> bool {
         self.unfilled > 0 || (self.stalled && self.outstanding > 0)
+    }
+
+    pub(super) fn percent_full(&mut self) -> u32 {
+        100 * self.receiver.nb_avail_exact() / self.receive_slots
     }
 
     pub(super) fn overruns(&self) -> u64 {

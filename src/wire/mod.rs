@@ -10,6 +10,7 @@ mod headers;
 pub mod icmp;
 mod ip;
 pub mod rewrite;
+pub mod segments;
 pub mod tcp;
 pub mod tunnel;
 pub mod vlan;

@@ -1,6 +1,8 @@
 //! Tests on the real kernel, between namespaces that they make themselves. They need root.
 
 mod bypass;
+mod capture;
+mod control;
 mod demo;
 mod desk;
 mod failure;
@@ -11,6 +13,8 @@ mod inquiry;
 mod load;
 mod logs;
 mod masquerade;
+mod metrics;
+mod mirror;
 mod policy;
 mod protocols;
 mod refusals;
@@ -20,3 +24,4 @@ mod single_port;
 mod stacked;
 mod support;
 mod switching;
+mod terminal;

@@ -81,6 +81,7 @@ pub struct RuleSet {
     pub(super) stream: Stream,
     pub(super) limits: Limits,
     pub(super) shared: Shared,
+    pub(super) costs: super::shared::Costs,
     pub(super) extras: Extras,
     /// Tells this set's sessions from those of the sets before it.
     pub(super) generation: u32,
@@ -133,6 +134,7 @@ impl RuleSet {
             stream: stream.clone(),
             limits: Limits::new(&stream.reassembly),
             shared: Shared::default(),
+            costs: super::shared::Costs::new(rules.len()),
             extras,
             generation: GENERATIONS.fetch_add(1, Relaxed),
             dropping,
@@ -184,6 +186,15 @@ impl RuleSet {
     }
 
     /// Writes the datasets that have a `save` or `state` file, each whole or not at all.
+    /// An estimate of the time that each rule has taken after the prefilter, the costliest first.
+    pub fn costliest(&self, most: usize) -> Vec<(&crate::model::Signature, std::time::Duration)> {
+        let all = self.rules.iter().map(|rule| &*rule.signature).zip(self.costs.estimates());
+        let mut costly: Vec<_> = all.filter(|(_, cost)| !cost.is_zero()).collect();
+        costly.sort_unstable_by_key(|&(_, cost)| std::cmp::Reverse(cost));
+        costly.truncate(most);
+        costly
+    }
+
     pub fn save_datasets(&self) -> anyhow::Result<()> {
         for dataset in &self.extras.datasets {
             let Some(path) = &dataset.save_to else { continue };

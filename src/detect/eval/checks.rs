@@ -80,6 +80,7 @@ pub struct Evaluator {
     pub findings: Findings,
     /// A limit that left the last rule undecided.
     pub overrun: Option<Overrun>,
+    pub sampler: crate::detect::shared::Sampler,
 
     pub(super) regex: Scratch,
     pub(super) extracted: [u64; MAX_EXTRACTED],

@@ -81,7 +81,9 @@ impl Trial<'_> {
         self.candidates.rules.sort_unstable();
         self.candidates.rules.dedup();
         for index in 0..self.candidates.rules.len() {
-            self.try_rule(self.candidates.rules[index], stream.as_deref_mut());
+            let (id, started) = (self.candidates.rules[index], self.evaluator.sampler.start());
+            self.try_rule(id, stream.as_deref_mut());
+            self.rules.costs.charge(id, started);
         }
         self.candidates.rules.clear();
     }

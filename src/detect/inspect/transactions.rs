@@ -106,7 +106,12 @@ impl Trial<'_> {
         }
         self.scene.transaction = Some(transaction.id);
         attempts.retain_mut(|attempt| {
-            attempt.spent || defers && attempt.patient || self.pursue(attempt, transaction, stream)
+            attempt.spent || defers && attempt.patient || {
+                let started = self.evaluator.sampler.start();
+                let goes_on = self.pursue(attempt, transaction, stream);
+                self.rules.costs.charge(attempt.rule, started);
+                goes_on
+            }
         });
         self.scene.transaction = None;
         match (place, attempts.is_empty() || is_complete) {

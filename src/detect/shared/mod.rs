@@ -1,5 +1,6 @@
 //! State that all workers share.
 
+mod cost;
 mod dataset;
 mod expiring;
 mod rate;
@@ -8,6 +9,7 @@ mod tag;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+pub use cost::{Costs, Sampler};
 pub use dataset::{Dataset, DatasetKind, Entry};
 use expiring::Expiring;
 pub use rate::{Ruling, Tally};

@@ -91,6 +91,7 @@ pub struct Capture {
     format: Format,
     interfaces: Vec<Interface>,
     packets: u64,
+    bytes_read: u64,
     latest: Timestamp,
 }
 
@@ -107,6 +108,7 @@ impl Capture {
             format: Format::Pcapng,
             interfaces: Vec::new(),
             packets: 0,
+            bytes_read: 0,
             latest: Timestamp::default(),
         };
         capture.read_file_header().map_err(failed)?;
@@ -127,6 +129,10 @@ impl Capture {
         self.packets += 1;
         self.latest = time;
         Ok(Some(Record { time, link, bytes: &self.buffer[range] }))
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.bytes_read
     }
 
     fn read_file_header(&mut self) -> Result<(), Cause> {
@@ -266,7 +272,10 @@ impl Capture {
         while self.unread.end < len {
             match self.file.read(&mut self.buffer[self.unread.end..]) {
                 Ok(0) => return Ok(false),
-                Ok(read) => self.unread.end += read,
+                Ok(read) => {
+                    (self.unread.end, self.bytes_read) =
+                        (self.unread.end + read, self.bytes_read + read as u64)
+                }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
