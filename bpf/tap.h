@@ -33,7 +33,9 @@ struct {
 	__uint(max_entries, 1);
 } drafts SEC(".maps");
 
+#ifndef IS_TAPPED
 #define IS_TAPPED __builtin_expect(tap.listening, 0)
+#endif
 
 static __always_inline struct draft *begin_copy(__u32 len, __u32 place, __u32 outbound, __u32 path, __u32 dropped)
 {

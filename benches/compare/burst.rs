@@ -71,7 +71,7 @@ impl Flows {
 }
 
 /// One contender between a source and a sink.
-struct Rig<'a> {
+pub struct Rig<'a> {
     contender: Contender,
     firewall: Firewall<'a>,
     source: OwnedFd,
@@ -94,7 +94,7 @@ fn packet_socket(host: &Host, device: &str) -> Result<OwnedFd> {
 }
 
 impl<'a> Rig<'a> {
-    fn new(contender: Contender, lab: &'a Lab, job: Job, flows: Flows) -> Result<Self> {
+    pub fn new(contender: Contender, lab: &'a Lab, job: Job, flows: Flows) -> Result<Self> {
         // Without XDP, only GRO gives a veth the receive queue that a NIC has.
         lab.firewall.run("ethtool -K lan gro on; ethtool -K wan gro on")?;
         let firewall = Firewall::start(contender, &lab.firewall, job)?;
@@ -141,7 +141,7 @@ impl<'a> Rig<'a> {
         Ok(())
     }
 
-    fn establish(&self, flows: Flows) -> Result<()> {
+    pub fn establish(&self, flows: Flows) -> Result<()> {
         self.server.set(Cell::Answering, 1)?;
         self.deliver(&flows.frames(self.contender.next_hops()[0], Kind::Opening), &self.client)?;
         self.server.set(Cell::Answering, 0)?;
@@ -151,7 +151,7 @@ impl<'a> Rig<'a> {
     }
 
     /// Nanoseconds for each packet.
-    fn measure(&self, job: Job) -> Result<f64> {
+    pub fn measure(&self, job: Job) -> Result<f64> {
         let passes = LEAST_PACKETS.div_ceil(self.frames.len());
         let (packets, translated) = ((passes * self.frames.len()) as u64, self.server.get(Cell::Translated)?);
         let spent = self.firewall.checking_path(|| {

@@ -28,6 +28,10 @@ pub enum Contender {
     Baseline,
     /// xskfw with every kind of EVE record.
     FullEve,
+    /// xskfw with capture compiled out of its programs.
+    Untapped,
+    /// xskfw while every frame is captured.
+    Capturing,
     /// xskfw with its flows kept on one path.
     On(Joint, Path),
     SuricataAfPacket,
@@ -46,6 +50,8 @@ impl fmt::Display for Contender {
             Self::Xskfw => "xskfw",
             Self::Baseline => "xskfw, baseline",
             Self::FullEve => "xskfw, full EVE",
+            Self::Untapped => "without capture",
+            Self::Capturing => "xskfw, capturing",
             Self::On(joint, path) => return f.pad(&format!("{joint}, {path}")),
             Self::LinuxBridge => "Linux bridge",
             Self::SuricataAfPacket => "Suricata, AF_PACKET",

@@ -13,6 +13,7 @@ mod replay;
 mod report;
 mod sockets;
 mod threads;
+mod watching;
 
 use std::env;
 use std::process::ExitCode;
@@ -93,6 +94,17 @@ const ROWS: &[Row] = &[
     ("paths-routed", || paths(ROUTERS)),
     ("paths-wire", || paths(WIRES)),
     ("paths-bridged", || paths(BRIDGES)),
+    ("capture-unheard", || {
+        table(
+            "64-byte UDP packets of 10,000 offloaded flows, with nobody listening",
+            watching::idle_capture(),
+        )
+    }),
+    ("capture-stream", || {
+        let (rates, lost) = watching::capturing()?;
+        table(&format!("TCP offered at 1 Gbit/s; {:.2}% of the copies were lost", 100.0 * lost), Ok(rates))
+    }),
+    ("eve-live", || table("short HTTP connections, all of the process's CPU time", watching::full_eve())),
     ("hold", hold::measure),
     ("idle", || table("no traffic", sockets::idle(&[SuricataAfPacket], Job::Inspect(TWO_RULES)))),
     ("et-open-packets", || {

@@ -13,6 +13,7 @@ use crate::report::{Figure, Samples, rounds};
 use crate::threads::chosen_cpu;
 
 pub const SHARED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../shared");
+pub const FULL_EVE: &str = "eve.types=['alert','drop','flow','http','dns','tls','ssh']";
 const PCAP_HEADER: usize = 24;
 const LEAST_AGREEMENT: f64 = 0.95;
 
@@ -56,7 +57,7 @@ fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
         .arg("-l")
         .arg(logs.path());
     if contender == Contender::FullEve {
-        command.args(["--set", "eve.types=['alert','drop','flow','http','dns','tls','ssh']"]);
+        command.args(["--set", FULL_EVE]);
     }
     succeed(&mut command).context(contender)?;
     let usage: Vec<f64> =

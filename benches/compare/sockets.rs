@@ -29,14 +29,17 @@ fn compare(
 }
 
 pub fn iperf3(peers: &[Contender], job: Job) -> Result<Samples> {
-    compare(Figure::rate("Gbit/s"), peers, (job, 5), |lab, firewall| {
-        let mut server = lab.server.start("iperf3 --server --one-off --port 5001 --forceflush")?;
-        server.wait_for("listening")?;
-        let client = format!("iperf3 --client {} --port 5001 --time 2 --json", SERVER.ipv4);
-        let report: Value = serde_json::from_str(&firewall.checking_path(|| lab.client.run(&client))?)?;
-        let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
-        Ok(rate.with_context(|| format!("iperf3 failed: {}", report["error"]))? / 1e9)
-    })
+    compare(Figure::rate("Gbit/s"), peers, (job, 5), |lab, firewall| Ok(stream(lab, firewall, "")? / 1e9))
+}
+
+/// The bits a second of one TCP stream.
+pub fn stream(lab: &Lab, firewall: &Firewall, options: &str) -> Result<f64> {
+    let mut server = lab.server.start("iperf3 --server --one-off --port 5001 --forceflush")?;
+    server.wait_for("listening")?;
+    let client = format!("iperf3 --client {} --port 5001 --time 2 --json {options}", SERVER.ipv4);
+    let report: Value = serde_json::from_str(&firewall.checking_path(|| lab.client.run(&client))?)?;
+    let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
+    rate.with_context(|| format!("iperf3 failed: {}", report["error"]))
 }
 
 /// Calls `serve` over and over on a thread of its own, for as long as `traffic` runs.
