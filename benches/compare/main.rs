@@ -5,12 +5,14 @@
 
 mod burst;
 mod contender;
+mod failover;
 mod firewall;
 mod hold;
 mod probe;
 mod protocols;
 mod replay;
 mod report;
+mod soak;
 mod sockets;
 mod threads;
 mod watching;
@@ -106,6 +108,9 @@ const ROWS: &[Row] = &[
     }),
     ("eve-live", || table("short HTTP connections, all of the process's CPU time", watching::full_eve())),
     ("hold", hold::measure),
+    ("failover", failover::measure),
+    ("soak", soak::measure),
+    ("et-open-reloads", soak::reloads),
     ("idle", || table("no traffic", sockets::idle(&[SuricataAfPacket], Job::Inspect(TWO_RULES)))),
     ("et-open-packets", || {
         let samples =

@@ -106,6 +106,8 @@ pub enum Command {
         #[arg(long, conflicts_with = "confirm_within")]
         confirm: bool,
     },
+    /// The check and the hook that keepalived calls on a node of a pair
+    Failover(super::failover::Failover),
     /// Remove all that a stopped xskfw left on the ports, so that traffic flows unfiltered
     Detach {
         /// Even if it ran with a policy

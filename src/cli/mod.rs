@@ -7,6 +7,7 @@ mod demo;
 mod doctor;
 mod explain;
 mod extcap;
+mod failover;
 mod flows;
 mod inquiry;
 mod load;
@@ -57,6 +58,7 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         (Some(Command::Explain(packet)), _) => explain::run(&config, packet),
         (Some(Command::Policy(listing)), _) => policy::run(&config, listing.json),
         (Some(Command::Nat(question)), _) => nat::run(&config, question),
+        (Some(Command::Failover(hook)), _) => hook.run(&config),
         (Some(Command::Detach { force }), _) => detach(&config, *force),
         (Some(Command::Manual), _) => manual::page(),
         (Some(Command::Completions { shell }), _) => manual::completions(*shell),

@@ -33,6 +33,8 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
         "Rules: {} loaded, {} skipped. Alerts: {} raised, {} lost. Flows: {} of {}.",
         rules.loaded, rules.skipped, alerts.raised, alerts.lost, flows.active, flows.max
     )?;
+    writeln!(out, "{}", status.held)?;
+    status.failover.iter().try_for_each(|standing| writeln!(out, "{standing}"))?;
     if status.log_records_lost > 0 {
         writeln!(out, "Warning: {} log records were lost to a slow or full disk.", status.log_records_lost)?;
     }

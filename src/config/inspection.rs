@@ -53,6 +53,21 @@ impl Default for Reassembly {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Defrag {
+    /// Bytes of fragments that each worker may hold.
+    #[serde(deserialize_with = "size")]
+    pub memcap: u64,
+    pub when_full: super::WhenFull,
+}
+
+impl Default for Defrag {
+    fn default() -> Self {
+        Self { memcap: 32 << 20, when_full: Default::default() }
+    }
+}
+
 /// Takes a group as Suricata's text, a bare port number or a TOML list.
 fn groups<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
     fn text(value: &toml::Value) -> String {

@@ -34,6 +34,8 @@ pub struct Config {
     pub fail_open: bool,
     pub mirror: bool,
     pub metrics: Option<std::net::SocketAddr>,
+    /// Shares the flows with the other node of a pair, through conntrack.
+    pub failover: bool,
     pub zones: BTreeMap<String, Words>,
     pub sets: BTreeMap<String, AddressSet>,
     pub policy: Option<PolicySettings>,
@@ -43,6 +45,7 @@ pub struct Config {
     pub bypass: Bypass,
     pub eve: Eve,
     pub flows: Flows,
+    pub defrag: Defrag,
     pub paths: Paths,
     pub rules: Rules,
     pub vars: Vars,
@@ -91,15 +94,26 @@ pub enum BypassPath {
 }
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Flows {
     pub max: u32,
+    pub when_full: WhenFull,
     pub timeouts: Timeouts,
+}
+
+/// What a table that is full does about something new.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WhenFull {
+    /// It takes the place of something old that never came to anything, if there is any.
+    #[default]
+    Evict,
+    Drop,
 }
 
 impl Default for Flows {
     fn default() -> Self {
-        Self { max: 1 << 20, timeouts: Timeouts::default() }
+        Self { max: 1 << 20, when_full: WhenFull::default(), timeouts: Timeouts::default() }
     }
 }
 

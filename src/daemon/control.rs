@@ -43,6 +43,7 @@ pub enum Request {
     /// With the seconds after which it is undone, unless it is confirmed.
     Reload(Option<u32>),
     Confirm,
+    Failover(super::mirror::Notice),
     Drops(Selection),
     Explain(Described),
     Capture(capture::Wish),
@@ -194,6 +195,10 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
                 return refuse(&mut out, error);
             }
         }
+        Ok(Request::Failover(notice)) => match &firewall.pair {
+            Some(pair) => send(&mut out, &pair.heed(notice))?,
+            None => return refuse(&mut out, "it is not one of a pair; set `failover = true` and restart it"),
+        },
         Ok(Request::Drops(selection)) => {
             inquiry::drops(firewall, &selection).try_for_each(|each| send(&mut out, &each))?
         }

@@ -49,6 +49,7 @@ pub struct Tally {
     pub alerts: SharedU64,
     /// The most that a receive ring was seen to hold in the last second.
     pub ring_percent: SharedU64,
+    pub held: super::held::Gauges,
     pub drops: Drops,
 }
 

@@ -8,11 +8,12 @@ mod crew;
 pub mod doctor;
 mod follow;
 mod forwarding;
+pub mod held;
 pub mod inquiry;
 mod journal;
 mod logger;
 mod metrics;
-mod mirror;
+pub mod mirror;
 pub mod overview;
 mod ports;
 mod preflight;
@@ -50,6 +51,7 @@ struct Firewall {
     captures: Arc<capture::Hub>,
     log_losses: Arc<logger::Losses>,
     latest_alerts: Arc<logger::LatestAlerts>,
+    pair: Option<mirror::Pair>,
     network: ArcSwap<Network>,
     view: ArcSwap<follow::View>,
 }

@@ -156,6 +156,8 @@ fn check_reloadable(old: &Config, new: &Config) -> Result<()> {
         ("flows.max", old.flows.max != new.flows.max),
         ("bypass.conntrack", old.bypass.conntrack != new.bypass.conntrack),
         ("metrics", old.metrics != new.metrics),
+        ("failover", old.failover != new.failover),
+        ("[defrag]", old.defrag != new.defrag),
         ("[paths]", old.paths != new.paths),
         ("[eve]", old.eve != new.eve),
     ];

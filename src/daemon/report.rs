@@ -33,6 +33,8 @@ pub struct Status {
     pub log_records_lost: u64,
     pub flows: FlowCounts,
     pub copies: CopyCounts,
+    pub held: super::held::Held,
+    pub failover: Option<super::mirror::Standing>,
     /// How often each limit of the inspection was reached.
     pub limits: BTreeMap<String, u64>,
     pub warnings: Vec<String>,
@@ -145,7 +147,14 @@ impl Status {
                 made: captures.totals.copied.load(Relaxed),
                 lost: captures.totals.lost.load(Relaxed),
             },
-            limits: rules.counters().into_iter().map(|(limit, times)| (limit.into(), times)).collect(),
+            failover: firewall.pair.as_ref().map(super::mirror::Pair::standing),
+            held: super::held::Held::of(firewall),
+            limits: rules
+                .counters()
+                .into_iter()
+                .chain([("flows_evicted", crew.total(|tally| &tally.held.flows_evicted))])
+                .map(|(limit, times)| (limit.into(), times))
+                .collect(),
             warnings: view.warnings.clone(),
         }
     }

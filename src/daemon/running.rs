@@ -8,8 +8,11 @@ use anyhow::{Context, Result, ensure};
 use super::crew::Threads;
 use super::follow::Follower;
 use super::journal::Scribe;
+use super::logger::Logger;
 use super::reload::{self, InForce, Order, Orders};
-use super::{Firewall, control, say};
+use super::start::Helper;
+use super::{Firewall, capture, control, metrics, say};
+use crate::offload::Pins;
 use crate::pipeline::{Options, Pipeline};
 
 /// How often the workers are asked whether they have judged every flow again.
@@ -25,8 +28,11 @@ pub struct Running {
     pub(super) scribe: Option<Scribe>,
     /// What comes back, and when, unless the latest reload is confirmed.
     pub(super) fallback: Option<(Arc<InForce>, Instant)>,
-    /// The logger, the helper pair and the pins.
-    pub(super) _rest: Box<dyn std::any::Any>,
+    pub(super) _metrics: Option<metrics::Endpoint>,
+    pub(super) _collector: capture::Collector,
+    pub(super) _logger: Logger,
+    pub(super) _helper: Helper,
+    pub(super) _pins: Pins,
 }
 
 impl Running {
@@ -96,13 +102,21 @@ impl Running {
         self.scribe.iter().for_each(Scribe::stop_waiting);
         firewall.network.store(network);
         firewall.view.store(Arc::new(view));
-        while crew.ask_all(|pipeline| pipeline.is_reviewing()).contains(&true) {
-            std::thread::sleep(REVIEW_POLL);
-        }
-        maps.settings().rules_fingerprint.set(fresh.fingerprint());
+        let all_have_judged = loop {
+            match crew.ask_all(|pipeline| pipeline.is_reviewing()) {
+                answers if answers.contains(&true) => std::thread::sleep(REVIEW_POLL),
+                answers => break answers.len() == crew.cpus.len(),
+            }
+        };
+        // Zero has the next process judge every flow again, whichever rules it starts with.
+        maps.settings().rules_fingerprint.set(if all_have_judged { fresh.fingerprint() } else { 0 });
         maps.settings().fail_open.set(fresh.config.fail_open.into());
         say(format_args!("reloaded: {} rules ({} skipped)", fresh.rules.len(), fresh.rules.skipped()));
         firewall.in_force.store(fresh);
+        ensure!(
+            all_have_judged,
+            "it is loaded, but a worker hangs, whose flows keep their verdicts until it runs"
+        );
         Ok(())
     }
 }

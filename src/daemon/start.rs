@@ -13,7 +13,7 @@ use super::journal::Scribe;
 use super::ports::{self, HELPER_MTU, Port};
 use super::reload::{self, InForce, Reloader, Reread};
 use super::running::Running;
-use super::{Firewall, capture, clerk, control, logger, metrics, preflight, say};
+use super::{Firewall, capture, clerk, control, logger, metrics, mirror, preflight, say};
 use crate::config::Config;
 use crate::flow::FlowTable;
 use crate::host::conntrack::Conntrack;
@@ -26,7 +26,7 @@ use crate::ring::{self, Device, Rings};
 use crate::route::Link;
 
 /// The veth pair through which frames pass between the workers and the host's stack.
-struct Helper {
+pub struct Helper {
     kernel_end: Link,
     worker_end: Link,
     _links: Option<Box<dyn std::any::Any>>,
@@ -101,8 +101,10 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
         let known = Conntrack::open().and_then(|mut conntrack| conntrack.connections());
         let known = known
             .inspect_err(|error| say(format_args!("warning: cannot read conntrack's connections: {error}")));
-        for (tuples, worker) in known.unwrap_or_default().into_iter().zip((0..pipelines.len()).cycle()) {
-            pipelines[worker].pick_up(&network, tuples, maps.now());
+        let known = known.unwrap_or_default().into_iter();
+        let unshared = known.filter(|entry| !config.failover || !mirror::is_shared(entry));
+        for (entry, worker) in unshared.zip((0..pipelines.len()).cycle()) {
+            pipelines[worker].pick_up(&network, entry.tuples, maps.now());
         }
     }
     scribe.iter().for_each(Scribe::stop_waiting);
@@ -136,19 +138,31 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
         captures,
         log_losses,
         latest_alerts,
+        pair: config.failover.then(mirror::Pair::default),
         network: ArcSwap::new(network),
         view: ArcSwap::from_pointee(view),
     });
     follower.follow(&firewall, Duration::ZERO);
-    if config.bypass.conntrack {
-        super::mirror::start(&firewall)
-            .context("cannot reach conntrack; load the nf_conntrack_netlink module")?;
+    if config.bypass.conntrack || config.failover {
+        mirror::start(&firewall).context("cannot reach conntrack; load the nf_conntrack_netlink module")?;
     }
     let control = listener.serve(firewall.clone())?;
     metrics.iter().try_for_each(|endpoint| endpoint.serve(&firewall))?;
     say(readiness(&firewall, &ports, cpus.len()));
-    let _rest = Box::new((metrics, collector, logger, helper, pins));
-    Ok(Running { _control: control, orders, threads, follower, firewall, scribe, fallback: None, _rest })
+    Ok(Running {
+        _control: control,
+        orders,
+        threads,
+        follower,
+        firewall,
+        scribe,
+        fallback: None,
+        _metrics: metrics,
+        _collector: collector,
+        _logger: logger,
+        _helper: helper,
+        _pins: pins,
+    })
 }
 
 fn readiness(firewall: &Firewall, ports: &[Port], workers: usize) -> String {

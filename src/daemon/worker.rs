@@ -172,6 +172,7 @@ impl Worker {
             self.io.tally().drops[DropReason::ReceiveFull].set(rings.overruns());
             self.io.tally().ring_percent.set(std::mem::take(&mut self.ring_percent).into());
         }
+        self.io.tally().held.set(self.pipeline.holdings(), self.io.rings.frames_in_use());
         self.last_tick = now;
     }
 

@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use ahash::AHashMap;
 
+use crate::config::{Defrag, WhenFull};
 use crate::model::{DropReason, Timestamp, Tuple};
 use crate::wire::{Fragment, Headers, IPV6_LEN, checksum, put_be16};
 
 /// How long a packet's fragments wait for the rest.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
-/// The usual memory for each worker.
-pub const MEMORY: usize = 32 << 20;
 /// As many as the largest packet has when cut as finely as possible.
 const MAX_FRAGMENTS: usize = 8192;
 /// What a packet and a fragment cost besides their bytes.
@@ -78,15 +77,20 @@ pub struct Defragmenter {
     partials: AHashMap<Key, Partial>,
     by_age: BTreeMap<u64, (Timestamp, Key)>,
     free: usize,
+    settings: Defrag,
     counters: Counters,
     unreported: u64,
 }
 
 impl Defragmenter {
-    /// `memory` bounds what is held, in bytes.
-    pub fn new(memory: usize) -> Self {
+    pub fn new(settings: Defrag) -> Self {
         let (partials, by_age, counters) = Default::default();
-        Self { partials, by_age, free: memory, counters, unreported: 0 }
+        Self { partials, by_age, free: settings.memcap as usize, settings, counters, unreported: 0 }
+    }
+
+    /// In bytes.
+    pub fn held(&self) -> usize {
+        self.settings.memcap as usize - self.free
     }
 
     pub fn counters(&self) -> Counters {
@@ -95,7 +99,8 @@ impl Defragmenter {
 
     /// Takes a packet whose `headers.fragment` is set. Fragments meet only within one `zone`.
     pub fn add(&mut self, frame: &[u8], headers: &Headers, zone: u32, now: Timestamp) -> Outcome {
-        self.discard_old(now);
+        let needs = headers.end + FRAGMENT_COST + PACKET_COST;
+        self.discard_old(now, if self.settings.when_full == WhenFull::Evict { needs } else { 0 });
         self.counters.fragments += 1;
         self.hold(frame, headers, zone, now).unwrap_or_else(|reason| {
             self.counters.refused += 1;
@@ -106,13 +111,14 @@ impl Defragmenter {
     /// Gives up on packets that have waited too long. Returns how many held fragments were discarded
     /// since the last call.
     pub fn expire(&mut self, now: Timestamp) -> u64 {
-        self.discard_old(now);
+        self.discard_old(now, 0);
         mem::take(&mut self.unreported)
     }
 
-    fn discard_old(&mut self, now: Timestamp) {
+    /// And the oldest of the others, until `room` is free.
+    fn discard_old(&mut self, now: Timestamp, room: usize) {
         while let Some((_, &(started, key))) = self.by_age.first_key_value()
-            && now.since(started) >= TIMEOUT
+            && (now.since(started) >= TIMEOUT || self.free < room)
         {
             let lost = self.remove(&key).pieces.len();
             self.count_lost(lost);
@@ -272,7 +278,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(2);
         for round in 0..200 {
             let original = whole(round % 2 == 0, &Vec::from_iter((0..395).map(|_| random.u8(..))));
-            let mut defragmenter = Defragmenter::new(MEMORY);
+            let mut defragmenter = Defragmenter::new(Defrag::default());
             let result = loop {
                 let start = random.usize(..=50) * 8;
                 let span = start..(start + random.usize(1..20) * 8).min(403);
@@ -281,14 +287,14 @@ mod tests {
                 }
             };
             assert_eq!(result.frame, original);
-            assert_eq!(defragmenter.free, MEMORY);
+            assert_eq!(defragmenter.held(), 0);
         }
     }
 
     #[test]
     fn the_first_bytes_win() {
         let (first, second) = (whole(false, &[b'a'; 24]), whole(false, &[b'b'; 24]));
-        let mut defragmenter = Defragmenter::new(MEMORY);
+        let mut defragmenter = Defragmenter::new(Defrag::default());
         assert_eq!(add(&mut defragmenter, &cut(&first, 16..32), 0), Outcome::Held);
         let Outcome::Complete(result) = add(&mut defragmenter, &cut(&second, 0..24), 0) else { panic!() };
         assert_eq!(&result.frame[42..], b"bbbbbbbbaaaaaaaaaaaaaaaa");
@@ -298,7 +304,7 @@ mod tests {
     #[test]
     fn time_memory_and_length_are_bounded() {
         let (short, long) = (whole(false, &[0; 24]), whole(false, &[0; 900]));
-        let mut defragmenter = Defragmenter::new(1000);
+        let mut defragmenter = Defragmenter::new(Defrag { memcap: 1000, when_full: WhenFull::Drop });
         assert_eq!(
             add(&mut defragmenter, &cut(&long, 0..800), 0),
             Outcome::Refused(DropReason::FragmentLimit)

@@ -22,7 +22,7 @@ const SEARCHED_BUCKETS: usize = 16;
 const LOCKS: usize = 1024;
 
 /// A record's position.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Slot(pub(super) u32);
 
 impl Slot {
@@ -110,6 +110,11 @@ impl FlowIndex {
     /// Every flow. They may change while they are being read.
     pub fn flows(&self) -> impl Iterator<Item = (Slot, &FlowRecord)> {
         (0..).map(Slot).zip(self.used_records()).filter(|(_, record)| record.has(FLOW_IN_USE))
+    }
+
+    /// How many items lead to records. It reads the whole index.
+    pub fn item_count(&self) -> usize {
+        self.buckets.iter().flat_map(|bucket| &bucket.items).filter(|item| item.get() != 0).count()
     }
 
     pub fn redeem(&self, ticket: u32) -> Option<Found> {

@@ -30,6 +30,10 @@ pub struct FlowTable<State> {
     owned: Vec<Slot>,
     live: usize,
     cursor: usize,
+    /// Where the search for a flow to evict goes on.
+    hand: usize,
+    /// A slot that is still in `owned`, for the next flow.
+    vacated: Option<Slot>,
     /// Made page by page, since a flow that is never inspected needs none.
     states: Vec<Option<Box<[State; PAGE]>>>,
     workers: usize,
@@ -54,6 +58,8 @@ impl<State: Default> FlowTable<State> {
             owned: Vec::new(),
             live: 0,
             cursor: 0,
+            hand: 0,
+            vacated: None,
             states: (0..index.capacity().div_ceil(PAGE as u32)).map(|_| None).collect(),
         };
         (0..workers).map(table).collect()
@@ -130,18 +136,34 @@ impl<State: Default> FlowTable<State> {
         direction: Direction,
         now: Timestamp,
     ) -> Result<Found, Refusal> {
-        let slot = self.take_slot().ok_or(Refusal::Full)?;
+        let vacated = self.vacated.take();
+        let slot = vacated.or_else(|| self.take_slot()).ok_or(Refusal::Full)?;
         let record = self.index.record(slot);
         let to_server = if direction == Direction::ToServer { *tuple } else { tuple.reverse() };
         record.open(&to_server, zone, self.worker, now);
         if let Err(refusal) = self.index.insert(hash, slot, direction) {
             record.flags.publish(0);
-            self.free.push(slot);
+            self.free.extend(vacated.is_none().then_some(slot));
             return Err(refusal);
         }
         let found = self.index.confirm(slot, tuple, zone).expect("the record was made from this tuple");
-        self.own(slot);
+        if vacated.is_none() {
+            self.own(slot)
+        } else {
+            self.live += 1
+        }
         Ok(found)
+    }
+
+    /// Takes one step of another endless walk, which comes to a reused slot last.
+    pub fn next_to_evict(&mut self) -> Option<Slot> {
+        self.hand = (self.hand + 1).checked_rem(self.owned.len())?;
+        Some(self.owned[self.hand])
+    }
+
+    /// Has [`Self::open`], which must be called next, use this slot of a flow that has ended.
+    pub fn reuse(&mut self, slot: Slot) {
+        self.vacated = Some(slot);
     }
 
     fn own(&mut self, slot: Slot) {

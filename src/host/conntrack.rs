@@ -1,8 +1,11 @@
 //! Tells the kernel's connection tracker about flows that it has not been shown, and learns of those that it has.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::time::Duration;
 
-use netlink_packet_core::NLM_F_CREATE;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use nix::poll::{PollFd, PollFlags, ppoll};
 
 use super::netlink::{Bytes, Request, Socket, family_header, family_of, optional};
 use crate::model::{Tuple, protocol};
@@ -13,8 +16,10 @@ mod attr {
     pub const TUPLE_REPLY: u16 = 2;
     pub const STATUS: u16 = 3;
     pub const PROTOINFO: u16 = 4;
+    pub const NAT_SRC: u16 = 6;
     pub const TIMEOUT: u16 = 7;
     pub const MARK: u16 = 8;
+    pub const NAT_DST: u16 = 13;
     pub const MARK_MASK: u16 = 21;
     pub const LABELS: u16 = 22;
     pub const TUPLE_IP: u16 = 1;
@@ -28,6 +33,11 @@ mod attr {
     /// The type and the code follow each.
     pub const PROTO_ICMP_ID: u16 = 4;
     pub const PROTO_ICMPV6_ID: u16 = 7;
+    /// The greatest follows each.
+    pub const NAT_V4_MINIP: u16 = 1;
+    pub const NAT_V6_MINIP: u16 = 4;
+    pub const PROTONAT_PORT_MIN: u16 = 1;
+    pub const NAT_PROTO: u16 = 3;
     pub const PROTOINFO_TCP: u16 = 1;
     pub const TCP_STATE: u16 = 1;
     pub const TCP_FLAGS_ORIGINAL: u16 = 4;
@@ -59,9 +69,48 @@ pub struct Entry {
 pub enum Change {
     /// Creates the entry, or updates the one that has its original tuple.
     Put(Entry),
+    /// The same, but a new entry gets its reply tuple from the kernel's NAT. conntrackd copies no other.
+    PutTranslated(Entry),
+    /// Makes way for a new entry.
+    DeleteOriginal(Tuple),
     Delete {
         reply: Tuple,
     },
+}
+
+/// What another program has done to the table.
+pub enum Event {
+    Put(Entry),
+    Deleted([Tuple; 2]),
+}
+
+pub struct Events {
+    socket: Socket,
+}
+
+impl Events {
+    /// Gathers at most about `most`, waiting only for the first. An error means that some were lost.
+    pub fn wait(&mut self, patience: Duration, most: usize) -> io::Result<Vec<Event>> {
+        // An interrupted wait is only a short one.
+        let _ =
+            ppoll(&mut [PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)], Some(patience.into()), None);
+        let mut events = Vec::new();
+        while events.len() < most
+            && let Some(messages) = self.socket.pending()?
+        {
+            events.extend(messages.filter_map(|message| match open_entry(message.body) {
+                Some(entry) if message.kind == NEW_ENTRY => Some(Event::Put(entry)),
+                _ => tuples(message.body).map(Event::Deleted),
+            }));
+        }
+        Ok(events)
+    }
+
+    /// Forgets those that wait, before the whole table is read.
+    pub fn discard(&mut self) {
+        let is_overrun = |error: io::Error| error.raw_os_error() == Some(libc::ENOBUFS);
+        while self.socket.pending().map_or_else(is_overrun, |messages| messages.is_some()) {}
+    }
 }
 
 pub struct Conntrack {
@@ -77,7 +126,7 @@ impl Conntrack {
     pub fn apply(&mut self, changes: impl Iterator<Item = Change>) -> io::Result<()> {
         let mut outcome = Ok(());
         let mut batch = Vec::new();
-        let mut requests = changes.filter_map(|change| change.request()).peekable();
+        let mut requests = changes.flat_map(|change| change.requests()).flatten().peekable();
         while let Some(request) = requests.next() {
             batch.extend(request.bytes());
             if batch.len() >= BATCH_LEN || requests.peek().is_none() {
@@ -88,18 +137,20 @@ impl Conntrack {
         outcome
     }
 
-    /// The original and the reply tuple of each TCP and UDP connection that has been answered and is not over.
-    pub fn connections(&mut self) -> io::Result<Vec<[Tuple; 2]>> {
-        let read = |body: Bytes| {
-            let entry = body.skip(4);
-            let state = entry.nested(attr::PROTOINFO).nested(attr::PROTOINFO_TCP).get(attr::TCP_STATE);
-            let is_open =
-                state.is_none_or(|state| (TCP_ESTABLISHED..=TCP_CLOSE_WAIT).contains(&state.u8_at(0)));
-            let tuples = [tuple(entry.nested(attr::TUPLE_ORIG))?, tuple(entry.nested(attr::TUPLE_REPLY))?];
-            (is_open && entry.be32(attr::STATUS)? & SEEN_REPLY != 0).then_some(tuples)
-        };
+    /// Each TCP and UDP connection that has been answered and is not over.
+    pub fn connections(&mut self) -> io::Result<Vec<Entry>> {
         let request = Request::dump(GET_ENTRY, &family_header::<4>(libc::AF_UNSPEC));
-        Ok(optional(self.socket.ask(&request, read))?.unwrap_or_default())
+        Ok(optional(self.socket.ask(&request, open_entry))?.unwrap_or_default())
+    }
+
+    /// Starts to hear of the changes that neither packets nor this handle make.
+    pub fn events(&self) -> io::Result<Events> {
+        use libc::{NFNLGRP_CONNTRACK_DESTROY, NFNLGRP_CONNTRACK_NEW, NFNLGRP_CONNTRACK_UPDATE};
+        let socket = Socket::open(libc::NETLINK_NETFILTER)?;
+        socket.hear_only_others(&self.socket)?;
+        let groups = [NFNLGRP_CONNTRACK_NEW, NFNLGRP_CONNTRACK_UPDATE, NFNLGRP_CONNTRACK_DESTROY];
+        socket.subscribe(&groups.map(|group| group as u32))?;
+        Ok(Events { socket })
     }
 
     /// The kernel works through a batch during the send, and answers only what it refuses.
@@ -118,6 +169,23 @@ impl Conntrack {
         }
         outcome
     }
+}
+
+fn open_entry(body: Bytes) -> Option<Entry> {
+    let entry = body.skip(4);
+    let state = entry.nested(attr::PROTOINFO).nested(attr::PROTOINFO_TCP).get(attr::TCP_STATE);
+    let is_open = state.is_none_or(|state| (TCP_ESTABLISHED..=TCP_CLOSE_WAIT).contains(&state.u8_at(0)));
+    (is_open && entry.be32(attr::STATUS)? & SEEN_REPLY != 0).then_some(Entry {
+        tuples: tuples(body)?,
+        seconds: entry.be32(attr::TIMEOUT).unwrap_or(0),
+        mark: entry.be32(attr::MARK).map(|mark| (mark, u32::MAX)),
+        labels: entry.get(attr::LABELS).map(|labels| bytemuck::cast(labels.array::<16>(0))),
+    })
+}
+
+fn tuples(body: Bytes) -> Option<[Tuple; 2]> {
+    let entry = body.skip(4);
+    Some([tuple(entry.nested(attr::TUPLE_ORIG))?, tuple(entry.nested(attr::TUPLE_REPLY))?])
 }
 
 fn tuple(attributes: Bytes) -> Option<Tuple> {
@@ -141,23 +209,54 @@ fn echo_types(ipv6: bool) -> [u8; 2] {
 }
 
 impl Change {
-    fn request(&self) -> Option<Request> {
-        let (Self::Put(Entry { tuples: [_, reply], .. }) | Self::Delete { reply }) = self;
-        let is_ping = reply.is_icmp() && reply.src_port == u16::from(echo_types(reply.ipv6)[0]);
-        let start = |kind, flags| {
-            Request::new(kind, flags, &family_header::<4>(family_of(reply.ipv6)))
-                .nest(attr::TUPLE_REPLY, |request| direction(request, reply, true))
+    fn requests(&self) -> [Option<Request>; 2] {
+        let reply = match self {
+            Self::Put(entry) | Self::PutTranslated(entry) => entry.tuples[1],
+            Self::DeleteOriginal(original) => original.reverse(),
+            Self::Delete { reply } => *reply,
         };
-        (is_ping || matches!(reply.protocol, protocol::TCP | protocol::UDP)).then(|| match self {
-            Self::Put(entry) => describe(start(NEW_ENTRY, NLM_F_CREATE), entry),
-            Self::Delete { .. } => start(DELETE_ENTRY, 0),
-        })
+        let is_ping = reply.is_icmp() && reply.src_port == u16::from(echo_types(reply.ipv6)[0]);
+        if !is_ping && !matches!(reply.protocol, protocol::TCP | protocol::UDP) {
+            return [None, None];
+        }
+        let start = |kind, flags| Request::new(kind, flags, &family_header::<4>(family_of(reply.ipv6)));
+        let with_original =
+            |request: Request, tuple| request.nest(attr::TUPLE_ORIG, |to| direction(to, tuple, false));
+        let with_reply =
+            |request: Request, tuple| request.nest(attr::TUPLE_REPLY, |to| direction(to, tuple, true));
+        match self {
+            Self::Put(entry) => {
+                let request = with_original(start(NEW_ENTRY, NLM_F_CREATE), &entry.tuples[0]);
+                [Some(describe(with_reply(request, &reply), entry)), None]
+            }
+            // An update may not name a translation, so each is tried, and one of them is refused.
+            Self::PutTranslated(entry @ Entry { tuples: [original, _], .. }) => {
+                let untranslated = original.reverse();
+                let mut create = with_original(start(NEW_ENTRY, NLM_F_CREATE | NLM_F_EXCL), original);
+                create = with_reply(create, &untranslated);
+                for (kind, end) in [(attr::NAT_SRC, reply.reverse()), (attr::NAT_DST, reply)] {
+                    create = create.nest(kind, |range| only_source_of(range, &end));
+                }
+                [with_reply(start(NEW_ENTRY, 0), &reply), create]
+                    .map(|request| Some(describe(request, entry)))
+            }
+            Self::DeleteOriginal(original) => [Some(with_original(start(DELETE_ENTRY, 0), original)), None],
+            Self::Delete { reply } => [Some(with_reply(start(DELETE_ENTRY, 0), reply)), None],
+        }
     }
+}
+
+/// A range for the kernel's NAT that leaves it no choice.
+fn only_source_of(range: Request, tuple: &Tuple) -> Request {
+    let least = if tuple.ipv6 { attr::NAT_V6_MINIP } else { attr::NAT_V4_MINIP };
+    let port = tuple.src_port.to_be_bytes();
+    range.ip(least, tuple.src_ip()).ip(least + 1, tuple.src_ip()).nest(attr::NAT_PROTO, |ports| {
+        ports.attr(attr::PROTONAT_PORT_MIN, port).attr(attr::PROTONAT_PORT_MIN + 1, port)
+    })
 }
 
 fn describe(request: Request, Entry { tuples: [tuple, _], seconds, mark, labels }: &Entry) -> Request {
     let mut request = request
-        .nest(attr::TUPLE_ORIG, |request| direction(request, tuple, false))
         .attr(attr::STATUS, SEEN_REPLY_ASSURED_CONFIRMED.to_be_bytes())
         .attr(attr::TIMEOUT, seconds.max(&1).to_be_bytes());
     if let Some((mark, mask)) = mark {

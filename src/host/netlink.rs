@@ -11,6 +11,7 @@ use netlink_packet_core::{
     NLMSG_ERROR, NetlinkBuffer, NlasIterator, parse_ip,
 };
 use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{SockFilter, SockRef};
 
 const HEADER_LEN: usize = 16;
 /// The kernel sizes a dump's datagrams by the reader's buffer, up to 32 KiB.
@@ -218,6 +219,22 @@ impl Socket {
     pub fn subscribe(&self, groups: &[u32]) -> io::Result<()> {
         setsockopt(self, sockopt::RcvBufForce, &EVENT_BUFFER_LEN)?;
         groups.iter().try_for_each(|group| self.socket.add_membership(*group))
+    }
+
+    /// Has the kernel withhold the notifications that it caused itself, and those that `own` did.
+    pub fn hear_only_others(&self, own: &Self) -> io::Result<()> {
+        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
+        const SENDER_AT: u32 = 12;
+        let mut address = netlink_sys::SocketAddr::new(0, 0);
+        own.socket.get_address(&mut address)?;
+        let is = |sender: u32, skip| SockFilter::new((BPF_JMP | BPF_JEQ) as u16, skip, 0, sender.to_be());
+        SockRef::from(self).attach_filter(&[
+            SockFilter::new((BPF_LD | BPF_ABS) as u16, 0, 0, SENDER_AT),
+            is(0, 2),
+            is(address.port_number(), 1),
+            SockFilter::new(BPF_RET as u16, 0, 0, u32::MAX),
+            SockFilter::new(BPF_RET as u16, 0, 0, 0),
+        ])
     }
 
     pub fn send(&self, bytes: &[u8]) -> io::Result<()> {

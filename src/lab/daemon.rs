@@ -57,9 +57,23 @@ impl<'a> Daemon<'a> {
 
     /// The most so far, the flow maps included.
     pub fn resident_mebibytes(&self) -> Result<f64> {
+        self.mebibytes("VmHWM:")
+    }
+
+    /// What is resident now, without the program and the flow maps.
+    pub fn heap_mebibytes(&self) -> Result<f64> {
+        self.mebibytes("RssAnon:")
+    }
+
+    fn mebibytes(&self, field: &'static str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-        Ok(peak.context("no VmHWM")?.trim().parse::<f64>()? / 1024.0)
+        let size = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+        Ok(size.context(field)?.trim().parse::<f64>()? / 1024.0)
+    }
+
+    /// For the next reload.
+    pub fn write_rules(&self, rules: &str) -> Result<()> {
+        self.host.write(RULES, rules)
     }
 
     pub fn fast_log(&self) -> Result<String> {

@@ -5,12 +5,12 @@ use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::{env, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use crossbeam_channel::{Sender, bounded};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use super::Process;
+use super::{Process, wait_until};
 
 type Launch = (Command, Sender<Result<Process>>);
 
@@ -54,6 +54,24 @@ impl Host {
         let host = Self { network, mounts, launches };
         host.run("ip link set lo up").context("the lab needs `ip`, from the iproute2 package")?;
         Ok(host)
+    }
+
+    /// One that neither filters by reverse path nor waits to use an IPv6 address, whatever the machine does.
+    pub(super) fn bare() -> Result<Self> {
+        let host = Self::new()?;
+        let keys = ["ipv4.conf.all.rp_filter", "ipv4.conf.default.rp_filter", "ipv6.conf.default.accept_dad"];
+        keys.into_iter().try_for_each(|key| host.sysctl(key, 0)).map(|()| host)
+    }
+
+    pub(super) fn forward(&self) -> Result<()> {
+        ["ipv4.ip_forward", "ipv6.conf.all.forwarding"].into_iter().try_for_each(|key| self.sysctl(key, 1))
+    }
+
+    pub(super) fn wait_for_carrier(&self, name: &str) -> Result<()> {
+        let is_up =
+            || self.read(&format!("/sys/class/net/{name}/operstate")).is_ok_and(|state| state == "up\n");
+        ensure!(wait_until(is_up), "{name} has no carrier");
+        Ok(())
     }
 
     /// What `ip link set DEVICE netns` takes.

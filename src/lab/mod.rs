@@ -6,9 +6,14 @@
 //!    fd00:1::2    fd00:1::1    2001:db8:2::1   2001:db8:2::2
 //! ```
 
+mod crowd;
 mod daemon;
+mod forger;
 mod host;
 mod process;
+mod reloads;
+mod site;
+mod trickle;
 mod web;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -17,9 +22,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+pub use crowd::Crowd;
 pub use daemon::Daemon;
+pub use forger::Forger;
 pub use host::Host;
 pub use process::Process;
+pub use reloads::{Reloads, early_and_late};
+pub use site::{Node, PAIRED, Site};
+pub use trickle::Trickle;
 pub use web::WebServer;
 
 /// Long enough for an emulated or overloaded machine; only a failure waits it out.
@@ -103,17 +113,8 @@ pub struct Lab {
 impl Lab {
     /// Builds the three hosts, with the firewall as a plain Linux router.
     pub fn new(layout: Layout) -> Result<Self> {
-        let lab = Self { client: Host::new()?, firewall: Host::new()?, server: Host::new()? };
-        for host in [&lab.client, &lab.firewall, &lab.server] {
-            // A new namespace inherits these from the machine.
-            for key in
-                ["ipv4.conf.all.rp_filter", "ipv4.conf.default.rp_filter", "ipv6.conf.default.accept_dad"]
-            {
-                host.sysctl(key, 0)?;
-            }
-        }
-        lab.firewall.sysctl("ipv4.ip_forward", 1)?;
-        lab.firewall.sysctl("ipv6.conf.all.forwarding", 1)?;
+        let lab = Self { client: Host::bare()?, firewall: Host::bare()?, server: Host::bare()? };
+        lab.firewall.forward()?;
         let sides = [("lan", LAN, &lab.client, CLIENT), ("wan", WAN, &lab.server, SERVER)];
         for (side, (port, gateway, end, addresses)) in sides.into_iter().enumerate() {
             lab.cable(layout, side, port, end)?;
@@ -135,12 +136,7 @@ impl Lab {
             (&self.firewall, "wan"),
             (&self.server, "eth0"),
         ];
-        for (host, name) in ends {
-            let is_up =
-                || host.read(&format!("/sys/class/net/{name}/operstate")).is_ok_and(|state| state == "up\n");
-            ensure!(wait_until(is_up), "{name} has no carrier");
-        }
-        Ok(())
+        ends.into_iter().try_for_each(|(host, name)| host.wait_for_carrier(name))
     }
 
     fn cable(&self, layout: Layout, side: usize, port: &str, end: &Host) -> Result<()> {

@@ -1,16 +1,19 @@
 //! A child process that ends with its handle and keeps its output in memory.
 #![allow(unsafe_code)]
 
-use std::fs::File;
+use std::fs::{DirEntry, File, read_dir, read_to_string};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 
 use super::wait_until;
@@ -72,6 +75,25 @@ impl Process {
         // Once it has been waited for, its number may be another's.
         ensure!(self.is_running(), "already ended: {}", self.transcript());
         Ok(kill(Pid::from_raw(self.id() as i32), signal)?)
+    }
+
+    /// Stops the one thread of this name, as a debugger would, for as long as `work` takes.
+    pub fn with_thread_stopped<T>(&self, name: &str, work: impl FnOnce() -> T) -> Result<T> {
+        let is_named =
+            |task: &DirEntry| read_to_string(task.path().join("comm")).is_ok_and(|comm| comm.trim() == name);
+        let task = read_dir(format!("/proc/{}/task", self.id()))?.flatten().find(is_named);
+        let thread = Pid::from_raw(task.context("no such thread")?.file_name().to_string_lossy().parse()?);
+        // SAFETY: none of these requests reads or writes memory.
+        let trace =
+            |request| Errno::result(unsafe { libc::ptrace(request, thread.as_raw(), 0usize, 0usize) });
+        trace(libc::PTRACE_SEIZE)
+            .and_then(|_| trace(libc::PTRACE_INTERRUPT))
+            .context("cannot trace the thread")?;
+        waitpid(thread, Some(WaitPidFlag::__WALL))?;
+        // A traced thread that is killed waits for its tracer, and its process with it.
+        let outcome = catch_unwind(AssertUnwindSafe(work));
+        trace(libc::PTRACE_DETACH)?;
+        Ok(outcome.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 
     /// Waits until the process prints `word` as a whole word.

@@ -16,7 +16,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const SOCKET_BUFFER: usize = 32 << 20;
 
 /// Keeps the generator's own socket from being where packets are lost, as far as privilege allows.
-fn widen(socket: &impl AsFd) -> nix::Result<()> {
+pub(crate) fn widen(socket: &impl AsFd) -> nix::Result<()> {
     setsockopt(socket, sockopt::RcvBufForce, &SOCKET_BUFFER)
         .and(setsockopt(socket, sockopt::SndBufForce, &SOCKET_BUFFER))
         .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &SOCKET_BUFFER))

@@ -62,8 +62,7 @@ impl Pipeline {
     /// Opens a flow for a connection that conntrack knows by these tuples, so that the policy judges it in the
     /// direction in which it was opened, whichever end speaks next.
     pub fn pick_up(&mut self, network: &Network, [asking, answer]: [Tuple; 2], now: Timestamp) {
-        let behind = |tuple: &Tuple| network.exit(&Arrival::default(), tuple.dst_ip(), tuple.src_ip());
-        let is_held = |tuple| behind(tuple) != HOST && network.holds(behind(tuple));
+        let is_held = |tuple| network.behind(tuple) != HOST && network.holds(network.behind(tuple));
         let (first, second) = match (is_held(&asking), is_held(&answer)) {
             (true, true) => (asking, answer),
             (true, false) => (asking, asking.reverse()),
@@ -76,12 +75,24 @@ impl Pipeline {
         if second != first.reverse() && self.index.expect_answers(found.slot, &second).is_ok() {
             record.raise(FLOW_HOST_NAT);
         }
-        if first.protocol == protocol::TCP {
-            record.set_tracker(&Tracker { state: State::Established, ..Tracker::default() });
-        }
-        record.raise(FLOW_INTRODUCED);
+        join_midway(record);
         record.inspect_afresh();
-        record.ingress.set(behind(&asking));
+        record.ingress.set(network.behind(&asking));
         record.generation.set(network.generation.wrapping_sub(1));
     }
+}
+
+impl Network {
+    /// The interface that packets with this tuple should come in by.
+    pub(super) fn behind(&self, tuple: &Tuple) -> u32 {
+        self.exit(&Arrival::default(), tuple.dst_ip(), tuple.src_ip())
+    }
+}
+
+/// For a connection that conntrack knows, and whose sequence numbers the next packets must tell.
+pub(super) fn join_midway(record: &FlowRecord) {
+    if record.protocol.get() == protocol::TCP {
+        record.set_tracker(&Tracker { state: State::Established, ..Tracker::default() });
+    }
+    record.raise(FLOW_INTRODUCED);
 }

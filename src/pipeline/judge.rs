@@ -149,7 +149,10 @@ impl<'a> Run<'a> {
             return self.judge_fault(frame, &Headers::default(), fault);
         }
         let earlier = self.state.output.alerts.len();
-        self.state.inspector.inspect_undecoded(frame.bytes, frame.time, &mut self.state.output.alerts);
+        let alerts = &mut self.state.output.alerts;
+        self.state
+            .inspector
+            .contain(|inspector| inspector.inspect_undecoded(frame.bytes, frame.time, alerts));
         self.attribute_alerts(frame, earlier);
     }
 
@@ -157,7 +160,8 @@ impl<'a> Run<'a> {
     #[cold]
     pub(super) fn judge_fault(&mut self, frame: &Frame, headers: &Headers, fault: Fault) {
         let earlier = self.state.output.alerts.len();
-        self.state.inspector.inspect_fault(fault, headers, frame.time, &mut self.state.output.alerts);
+        let alerts = &mut self.state.output.alerts;
+        self.state.inspector.contain(|inspector| inspector.inspect_fault(fault, headers, frame.time, alerts));
         self.attribute_alerts(frame, earlier);
     }
 

@@ -6,6 +6,7 @@ mod answer;
 mod deliver;
 mod drops;
 mod events;
+mod evict;
 mod exits;
 mod explain;
 mod express;
@@ -18,6 +19,7 @@ mod kill;
 mod network;
 mod plan;
 mod rulebook;
+mod standby;
 mod sweep;
 mod trace;
 mod track;
@@ -27,6 +29,7 @@ use std::sync::Arc;
 
 pub use admit::totals;
 pub use drops::{Blame, Dropped};
+pub use evict::Holdings;
 pub use exits::Exits;
 pub use explain::Decision;
 pub use frame::{Egress, Fate, Fragmented, Frame, Made, Origin, Output, Request};
@@ -34,10 +37,11 @@ pub use inherit::revoke_verdict;
 pub use kill::KILLED;
 pub use network::{Network, Port};
 pub use rulebook::Rulebook;
+pub use standby::{Connection, Verdict};
 
-use crate::config::{BypassPath, Config, EveType, Timeouts};
+use crate::config::{BypassPath, Config, Defrag, EveType, Timeouts, WhenFull};
 use crate::detect::{Inspector, Mode, RuleSet, Session};
-use crate::flow::defrag::{self, Defragmenter};
+use crate::flow::defrag::Defragmenter;
 use crate::flow::{FlowIndex, FlowTable, Found, Slot};
 use crate::model::layout::{FlowRecord, FlowSide};
 use crate::model::shared::prefetch;
@@ -58,6 +62,8 @@ pub struct Options {
     pub check_checksums: bool,
     pub bypass: BypassPath,
     pub timeouts: Timeouts,
+    pub when_full: WhenFull,
+    pub defrag: Defrag,
     pub logs_drops: bool,
     pub logs_flows: bool,
     pub worker: u16,
@@ -72,6 +78,8 @@ impl Options {
             check_checksums: config.stream.checksum_validation.unwrap_or(true),
             bypass: config.bypass.path,
             timeouts: config.flows.timeouts,
+            when_full: config.flows.when_full,
+            defrag: config.defrag,
             logs_drops: mode.blocking && config.eve.has(EveType::Drop),
             logs_flows: config.eve.has(EveType::Flow),
             worker: 0,
@@ -95,6 +103,7 @@ struct State {
     flows: FlowTable<Session>,
     inspector: Inspector,
     defragmenter: Defragmenter,
+    flows_evicted: u64,
     error_budget: answer::Budget,
     sweep: sweep::Progress,
     /// What the flows that have ended carried.
@@ -172,7 +181,8 @@ impl Pipeline {
                 notes: events::Notes::new(&options, flows.index().capacity()),
                 flows,
                 inspector: Inspector::new(rules, options.mode),
-                defragmenter: Defragmenter::new(defrag::MEMORY),
+                defragmenter: Defragmenter::new(options.defrag),
+                flows_evicted: 0,
                 error_budget: answer::Budget::default(),
                 sweep: sweep::Progress::default(),
                 ledger: Ledger::default(),

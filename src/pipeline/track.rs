@@ -103,7 +103,13 @@ impl<'a> Run<'a> {
             self.turn_away(network, frame, sorted, &admission)?;
         }
         let direction = self.guess_direction(frame, headers);
-        let found = match self.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time) {
+        let open = |run: &mut Self| run.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time);
+        let opened = match open(self) {
+            // A flow inside a tunnel must not end the one that carries it.
+            Err(Refusal::Full) if !is_nested(*zone) && self.evict(frame.time) => open(self),
+            opened => opened,
+        };
+        let found = match opened {
             Ok(found) => found,
             Err(Refusal::Taken(found)) => return self.claim(found),
             Err(Refusal::Full) => return Err(DropReason::FlowTableFull.into()),

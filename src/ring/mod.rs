@@ -116,6 +116,12 @@ impl Rings {
         self.sockets.iter_mut().map(Socket::percent_full).max().unwrap_or(0)
     }
 
+    /// Summed over all workers, the frames that are neither free nor waiting for a packet.
+    pub fn frames_in_use(&self) -> isize {
+        self.pools.iter().map(Pool::lent).sum::<isize>()
+            - self.sockets.iter().map(Socket::filled).sum::<usize>() as isize
+    }
+
     /// Packets that XDP steered to these sockets, and the kernel dropped for want of room.
     pub fn overruns(&self) -> u64 {
         self.sockets.iter().map(Socket::overruns).sum()

@@ -61,6 +61,8 @@ pub(super) struct Pool {
     umem: Umem,
     capacity: usize,
     free: Vec<FrameDesc>,
+    /// How many more it has taken from the depot than put there.
+    drawn: isize,
     /// Frames drift between workers as packets are handed over, and even out here.
     depot: Arc<Mutex<Vec<FrameDesc>>>,
 }
@@ -76,7 +78,14 @@ impl Pool {
     ) -> Vec<Self> {
         let depot = Arc::new(Mutex::new(frames));
         (0..workers)
-            .map(|_| Self { id, umem: umem.clone(), capacity, free: Vec::new(), depot: depot.clone() })
+            .map(|_| Self {
+                id,
+                umem: umem.clone(),
+                capacity,
+                free: Vec::new(),
+                drawn: 0,
+                depot: depot.clone(),
+            })
             .collect()
     }
 
@@ -90,6 +99,7 @@ impl Pool {
         if self.free.len() < wanted {
             let mut depot = Self::depot(&self.depot);
             let keep = depot.len().saturating_sub(wanted.max(LOT));
+            self.drawn += (depot.len() - keep) as isize;
             self.free.extend(depot.drain(keep..));
         }
         self.free.len().min(wanted)
@@ -112,8 +122,13 @@ impl Pool {
         self.free.extend_from_slice(frames);
     }
 
+    pub(super) fn lent(&self) -> isize {
+        self.drawn - self.free.len() as isize
+    }
+
     pub(super) fn share_surplus(&mut self) {
         if self.free.len() >= 2 * LOT {
+            self.drawn -= (self.free.len() - LOT) as isize;
             Self::depot(&self.depot).extend(self.free.drain(..self.free.len() - LOT));
         }
     }

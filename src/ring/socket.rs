@@ -197,6 +197,11 @@ impl Socket {
         }
     }
 
+    /// How many frames the kernel has to receive into.
+    pub(super) fn filled(&self) -> usize {
+        self.receive_slots as usize - self.unfilled
+    }
+
     pub(super) fn is_behind(&self) -> bool {
         self.unfilled > 0 || (self.stalled && self.outstanding > 0)
     }

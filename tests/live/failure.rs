@@ -14,7 +14,7 @@ pub fn traces(lab: &Lab) -> Result<String> {
     lab.firewall.run("ip -details link; ethtool -k lan; find /sys/fs/bpf; find /run -type s")
 }
 
-fn end(daemon: &mut Daemon, signal: Signal) -> Result<()> {
+pub fn end(daemon: &mut Daemon, signal: Signal) -> Result<()> {
     daemon.process.signal(signal)?;
     daemon.process.wait().map(drop)
 }
@@ -122,6 +122,68 @@ fn a_frozen_process_counts_as_dead_until_it_runs_again() -> Result<()> {
     daemon.process.signal(Signal::SIGCONT)?;
     assert!(pings(&lab.client, SERVER.ipv4)?);
     Ok(())
+}
+
+fn one_hung_worker_is_a_failure_until_it_runs_again(fail_open: bool) -> Result<()> {
+    let lab = plain_lab()?;
+    let arguments = format!("{BOTH_PORTS} --set fail-open={fail_open}");
+    let daemon = start(&lab, &arguments, &format!("{BYPASS}\n{WATCH}"))?;
+    let [mut offloaded, mut inspected] =
+        [5001, 7].map(|port| Echo::connect(&lab.client, &lab.server, SERVER.ipv4, port).unwrap());
+    offloaded.chat(3).and(inspected.chat(3))?;
+    daemon.process.with_thread_stopped("worker-0", || {
+        // No slowness can fail this: a heartbeat only lapses.
+        std::thread::sleep(std::time::Duration::from_secs(3));
+        assert_eq!(daemon.status()?["workers"][0]["alive"], false);
+        assert!(!daemon.command("status")?.wait()?.success());
+        offloaded.chat(3)?;
+        for server in SERVER.both() {
+            assert!(loses_none(&lab.client, "", 5, LAN.like(server))?);
+            assert!(if fail_open {
+                loses_none(&lab.client, "", 5, server)?
+            } else {
+                is_silent(&lab.client, server)?
+            });
+        }
+        let reload = daemon.command("reload")?.finish();
+        assert!(reload.is_err_and(|error| error.to_string().contains("a worker hangs")));
+        anyhow::Ok(())
+    })??;
+    wait_for_status(&daemon, |status| status["healthy"] == true)?;
+    inspected.say("needle")?;
+    alerts(&daemon, 1, 1).map(drop)
+}
+
+#[test]
+fn one_hung_worker_closes_the_firewall() -> Result<()> {
+    one_hung_worker_is_a_failure_until_it_runs_again(false)
+}
+
+#[test]
+fn one_hung_worker_opens_a_firewall_that_fails_open() -> Result<()> {
+    one_hung_worker_is_a_failure_until_it_runs_again(true)
+}
+
+#[test]
+#[cfg_attr(not(debug_assertions), ignore = "only a debug build can be made to panic")]
+fn a_panic_while_inspecting_costs_only_that_flow() -> Result<()> {
+    let lab = plain_lab()?;
+    lab.firewall.write("/run/lab.rules", WATCH)?;
+    let options = format!("{BOTH_PORTS} -S /run/lab.rules -l /run/log --set flows.max=64");
+    let mut process = lab.firewall.start(&format!("env XSKFW_PANIC_ON=poison {BINARY} {options}"))?;
+    process.wait_for("ready")?;
+    let [mut poisoned, mut spared] =
+        [7, 9].map(|port| Echo::connect(&lab.client, &lab.server, SERVER.ipv4, port).unwrap());
+    spared.say("a nee")?;
+    poisoned.send("poison")?;
+    process.wait_for("panicked")?;
+    assert!(poisoned.is_cut());
+    spared.say("dle")?;
+    assert!(wait_until(|| lab.firewall.read("/run/log/fast.log").is_ok_and(|log| log.contains("watched"))));
+    let status: serde_json::Value =
+        serde_json::from_str(&lab.firewall.run(&format!("{BINARY} status --json"))?)?;
+    assert_eq!(status["drops"]["inspection_failed"], 1);
+    Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 11)?.chat(2)
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use xskfw::lab::{Daemon, Lab, Layout, SERVER, Wiring, wait_until};
+use xskfw::lab::{Daemon, Lab, Layout, Reloads, SERVER, Wiring, early_and_late, wait_until};
 
 use crate::support::*;
 
@@ -111,5 +111,27 @@ fn reloads_under_load_lose_no_packet_and_move_no_mapping() -> Result<()> {
         mappings.len() == 9 && mappings.iter().any(|each| each["outside_port"] == echo.seen_as.port()),
         "{mappings:?}"
     );
+    Ok(())
+}
+
+#[test]
+fn a_hundred_reloads_of_many_rules_lose_nothing_and_leave_memory_level() -> Result<()> {
+    let rule = |sid: u32| {
+        let word = format!("{:x}", sid.wrapping_mul(0x9e37_79b9));
+        let options = match sid % 8 {
+            0 => format!("content:\"{word}\"; pcre:\"/{word}[a-z]+\\d/\";"),
+            1 | 2 => format!("http.uri; content:\"/{word}\";"),
+            3 => format!("tls.sni; content:\"{word}.example\";"),
+            _ => format!("content:\"{word}\"; content:\"-{sid}\"; distance:0;"),
+        };
+        format!("alert tcp any any -> any any (msg:\"made up\"; flow:established; {options} sid:{sid};)\n")
+    };
+    let lab = Lab::new(Layout::new(Wiring::Tuned, 2))?;
+    let daemon = configured(&lab, OUTBOUND, BOTH_PORTS, NO_RULES)?;
+    let reloads = Reloads::under_load(&lab, &daemon, &(1..=3000).map(rule).collect::<String>(), 100)?;
+    let [early, late] = early_and_late(&reloads.mebibytes);
+    // One copy of the rules takes several MiB, and fifty reloads lie between the two.
+    assert!(late < early + 16.0, "{:?}", reloads.mebibytes);
+    assert_eq!(daemon.status()?["rules"], serde_json::json!({ "loaded": 3003, "skipped": 0 }));
     Ok(())
 }

@@ -161,8 +161,13 @@ pub struct Echo {
 
 impl Echo {
     pub fn connect(client: &Host, server: &Host, address: IpAddr, port: u16) -> Result<Self> {
-        let listener = server.enter(|| TcpListener::bind((address, port)))?;
-        let stream = client.enter(|| TcpStream::connect_timeout(&(address, port).into(), PATIENCE))?;
+        Self::connect_to(client, (address, port).into(), server, (address, port).into())
+    }
+
+    /// To a server that listens elsewhere than it is called.
+    pub fn connect_to(client: &Host, called: SocketAddr, server: &Host, own: SocketAddr) -> Result<Self> {
+        let listener = server.enter(|| TcpListener::bind(own))?;
+        let stream = client.enter(|| TcpStream::connect_timeout(&called, PATIENCE))?;
         let (accepted, seen_as) = listener.accept()?;
         stream.set_nodelay(true)?;
         accepted.set_nodelay(true)?;
@@ -181,6 +186,11 @@ impl Echo {
 
     pub fn say(&mut self, text: &str) -> Result<()> {
         self.exchange(text, PATIENCE)
+    }
+
+    /// Waits for no echo.
+    pub fn send(&mut self, text: &str) -> Result<()> {
+        Ok(self.stream.write_all(text.as_bytes())?)
     }
 
     pub fn chat(&mut self, rounds: usize) -> Result<()> {

@@ -185,6 +185,11 @@ impl RuleSet {
         self.shared.overruns().collect()
     }
 
+    /// The bytes that all streams and parsers hold.
+    pub fn stream_memory(&self) -> usize {
+        self.limits.budget.used()
+    }
+
     /// Writes the datasets that have a `save` or `state` file, each whole or not at all.
     /// An estimate of the time that each rule has taken after the prefilter, the costliest first.
     pub fn costliest(&self, most: usize) -> Vec<(&crate::model::Signature, std::time::Duration)> {

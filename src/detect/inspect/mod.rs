@@ -189,6 +189,8 @@ impl Inspector {
             Some(flow) if !flow.related => self.inspect_in_flow(&mut subject, &flow, session, alerts),
             flow => self.inspect_alone(&subject, flow.as_ref(), session, alerts),
         };
+        #[cfg(debug_assertions)]
+        fail_if_asked(subject.frame);
         if let Some(reason) = self.work.refusal.take()
             && self.mode.blocking
             && judgement.packet == PacketVerdict::Accept
@@ -363,4 +365,12 @@ impl Inspector {
             None => format!("the logs read {what}"),
         }
     }
+}
+
+/// No known packet makes inspection panic, so a test names the end of one that shall. Release builds lack this.
+#[cfg(debug_assertions)]
+fn fail_if_asked(frame: &[u8]) {
+    static ENDING: std::sync::LazyLock<Option<String>> =
+        std::sync::LazyLock::new(|| std::env::var("XSKFW_PANIC_ON").ok());
+    assert!(!ENDING.as_ref().is_some_and(|ending| frame.ends_with(ending.as_bytes())), "XSKFW_PANIC_ON");
 }

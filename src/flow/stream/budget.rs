@@ -6,6 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// Charges move in steps of this size, so that few packets touch the shared counter.
 const STEP: usize = 1024;
 
+/// A holder of more than this leaves the last quarter of the budget to smaller ones.
+const MODEST: usize = 64 << 10;
+
 #[derive(Debug)]
 pub struct Budget {
     cap: usize,
@@ -19,6 +22,11 @@ impl Budget {
 
     pub fn used(&self) -> usize {
         self.used.load(Relaxed)
+    }
+
+    /// The other half is not for bytes that one end alone can pile up: those out of order, or never answered.
+    pub fn is_half_used(&self) -> bool {
+        self.used() > self.cap / 2
     }
 }
 
@@ -48,9 +56,9 @@ impl Charge {
 
     fn change(&mut self, budget: &Arc<Budget>, bytes: usize) -> bool {
         let budget = self.budget.get_or_insert_with(|| budget.clone());
-        let moved = |used: usize| {
-            Some(used - self.bytes + bytes).filter(|&total| total <= budget.cap || total < used)
-        };
+        let cap = if bytes > MODEST { budget.cap - budget.cap / 4 } else { budget.cap };
+        let moved =
+            |used: usize| Some(used - self.bytes + bytes).filter(|&total| total <= cap || total < used);
         let allowed = budget.used.fetch_update(Relaxed, Relaxed, moved).is_ok();
         if allowed {
             self.bytes = bytes;

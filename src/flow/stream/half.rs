@@ -10,6 +10,8 @@ use crate::wire::checksum;
 const MAX_UNACKNOWLEDGED: usize = 16 << 20;
 /// The most pieces that may wait for earlier bytes.
 const MAX_PIECES: usize = 16_384;
+/// While memory is short, a sender that nobody answers may hold about one segment.
+const MAX_UNHEARD: usize = 2048;
 /// What a waiting piece costs besides its bytes.
 const PIECE_COST: usize = 64;
 
@@ -23,6 +25,8 @@ pub(super) struct Half {
     /// Chunks have shown everything before this.
     shown: u64,
     acknowledged: u64,
+    /// The receiver has acknowledged something, so the sender is not talking to nobody.
+    is_heard: bool,
     fin: Option<u64>,
     /// Disjoint pieces past the end of the run, by position.
     waiting: BTreeMap<u64, Box<[u8]>>,
@@ -68,6 +72,7 @@ impl Half {
     #[inline]
     pub(super) fn acknowledge(&mut self, ack: u32) {
         self.origin.get_or_insert(ack);
+        self.is_heard = true;
         self.acknowledged = self.acknowledged.max(self.locate(ack).max(0) as u64);
         if self.fin == Some(self.shown) && self.acknowledged > self.end() && self.waiting.is_empty() {
             self.trim(0);
@@ -179,7 +184,8 @@ impl Half {
         }
         let cost: usize = holes.iter().map(|hole| (hole.end - hole.start) as usize + PIECE_COST).sum();
         // Missing bytes that were acknowledged are about to be skipped, which frees the pieces.
-        let crowded = self.waiting.len() + holes.len() > MAX_PIECES && self.acknowledged <= self.end();
+        let crowded = (self.waiting.len() + holes.len() > MAX_PIECES || limits.budget.is_half_used())
+            && self.acknowledged <= self.end();
         if crowded || !self.charge.set(&limits.budget, self.run.capacity() + self.waiting_cost + cost) {
             return Admission::OverLimit;
         }
@@ -220,6 +226,9 @@ impl Half {
         let roomy = if self.run.is_empty() { needed } else { needed * 2 };
         if (roomy * 3 / 4..=roomy * 4).contains(&self.run.capacity()) && needed <= self.run.capacity() {
             return true;
+        }
+        if !self.is_heard && needed > MAX_UNHEARD && limits.budget.is_half_used() {
+            return false;
         }
         let affordable = |&size: &usize| self.charge.set(&limits.budget, size + self.waiting_cost);
         let Some(size) = [roomy, needed].into_iter().find(affordable) else { return false };
