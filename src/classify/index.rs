@@ -11,6 +11,7 @@ use strum::{EnumCount, IntoEnumIterator};
 
 use super::spans::Steps;
 use super::{Condition, Field, Point, Selector, Spans};
+use crate::model::Tuple;
 
 /// So few rules are quicker to check than to look up.
 const FEW: usize = 4;
@@ -19,10 +20,16 @@ const MOST_PLACES: usize = 64;
 /// The index holds each rule at most about this often.
 const PLACES_PER_RULE: usize = 256;
 
+/// In ranges. No field but an address can have so many.
+const LARGE_SET: usize = 40_000;
+const MOST_PREFETCHED: usize = 8;
+
 pub struct Classifier {
     rules: Vec<Box<[Condition]>>,
     /// The first has no rules, and the last is the root.
     nodes: Vec<Node>,
+    /// The sets of addresses that are too large to stay in the cache.
+    large_sets: Vec<(Field, Arc<Spans>)>,
 }
 
 #[derive(Default)]
@@ -51,11 +58,36 @@ impl Classifier {
             room: rules.len() * PLACES_PER_RULE,
         };
         builder.node((0..rules.len() as u32).collect(), 0);
-        Self { nodes: builder.nodes, rules }
+        let mut large_sets = Vec::new();
+        for Condition { field, selector, .. } in rules.iter().flatten() {
+            for set in selector.any_of.iter().chain(&selector.none_of).filter(|set| set.count() >= LARGE_SET)
+            {
+                if !large_sets.iter().any(|(known, other)| known == field && Arc::ptr_eq(set, other)) {
+                    large_sets.push((*field, set.clone()));
+                }
+            }
+        }
+        large_sets.truncate(MOST_PREFETCHED);
+        Self { nodes: builder.nodes, rules, large_sets }
+    }
+
+    #[inline(always)]
+    pub fn has_large_sets(&self) -> bool {
+        !self.large_sets.is_empty()
+    }
+
+    /// Starts loading what a lookup will need of large sets. Call it twice, some time apart.
+    pub fn prefetch(&self, tuple: &Tuple, second: bool) {
+        for (field, set) in &self.large_sets {
+            set.prefetch(
+                if *field == Field::Source { tuple.src } else { tuple.dst }.number(tuple.ipv6),
+                second,
+            );
+        }
     }
 
     /// The first rule, from the one numbered `from` on, whose conditions all hold.
-    #[inline]
+    #[inline(always)]
     pub fn first(&self, point: &Point, from: usize) -> Option<usize> {
         let mut best = u32::MAX;
         self.search(&self.nodes[self.nodes.len() - 1], point, from as u32, &mut best);
@@ -63,25 +95,37 @@ impl Classifier {
     }
 
     /// Every rule whose conditions all hold, in order.
-    #[inline]
+    #[inline(always)]
     pub fn all(&self, point: &Point) -> impl Iterator<Item = usize> {
         let mut from = 0;
         std::iter::from_fn(move || self.first(point, from).inspect(|rule| from = rule + 1))
     }
 
+    #[inline(never)]
+    fn search_below(&self, node: u32, point: &Point, from: u32, best: &mut u32) {
+        self.search(&self.nodes[node as usize], point, from, best);
+    }
+
+    #[inline(always)]
     fn search(&self, node: &Node, point: &Point, from: u32, best: &mut u32) {
-        let mut candidates =
-            node.rules.iter().skip_while(|&&rule| rule < from).take_while(|rule| **rule < *best);
-        if let Some(&rule) =
-            candidates.find(|&&rule| self.rules[rule as usize].iter().all(|condition| condition.holds(point)))
-        {
-            *best = rule;
+        'rules: for &rule in &node.rules {
+            if rule >= *best {
+                break;
+            }
+            if rule >= from {
+                for condition in &self.rules[rule as usize] {
+                    if !condition.holds(point) {
+                        continue 'rules;
+                    }
+                }
+                *best = rule;
+            }
         }
         for branch in &node.branches {
             if branch.first_rule < *best {
                 let next = branch.nodes[branch.steps.rank(point[branch.field as usize])];
                 if next != 0 {
-                    self.search(&self.nodes[next as usize], point, from, best);
+                    self.search_below(next, point, from, best);
                 }
             }
         }

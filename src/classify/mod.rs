@@ -14,7 +14,7 @@ use std::net::IpAddr;
 
 use strum::{EnumCount, EnumIter};
 
-use crate::model::Tuple;
+use crate::model::{Address, Tuple};
 pub use index::Classifier;
 pub use selector::{Condition, Selector};
 pub use spans::Spans;
@@ -70,20 +70,30 @@ impl std::fmt::Display for Interface {
     }
 }
 
-#[inline]
-pub fn address_number(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(ip) => ip.to_bits().into(),
-        IpAddr::V6(ip) => ip.to_bits().max(FIRST_IPV6),
+/// A new connection's way avoids `IpAddr`, whose bytes are not aligned: each copy of one stalls the processor.
+impl Address {
+    #[inline(always)]
+    pub fn number(self, ipv6: bool) -> u128 {
+        let [a, b, c, d, ..] = self.0;
+        if ipv6 {
+            u128::from_be_bytes(self.0).max(FIRST_IPV6)
+        } else {
+            u32::from_be_bytes([a, b, c, d]).into()
+        }
+    }
+
+    #[inline(always)]
+    pub fn numbered(number: u128) -> Self {
+        Self((if number < FIRST_IPV6 { number << 96 } else { number }).to_be_bytes())
     }
 }
 
-#[inline]
+pub fn address_number(address: IpAddr) -> u128 {
+    Address::from(address).number(address.is_ipv6())
+}
+
 pub fn number_address(number: u128) -> IpAddr {
-    match u32::try_from(number) {
-        Ok(bits) => IpAddr::V4(bits.into()),
-        Err(_) => IpAddr::V6(number.into()),
-    }
+    Address::numbered(number).to_ip(number >= FIRST_IPV6)
 }
 
 /// The first packet of a connection, as rules see it.
@@ -101,7 +111,7 @@ pub struct Crossing {
 pub type Point = [u128; Field::COUNT];
 
 impl Crossing {
-    #[inline]
+    #[inline(always)]
     pub fn point(&self) -> Point {
         let tuple = &self.tuple;
         let port = |port: u16| if tuple.has_ports() { port.into() } else { ABSENT };
@@ -109,8 +119,8 @@ impl Crossing {
             self.from.0,
             self.to.0,
             self.vlan.into(),
-            address_number(tuple.src_ip()),
-            address_number(tuple.dst_ip()),
+            tuple.src.number(tuple.ipv6),
+            tuple.dst.number(tuple.ipv6),
             tuple.protocol.into(),
             port(tuple.src_port),
             port(tuple.dst_port),

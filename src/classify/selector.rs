@@ -19,10 +19,10 @@ impl From<Spans> for Selector {
 }
 
 impl Selector {
-    #[inline]
+    #[inline(never)]
     pub fn contains(&self, value: u128) -> bool {
-        let holds = |spans: &Arc<Spans>| spans.contains(value);
-        (self.any_of.is_empty() || self.any_of.iter().any(holds)) && !self.none_of.iter().any(holds)
+        let any = |sets: &[Arc<Spans>]| !sets.is_empty() && sets.iter().any(|spans| spans.contains(value));
+        (self.any_of.is_empty() || any(&self.any_of)) && !any(&self.none_of)
     }
 
     /// The least number above `value` at which membership may change.
@@ -61,9 +61,10 @@ impl Selector {
 #[derive(Clone, Debug)]
 pub struct Condition {
     pub field: Field,
-    /// Nothing outside these is selected. For a single range they say it all.
+    /// Nothing outside these is selected.
     bounds: [u128; 2],
-    is_range: bool,
+    /// All within the bounds and below this is.
+    first_gap: u128,
     pub selector: Arc<Selector>,
 }
 
@@ -72,14 +73,21 @@ impl Condition {
         let sets = || selector.any_of.iter();
         let lowest = sets().filter_map(|spans| spans.ranges().next()).map(|range| *range.start()).min();
         let highest = sets().filter_map(|spans| spans.ranges().next_back()).map(|range| *range.end()).max();
-        let is_range = selector.none_of.is_empty() && sets().map(|spans| spans.count()).sum::<usize>() == 1;
-        Self { field, bounds: [lowest.unwrap_or(0), highest.unwrap_or(u128::MAX)], is_range, selector }
+        let bounds = [lowest.unwrap_or(0), highest.unwrap_or(u128::MAX)];
+        let first_gap = if selector.contains(bounds[0]) {
+            selector.next_change(bounds[0]).unwrap_or(u128::MAX)
+        } else {
+            0
+        };
+        Self { field, bounds, first_gap, selector }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn holds(&self, point: &Point) -> bool {
         let value = point[self.field as usize];
-        self.bounds[0] <= value && value <= self.bounds[1] && (self.is_range || self.selector.contains(value))
+        self.bounds[0] <= value
+            && value <= self.bounds[1]
+            && (value < self.first_gap || self.selector.contains(value))
     }
 
     /// How many ranges a lookup may have to search.

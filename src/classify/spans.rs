@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use crate::model::shared::{prefetch, prefetch_line};
+
 /// Sorted numbers, with a quick answer to how many of them a value has reached.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Steps {
@@ -31,14 +33,18 @@ impl Steps {
         Self { jumps: (0..=(width >> shift) + 1).map(start).collect(), narrow, shift, lowest, wide }
     }
 
+    #[inline(always)]
+    fn jump(&self, value: u32) -> Option<usize> {
+        Some((u64::from(value.checked_sub(self.lowest)?) >> self.shift) as usize)
+    }
+
     /// How many steps are at most `value`.
-    #[inline]
+    #[inline(always)]
     pub fn rank(&self, value: u128) -> usize {
         let Ok(value) = u32::try_from(value) else {
             return self.narrow.len() + self.wide.partition_point(|&step| step <= value);
         };
-        let Some(offset) = value.checked_sub(self.lowest) else { return 0 };
-        let jump = (u64::from(offset) >> self.shift) as usize;
+        let Some(jump) = self.jump(value) else { return 0 };
         let Some(&[start, end]) = self.jumps.get(jump..jump + 2) else { return self.narrow.len() };
         start as usize + self.narrow[start as usize..end as usize].partition_point(|&step| step <= value)
     }
@@ -73,9 +79,21 @@ impl FromIterator<RangeInclusive<u128>> for Spans {
 }
 
 impl Spans {
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, value: u128) -> bool {
         self.0.rank(value) % 2 == 1
+    }
+
+    /// Starts the first of the two loads that looking up an IPv4 address takes, or once that is done the second.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, value: u128, second: bool) -> Option<()> {
+        let start = self.0.jumps.get(self.0.jump(value.try_into().ok()?)?)?;
+        if second {
+            prefetch(self.0.narrow.get(*start as usize..)?.first_chunk::<{ 2 * STEPS_PER_JUMP }>()?);
+        } else {
+            prefetch_line(start);
+        }
+        Some(())
     }
 
     /// The number of separate ranges.

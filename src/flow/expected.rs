@@ -51,7 +51,7 @@ impl<T> Expected<T> {
         Announcement { key, value, among: self }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, key: Key) -> Option<Arc<T>> {
         self.may_have(key).then(|| self.lock().get(&key).cloned())?
     }

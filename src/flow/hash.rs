@@ -27,7 +27,7 @@ impl TupleHasher {
         self.scramble(ends.wrapping_add(u64::from(tuple.protocol) | u64::from(zone) << 8))
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(&self, address: Address, port: u16, ipv6: bool) -> u64 {
         let [a, b, c, d] = bytemuck::cast::<_, [u32; 4]>(address.0);
         let term = |key: usize, word: u32| Wrapping(self.keys[key]) * Wrapping(u64::from(word));

@@ -11,7 +11,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::TupleHasher;
 use crate::model::layout::*;
-use crate::model::shared::{Region, prefetch};
+use crate::model::shared::{Region, SharedU32, prefetch, prefetch_line};
 use crate::model::{Direction, Tuple};
 
 /// The most flows that an item can name.
@@ -134,36 +134,38 @@ impl FlowIndex {
         hash as u32 & !SLOT_MASK
     }
 
-    /// The slots in a bucket whose items have this hash's tag.
-    #[inline]
-    fn candidates(bucket: &FlowBucket, hash: u64) -> impl Iterator<Item = Slot> {
-        // Without a branch for each item, whose outcome no processor can guess.
-        let (tag, mut hits) = (Self::tag(hash), 0u32);
-        for item in bucket.items.iter().rev() {
-            hits = hits << 1 | u32::from((item.get() ^ tag).wrapping_sub(1) < SLOT_MASK);
-        }
+    /// The items of a bucket whose bits in `mask` are `wanted`.
+    #[inline(always)]
+    fn items(bucket: &FlowBucket, mask: u32, wanted: u32) -> impl Iterator<Item = &SharedU32> {
+        let mut hits = bucket.matching(mask, wanted);
         std::iter::from_fn(move || {
             let item = bucket.items.get(hits.trailing_zeros() as usize)?;
             hits &= hits - 1;
-            Some((item.acquire() ^ tag).wrapping_sub(1))
+            Some(item)
         })
-        .filter(|&slot| slot < SLOT_MASK)
-        .map(Slot)
+    }
+
+    /// The slots in a bucket whose items have this hash's tag.
+    #[inline(always)]
+    fn candidates(bucket: &FlowBucket, hash: u64) -> impl Iterator<Item = Slot> {
+        let tag = Self::tag(hash);
+        Self::items(bucket, !SLOT_MASK, tag)
+            .map(move |item| (item.acquire() ^ tag).wrapping_sub(1))
+            .filter(|&slot| slot < SLOT_MASK)
+            .map(Slot)
     }
 
     #[inline]
     pub fn prefetch_bucket(&self, hash: u64) {
-        prefetch(self.bucket(hash, 0));
+        prefetch_line(self.bucket(hash, 0));
     }
 
-    /// Starts loading the record that a lookup will most likely end at.
+    /// The record that a lookup will most likely end at. Any that is less likely starts loading.
     #[inline(always)]
-    pub fn prefetch_record(&self, hash: u64) -> Option<Slot> {
-        let mut first = None;
-        for slot in Self::candidates(self.bucket(hash, 0), hash) {
-            prefetch(self.record(slot));
-            first = first.or(Some(slot));
-        }
+    pub fn likely(&self, hash: u64) -> Option<Slot> {
+        let mut candidates = Self::candidates(self.bucket(hash, 0), hash);
+        let first = candidates.next();
+        candidates.for_each(|other| prefetch(self.record(other)));
         first
     }
 
@@ -177,8 +179,19 @@ impl FlowIndex {
         self.find_hashed(self.hasher.hash(tuple, zone), tuple, zone)
     }
 
-    #[inline]
+    /// Whether it is certain, at a glance, that no flow has a tuple with this hash.
+    #[inline(always)]
+    fn lacks(&self, hash: u64) -> bool {
+        let home = self.bucket(hash, 0);
+        home.matching(!SLOT_MASK, Self::tag(hash)) | home.spilled.get() == 0
+    }
+
+    #[inline(always)]
     pub fn find_hashed(&self, hash: u64, tuple: &Tuple, zone: u32) -> Option<Found> {
+        if self.lacks(hash) { None } else { self.search(hash, tuple, zone) }
+    }
+
+    fn search(&self, hash: u64, tuple: &Tuple, zone: u32) -> Option<Found> {
         for bucket in (0..SEARCHED_BUCKETS).map(|step| self.bucket(hash, step)) {
             let found = Self::candidates(bucket, hash).find_map(|slot| self.confirm(slot, tuple, zone));
             if found.is_some() || bucket.spilled.get() == 0 {
@@ -188,27 +201,39 @@ impl FlowIndex {
         None
     }
 
+    #[inline(always)]
     fn lock(&self, hash: u64) -> MutexGuard<'_, ()> {
         self.locks[(hash >> 32) as usize % LOCKS].0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Lists a record that was just opened. `arriving` is the direction of the packet that opened it.
-    pub(super) fn insert(&self, hash: u64, slot: Slot, arriving: Direction) -> Result<(), Refusal> {
-        let record = self.record(slot);
-        let (tuple, zone) = (record.tuple(arriving), record.zone.get());
+    /// Lists a record that a packet with `tuple` has just opened.
+    #[inline(always)]
+    pub(super) fn insert(
+        &self,
+        hash: u64,
+        slot: Slot,
+        tuple: &Tuple,
+        zone: u32,
+        direction: Direction,
+    ) -> Result<Found, Refusal> {
+        let mut found = Found { slot, direction };
         let _adding = self.lock(hash);
-        if let Some(found) = self.find_hashed(hash, &tuple, zone) {
-            return Err(Refusal::Taken(found));
+        if !self.lacks(hash) {
+            if let Some(found) = self.search(hash, tuple, zone) {
+                return Err(Refusal::Taken(found));
+            }
+            // Packets with the reverse tuple belong to a translated flow, and must go on doing so.
+            if self.search(hash, &tuple.reverse(), zone).is_some() {
+                self.record(slot).sides[0].set_tuple(tuple);
+                self.record(slot).sides[1].set_tuple(&Tuple::default());
+                found.direction = Direction::ToServer;
+            }
         }
-        // Packets with the reverse tuple belong to a translated flow, and must go on doing so.
-        if self.find_hashed(hash, &tuple.reverse(), zone).is_some() {
-            record.sides[0].set_tuple(&tuple);
-            record.sides[1].set_tuple(&Tuple::default());
-        }
-        self.place(hash, slot)
+        self.place(hash, slot).map(|()| found)
     }
 
     /// Makes the flow's answers arrive with `answer`, unless another flow's packets do.
+    #[inline(always)]
     pub fn expect_answers(&self, slot: Slot, answer: &Tuple) -> Result<(), Refusal> {
         let record = self.record(slot);
         let (zone, replaced) = (record.zone.get(), self.second_hash(record));
@@ -230,6 +255,13 @@ impl FlowIndex {
         Ok(())
     }
 
+    /// Starts loading the buckets that list a flow.
+    pub fn prefetch_items(&self, record: &FlowRecord) {
+        for direction in &Direction::BOTH[..1 + usize::from(record.is_translated())] {
+            self.prefetch_bucket(self.hasher.hash(&record.tuple(*direction), record.zone.get()));
+        }
+    }
+
     pub(super) fn remove(&self, slot: Slot) {
         let record = self.record(slot);
         record.sides.iter().for_each(FlowSide::clear_entry);
@@ -241,6 +273,7 @@ impl FlowIndex {
     }
 
     /// The hash of the flow's second item, if it has one.
+    #[inline(always)]
     fn second_hash(&self, record: &FlowRecord) -> Option<u64> {
         let answer = record.tuple(Direction::ToClient);
         let blank = Tuple { protocol: answer.protocol, ipv6: answer.ipv6, ..Tuple::default() };
@@ -248,6 +281,7 @@ impl FlowIndex {
             .then(|| self.hasher.hash(&answer, record.zone.get()))
     }
 
+    #[inline(always)]
     fn place(&self, hash: u64, slot: Slot) -> Result<(), Refusal> {
         let step = self.swap_item(hash, 0, Self::tag(hash) | (slot.0 + 1)).ok_or(Refusal::Full)?;
         for passed in 0..step {
@@ -263,10 +297,14 @@ impl FlowIndex {
     }
 
     /// Returns how many buckets from home the item was.
+    #[inline(always)]
     fn swap_item(&self, hash: u64, old: u32, new: u32) -> Option<usize> {
-        (0..SEARCHED_BUCKETS).find(|&step| {
-            self.bucket(hash, step).items.iter().any(|item| item.get() == old && item.replace(old, new))
-        })
+        for step in 0..SEARCHED_BUCKETS {
+            if Self::items(self.bucket(hash, step), !0, old).any(|item| item.replace(old, new)) {
+                return Some(step);
+            }
+        }
+        None
     }
 
     /// Fills an empty index with the flows of another.

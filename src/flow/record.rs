@@ -65,6 +65,15 @@ impl FlowSide {
         (load(&self.dst), self.dst_port.get())
     }
 
+    /// Whether packets with these addresses and ports arrive on this side, given that their family does.
+    #[inline(always)]
+    fn receives(&self, tuple: &Tuple) -> bool {
+        let [src, dst]: [[u64; 2]; 2] = [bytemuck::cast(tuple.src.0), bytemuck::cast(tuple.dst.0)];
+        let differs = |half: usize| self.src[half].get() ^ src[half] | self.dst[half].get() ^ dst[half];
+        let ports = self.src_port.get() ^ tuple.src_port | self.dst_port.get() ^ tuple.dst_port;
+        differs(0) | u64::from(ports) | if tuple.ipv6 { differs(1) } else { 0 } == 0
+    }
+
     #[inline]
     pub(super) fn set_tuple(&self, tuple: &Tuple) {
         store(&self.src, tuple.src);
@@ -179,7 +188,7 @@ impl FlowSide {
     }
 
     /// Leaves alone what has not changed, since the programs may be advancing it.
-    #[inline]
+    #[inline(always)]
     fn update_peer(&self, old: Peer, new: Peer) {
         if old.end != new.end {
             self.tcp_end.set(new.end);
@@ -197,7 +206,7 @@ impl FlowSide {
 
 impl FlowRecord {
     /// Makes this the record of a new, untranslated flow.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(&self, to_server: &Tuple, zone: u32, owner: u8, now: Timestamp) {
         for (side, tuple) in self.sides.iter().zip([to_server, &to_server.reverse()]) {
             side.set_tuple(tuple);
@@ -252,7 +261,7 @@ impl FlowRecord {
     }
 
     /// The tuple that packets arrive with.
-    #[inline]
+    #[inline(always)]
     pub fn tuple(&self, direction: Direction) -> Tuple {
         let side = self.side(direction);
         let ((src, src_port), (dst, dst_port)) = (side.source(), side.destination());
@@ -260,7 +269,7 @@ impl FlowRecord {
     }
 
     /// The tuple between the real ends, whatever is translated on the way.
-    #[inline]
+    #[inline(always)]
     pub fn inside_tuple(&self, direction: Direction) -> Tuple {
         let mut tuple = self.tuple(direction);
         if self.is_translated() {
@@ -280,16 +289,7 @@ impl FlowRecord {
             return None;
         }
         // Without a branch on the direction, which no processor can guess.
-        let arrives_on = |side: &FlowSide| {
-            let differs = |(address, port): (Address, u16), wanted: Address, wanted_port: u16| {
-                u128::from_ne_bytes(address.0) ^ u128::from_ne_bytes(wanted.0)
-                    | u128::from(port ^ wanted_port)
-            };
-            differs(side.source(), tuple.src, tuple.src_port)
-                | differs(side.destination(), tuple.dst, tuple.dst_port)
-                == 0
-        };
-        let [to_server, to_client] = [arrives_on(&self.sides[0]), arrives_on(&self.sides[1])];
+        let [to_server, to_client] = [self.sides[0].receives(tuple), self.sides[1].receives(tuple)];
         (u8::from(to_server) + u8::from(to_client) > 0).then_some(Direction::BOTH[usize::from(!to_server)])
     }
 
@@ -346,13 +346,13 @@ impl FlowRecord {
     }
 
     /// What xskfw makes of the source of packets in this direction, if it changes it.
-    #[inline]
+    #[inline(always)]
     pub fn new_source(&self, direction: Direction) -> Option<(Address, u16)> {
         let flag = if direction == Direction::ToServer { FLOW_NAT_CLIENT } else { FLOW_NAT_SERVER };
         self.has(flag).then(|| self.side(direction.reverse()).destination())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn new_destination(&self, direction: Direction) -> Option<(Address, u16)> {
         let flag = if direction == Direction::ToServer { FLOW_NAT_SERVER } else { FLOW_NAT_CLIENT };
         self.has(flag).then(|| self.side(direction.reverse()).source())
@@ -384,7 +384,7 @@ impl FlowRecord {
         State::from_repr(self.tcp_state.get()).unwrap_or_default()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn tracker(&self) -> Tracker {
         Tracker { state: self.tcp_state(), peers: [self.sides[0].peer(), self.sides[1].peer()] }
     }
@@ -396,7 +396,7 @@ impl FlowRecord {
         self.sides[1].set_peer(tracker.peers[1]);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn update_tracker(&self, old: &Tracker, new: &Tracker) {
         self.tcp_state.set(new.state as u8);
         self.sides[0].update_peer(old.peers[0], new.peers[0]);

@@ -128,6 +128,7 @@ impl<State: Default> FlowTable<State> {
     }
 
     /// Starts a flow with a packet that has `tuple` and goes in `direction`.
+    #[inline(always)]
     pub fn open(
         &mut self,
         hash: u64,
@@ -141,18 +142,16 @@ impl<State: Default> FlowTable<State> {
         let record = self.index.record(slot);
         let to_server = if direction == Direction::ToServer { *tuple } else { tuple.reverse() };
         record.open(&to_server, zone, self.worker, now);
-        if let Err(refusal) = self.index.insert(hash, slot, direction) {
-            record.flags.publish(0);
-            self.free.extend(vacated.is_none().then_some(slot));
-            return Err(refusal);
+        let found = self.index.insert(hash, slot, tuple, zone, direction);
+        match (found, vacated) {
+            (Ok(_), None) => self.own(slot),
+            (Ok(_), Some(_)) => self.live += 1,
+            (Err(_), _) => {
+                record.flags.publish(0);
+                self.free.extend(vacated.is_none().then_some(slot));
+            }
         }
-        let found = self.index.confirm(slot, tuple, zone).expect("the record was made from this tuple");
-        if vacated.is_none() {
-            self.own(slot)
-        } else {
-            self.live += 1
-        }
-        Ok(found)
+        found
     }
 
     /// Takes one step of another endless walk, which comes to a reused slot last.
@@ -216,24 +215,30 @@ impl<State: Default> FlowTable<State> {
         self.owned.len()
     }
 
+    #[inline(always)]
     fn take_slot(&mut self) -> Option<Slot> {
         if self.free.is_empty() {
-            let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner);
-            if spare.returned.is_empty() {
-                let end = self.index.capacity().min(spare.untouched + self.lot as u32);
-                self.free.extend((spare.untouched..end).rev().map(Slot));
-                spare.untouched = end;
-                self.index.used.store(end, Relaxed);
-            } else {
-                let keep = spare.returned.len().saturating_sub(self.lot);
-                self.free.extend(spare.returned.drain(keep..));
-            }
+            self.restock();
         }
         let slot = self.free.pop()?;
         if let Some(&next) = self.free.last() {
             prefetch(self.index.record(next));
         }
         Some(slot)
+    }
+
+    #[cold]
+    fn restock(&mut self) {
+        let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner);
+        if spare.returned.is_empty() {
+            let end = self.index.capacity().min(spare.untouched + self.lot as u32);
+            self.free.extend((spare.untouched..end).rev().map(Slot));
+            spare.untouched = end;
+            self.index.used.store(end, Relaxed);
+        } else {
+            let keep = spare.returned.len().saturating_sub(self.lot);
+            self.free.extend(spare.returned.drain(keep..));
+        }
     }
 
     fn spare(&self) -> MutexGuard<'_, Spare> {

@@ -108,20 +108,42 @@ impl<T: Shareable> Deref for Region<T> {
     }
 }
 
+/// The address of something that will be needed soon. It may be gone by then, since it is never read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Hint(usize);
+
+impl Hint {
+    #[inline(always)]
+    pub fn of<T: ?Sized>(value: &T) -> Self {
+        Self(std::ptr::from_ref(value).addr())
+    }
+
+    /// Starts loading the cache line that lies so many bytes further.
+    #[inline(always)]
+    pub fn prefetch(self, offset: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch reads nothing that the program can observe, and never faults.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch(std::ptr::without_provenance(self.0.wrapping_add(offset)), _MM_HINT_T0);
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = (self.0, offset);
+    }
+}
+
+/// Starts loading the first cache line of `value`.
+#[inline(always)]
+pub fn prefetch_line<T: ?Sized>(value: &T) {
+    Hint::of(value).prefetch(0);
+}
+
 /// Starts loading every cache line of `value`.
 #[inline(always)]
 pub fn prefetch<T: ?Sized>(value: &T) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        let start = std::ptr::from_ref(value).cast::<i8>();
-        // A value that does not start a line may end in one more.
-        let len = size_of_val(value);
-        for offset in (0..=len.div_ceil(64)).map(|line| (64 * line).min(len.saturating_sub(1))) {
-            // SAFETY: a prefetch reads nothing that the program can observe.
-            unsafe { _mm_prefetch(start.wrapping_add(offset), _MM_HINT_T0) };
-        }
+    // A value that does not start a line may end in one more.
+    let len = size_of_val(value);
+    for line in 0..=len.div_ceil(64) {
+        Hint::of(value).prefetch((64 * line).min(len.saturating_sub(1)));
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = value;
 }

@@ -1,4 +1,4 @@
-//! The ports that NAT must leave to the host on its own addresses.
+//! Sets of ports, such as those that NAT must leave to the host on its own addresses.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,6 +8,16 @@ use crate::model::protocol;
 
 /// A bit for each port.
 pub type Bitmap = [u64; 1024];
+
+#[inline(always)]
+pub(super) fn has(bitmap: &Bitmap, port: u16) -> bool {
+    bitmap[usize::from(port / 64)] >> (port % 64) & 1 != 0
+}
+
+#[inline(always)]
+pub(super) fn set(bitmap: &mut Bitmap, port: u16) {
+    bitmap[usize::from(port / 64)] |= 1 << (port % 64);
+}
 
 pub static NONE_BUSY: Bitmap = [0; 1024];
 
@@ -36,11 +46,28 @@ impl BusyPorts {
 
     /// `protocol` is TCP or UDP.
     pub fn contains(&self, protocol: u8, port: u16) -> bool {
-        self.0[usize::from(protocol == protocol::UDP)][usize::from(port / 64)] >> (port % 64) & 1 != 0
+        has(&self.0[usize::from(protocol == protocol::UDP)], port)
     }
 
     pub fn insert(&mut self, protocol: u8, ports: impl IntoIterator<Item = u16>) {
         let bitmap = &mut Arc::make_mut(&mut self.0)[usize::from(protocol == protocol::UDP)];
-        ports.into_iter().for_each(|port| bitmap[usize::from(port / 64)] |= 1 << (port % 64));
+        ports.into_iter().for_each(|port| set(bitmap, port));
+    }
+}
+
+pub struct PortSet(Box<Bitmap>);
+
+impl PortSet {
+    #[inline(always)]
+    pub fn contains(&self, port: u16) -> bool {
+        has(&self.0, port)
+    }
+}
+
+impl FromIterator<u16> for PortSet {
+    fn from_iter<I: IntoIterator<Item = u16>>(ports: I) -> Self {
+        let mut bitmap = Box::new(NONE_BUSY);
+        ports.into_iter().for_each(|port| set(&mut bitmap, port));
+        Self(bitmap)
     }
 }

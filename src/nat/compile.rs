@@ -84,9 +84,11 @@ impl Rules {
                 rule.mss,
             ));
         }
-        let (sources, source_conditions) = compiler.sources.into_iter().unzip();
+        let (sources, source_conditions): (Vec<_>, _) = compiler.sources.into_iter().unzip();
         let (destinations, destination_conditions) = compiler.destinations.into_iter().unzip();
+        let pools = sources.iter().filter_map(SourceRule::plan).flat_map(|plan| &plan.pool);
         Ok(Self {
+            pooled: pools.map(|&address| address..=address).collect(),
             sources,
             source_index: Classifier::new(source_conditions),
             destinations,

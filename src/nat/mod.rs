@@ -10,8 +10,8 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
-pub use book::{Binding, Inbound, Mapping, Mappings, Usage};
-pub use busy::{BusyPorts, NONE_BUSY};
+pub use book::{Binding, End, Inbound, Mapping, Mappings, Outlook, Usage};
+pub use busy::{BusyPorts, NONE_BUSY, PortSet};
 pub use journal::{Entry, Event, Journal};
 pub use plan::Plan;
 pub use ports::Kind;

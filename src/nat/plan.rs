@@ -62,7 +62,7 @@ impl Plan {
     }
 
     /// The outside address and the block of a subscriber, where the plan is deterministic.
-    #[inline]
+    #[inline(always)]
     pub(super) fn seat(&self, inside: u128) -> Option<(u128, u32)> {
         let (number, blocks) =
             (inside.checked_sub(self.deterministic?)?, u128::from(self.blocks_per_address()));

@@ -1,17 +1,20 @@
-//! The ports of one outside address and protocol, and whose they are.
+//! Tables by port number, and the choice of a free port.
 
 use std::ops::Range;
 
-use ahash::{HashMap, RandomState};
-use hashbrown::HashTable;
+use ahash::HashMap;
+use rand::Rng;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumCount, EnumIter, EnumString};
 
-use super::busy::Bitmap;
+use super::busy::{Bitmap, has, set};
+use crate::model::shared::Hint;
 use crate::model::{Tuple, protocol};
 
-/// From so many mappings on, a plain array of all ports is smaller than it is slow to do without.
+/// From so many items on, a plain array of all ports is smaller than it is slow to do without.
 const DENSE_FROM: usize = 4096;
+/// A table that has emptied to this share of its room gives the room back.
+const SHRINK_BELOW: usize = 8;
 /// So many ports are tried at random before the rest are searched.
 const DRAWS: usize = 12;
 const PORTS: usize = 1 << 16;
@@ -39,170 +42,134 @@ impl Kind {
     }
 }
 
-/// A subscriber's number and one of its own ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Owner {
-    pub subscriber: u32,
-    pub port: u16,
+pub(super) enum ByPort<T> {
+    Sparse(HashMap<u16, T>),
+    Dense { items: Box<[T; PORTS]>, taken: Box<Bitmap>, len: usize },
 }
 
-/// The owner in the high forty bits and the number of its flows in the rest. Zero is a free port.
-type Slot = u64;
-const FLOW_BITS: u32 = 24;
-
-impl Owner {
-    #[inline]
-    fn key(self) -> u64 {
-        u64::from(self.subscriber) << 16 | u64::from(self.port)
-    }
-
-    #[inline]
-    fn of(slot: Slot) -> Self {
-        Self { subscriber: (slot >> (FLOW_BITS + 16)) as u32, port: (slot >> FLOW_BITS) as u16 }
+impl<T> Default for ByPort<T> {
+    fn default() -> Self {
+        Self::Sparse(HashMap::default())
     }
 }
 
-enum Slots {
-    Sparse(HashMap<u16, Slot>),
-    Dense { slots: Box<[Slot]>, taken: Box<[u64]> },
+/// With so few to choose from, no number is noticeably more likely than another.
+#[inline(always)]
+pub(super) fn draw(range: &Range<u32>, secret: &mut impl Rng) -> u32 {
+    range.start + ((u64::from(secret.next_u32()) * u64::from(range.end - range.start)) >> 32) as u32
 }
 
-impl Slots {
+impl<T: Copy + Default> ByPort<T> {
     #[inline]
-    fn get(&self, port: u16) -> Slot {
+    pub fn len(&self) -> usize {
         match self {
-            Self::Sparse(slots) => slots.get(&port).copied().unwrap_or(0),
-            Self::Dense { slots, .. } => slots[usize::from(port)],
+            Self::Sparse(items) => items.len(),
+            Self::Dense { len, .. } => *len,
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, port: u16) -> Option<&T> {
+        match self {
+            Self::Sparse(items) => items.get(&port),
+            Self::Dense { items, taken, .. } => has(taken, port).then(|| &items[usize::from(port)]),
         }
     }
 
     #[inline]
-    fn set(&mut self, port: u16, slot: Slot) {
+    pub fn get_mut(&mut self, port: u16) -> Option<&mut T> {
         match self {
-            Self::Sparse(slots) if slot == 0 => drop(slots.remove(&port)),
-            Self::Sparse(slots) => drop(slots.insert(port, slot)),
-            Self::Dense { slots, taken } => {
-                let (word, bit) = (&mut taken[usize::from(port / 64)], port % 64);
-                *word = *word & !(1 << bit) | u64::from(slot != 0) << bit;
-                slots[usize::from(port)] = slot;
+            Self::Sparse(items) => items.get_mut(&port),
+            Self::Dense { items, taken, .. } => has(taken, port).then(|| &mut items[usize::from(port)]),
+        }
+    }
+
+    /// Where the array starts, if there is one.
+    #[inline(always)]
+    pub fn hint(&self) -> Hint {
+        if let Self::Dense { items, .. } = self { Hint::of(&**items) } else { Hint::of(self) }
+    }
+
+    #[inline(always)]
+    pub fn insert(&mut self, port: u16, item: T) {
+        match self {
+            Self::Sparse(_) => self.insert_sparse(port, item),
+            Self::Dense { items, taken, len } => {
+                *len += usize::from(!has(taken, port));
+                set(taken, port);
+                items[usize::from(port)] = item;
             }
         }
     }
 
-    #[inline]
-    fn is_taken(&self, port: u32) -> bool {
-        match self {
-            Self::Sparse(slots) => slots.contains_key(&(port as u16)),
-            Self::Dense { taken, .. } => taken[port as usize / 64] >> (port % 64) & 1 != 0,
+    fn insert_sparse(&mut self, port: u16, item: T) {
+        let Self::Sparse(few) = self else { return };
+        few.insert(port, item);
+        if few.len() >= DENSE_FROM {
+            let (few, items) = (std::mem::take(few), vec![T::default(); PORTS].try_into().ok());
+            *self = Self::Dense { items: items.expect("it has that length"), taken: [0; _].into(), len: 0 };
+            few.into_iter().for_each(|(port, item)| self.insert(port, item));
         }
     }
 
-    /// The first port in `range` that is neither taken nor busy.
-    fn first_free(&self, mut range: Range<u32>, busy: &Bitmap) -> Option<u32> {
+    #[inline]
+    pub fn remove(&mut self, port: u16) {
+        match self {
+            Self::Sparse(items) => {
+                items.remove(&port);
+                if items.len() < items.capacity() / SHRINK_BELOW {
+                    items.shrink_to_fit();
+                }
+            }
+            Self::Dense { taken, len, .. } => {
+                *len -= usize::from(has(taken, port));
+                taken[usize::from(port / 64)] &= !(1 << (port % 64));
+                if *len < DENSE_FROM / SHRINK_BELOW {
+                    *self = Self::Sparse(self.items().collect());
+                }
+            }
+        }
+    }
+
+    /// In no order.
+    pub fn items(&self) -> Box<dyn Iterator<Item = (u16, T)> + '_> {
+        match self {
+            Self::Sparse(items) => Box::new(items.iter().map(|(&port, &item)| (port, item))),
+            Self::Dense { .. } => Box::new((0..=u16::MAX).filter_map(|port| Some((port, *self.get(port)?)))),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_free(&self, port: u16, busy: &Bitmap) -> bool {
+        !has(busy, port) && self.get(port).is_none()
+    }
+
+    /// Any port of `range` that is neither taken nor busy.
+    #[inline(always)]
+    pub fn choose(&self, range: Range<u32>, secret: &mut impl Rng, busy: &Bitmap) -> Option<u16> {
+        for _ in 0..DRAWS {
+            let port = draw(&range, secret) as u16;
+            if self.is_free(port, busy) {
+                return Some(port);
+            }
+        }
+        // Searching onwards favours the ports after a taken one, so it comes last.
+        let start = draw(&range, secret);
+        [start..range.end, range.start..start].into_iter().find_map(|part| self.first_free(part, busy))
+    }
+
+    fn first_free(&self, mut range: Range<u32>, busy: &Bitmap) -> Option<u16> {
         while !range.is_empty() {
             let word = range.start as usize / 64;
             let taken = if let Self::Dense { taken, .. } = self { taken[word] } else { 0 };
             range.start = match !(taken | busy[word]) >> (range.start % 64) {
                 0 => (range.start | 63) + 1,
-                free if self.is_taken(range.start + free.trailing_zeros()) => {
-                    range.start + free.trailing_zeros() + 1
-                }
-                free => return Some(range.start + free.trailing_zeros()).filter(|port| range.contains(port)),
+                free => match range.start + free.trailing_zeros() {
+                    port if self.get(port as u16).is_some() => port + 1,
+                    port => return range.contains(&port).then_some(port as u16),
+                },
             };
         }
         None
-    }
-}
-
-pub(super) struct Ports {
-    slots: Slots,
-    /// Outside ports, found by their owner.
-    by_owner: HashTable<u16>,
-    hasher: RandomState,
-}
-
-impl Default for Ports {
-    fn default() -> Self {
-        Self {
-            slots: Slots::Sparse(HashMap::default()),
-            by_owner: HashTable::new(),
-            hasher: RandomState::new(),
-        }
-    }
-}
-
-impl Ports {
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.by_owner.len()
-    }
-
-    #[inline]
-    pub fn find(&self, owner: Owner) -> Option<u16> {
-        let is_owners = |&port: &u16| Owner::of(self.slots.get(port)) == owner;
-        self.by_owner.find(self.hasher.hash_one(owner.key()), is_owners).copied()
-    }
-
-    /// Whose the port is, and how many flows use it.
-    #[inline]
-    pub fn owner(&self, port: u16) -> Option<(Owner, u32)> {
-        let slot = self.slots.get(port);
-        (slot != 0).then(|| (Owner::of(slot), slot as u32 & ((1 << FLOW_BITS) - 1)))
-    }
-
-    pub fn in_use(&self) -> impl Iterator<Item = u16> {
-        self.by_owner.iter().copied()
-    }
-
-    /// A port of `range` that is neither taken nor busy. `secret` picks it.
-    #[inline]
-    pub fn choose(&self, range: Range<u32>, secret: u64, busy: &Bitmap) -> Option<u16> {
-        let mut random = fastrand::Rng::with_seed(secret);
-        let is_free =
-            |&port: &u32| busy[port as usize / 64] >> (port % 64) & 1 == 0 && !self.slots.is_taken(port);
-        let drawn = std::iter::repeat_with(|| random.u32(range.clone())).take(DRAWS).find(is_free);
-        // Searching onwards favours the ports after a taken one, so it comes last.
-        let search = || {
-            let start = random.u32(range.clone());
-            [start..range.end, range.start..start]
-                .into_iter()
-                .find_map(|part| self.slots.first_free(part, busy))
-        };
-        drawn.or_else(search).map(|port| port as u16)
-    }
-
-    /// Gives a free port to `owner`, for one flow.
-    #[inline]
-    pub fn give(&mut self, port: u16, owner: Owner) {
-        let Self { slots, by_owner, hasher } = self;
-        if let Slots::Sparse(few) = slots
-            && few.len() >= DENSE_FROM
-        {
-            let few = std::mem::take(few);
-            *slots = Slots::Dense { slots: vec![0; PORTS].into(), taken: vec![0; PORTS / 64].into() };
-            few.into_iter().for_each(|(port, slot)| slots.set(port, slot));
-        }
-        slots.set(port, owner.key() << FLOW_BITS | 1);
-        let rehash = |&port: &u16| hasher.hash_one(slots.get(port) >> FLOW_BITS);
-        by_owner.insert_unique(hasher.hash_one(owner.key()), port, rehash);
-    }
-
-    #[inline]
-    pub fn add_flow(&mut self, port: u16) {
-        self.slots.set(port, self.slots.get(port) + 1);
-    }
-
-    /// Returns whether that was the port's last flow, which leaves it free.
-    #[inline]
-    pub fn remove_flow(&mut self, port: u16) -> bool {
-        let Some((owner, flows)) = self.owner(port) else { return false };
-        self.slots.set(port, if flows > 1 { self.slots.get(port) - 1 } else { 0 });
-        if flows == 1
-            && let Ok(entry) =
-                self.by_owner.find_entry(self.hasher.hash_one(owner.key()), |&found| found == port)
-        {
-            entry.remove();
-        }
-        flows == 1
     }
 }

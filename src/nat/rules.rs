@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Plan;
-use crate::classify::{Classifier, Crossing, Interface, Selector, address_number, number_address};
+use crate::classify::{Classifier, Crossing, Interface, Selector, Spans, address_number, number_address};
 use crate::config::Action;
 use crate::model::Tuple;
 
@@ -14,6 +14,7 @@ pub struct Rules {
     pub(super) source_index: Classifier,
     pub(super) destinations: Vec<DestinationRule>,
     pub(super) destination_index: Classifier,
+    pub(super) pooled: Spans,
     pub(super) clamps: Vec<(Arc<Selector>, Option<u16>)>,
 }
 
@@ -23,6 +24,12 @@ pub(super) struct SourceRule {
     /// It may translate IPv6 sources other than unique local ones.
     pub takes_global: bool,
     pub line: Option<usize>,
+}
+
+impl SourceRule {
+    pub fn plan(&self) -> Option<&Arc<Plan>> {
+        if let Target::Shared(plan) = &self.target { Some(plan) } else { None }
+    }
 }
 
 pub(super) enum Target {
@@ -76,7 +83,7 @@ pub(super) struct DestinationRule {
 pub enum Source<'a> {
     Kept,
     /// This address, with the port unchanged.
-    Fixed(IpAddr),
+    Fixed(u128),
     Shared(&'a Arc<Plan>),
 }
 
@@ -107,7 +114,7 @@ impl Rules {
     }
 
     /// With the line of the rule that says so. An exemption holds for static maps too.
-    #[inline]
+    #[inline(always)]
     pub fn source(&self, crossing: &Crossing) -> (Source<'_>, Option<usize>) {
         let mut fixed = None;
         for rule in self.source_index.all(&crossing.point()).map(|number| &self.sources[number]) {
@@ -115,7 +122,7 @@ impl Rules {
                 Target::Exempt => return (Source::Kept, rule.line),
                 Target::Shared(plan) => return fixed.unwrap_or((Source::Shared(plan), rule.line)),
                 Target::Shifted(shift) => {
-                    let outside = number_address(shift.of(address_number(crossing.tuple.src_ip())));
+                    let outside = shift.of(crossing.tuple.src.number(crossing.tuple.ipv6));
                     fixed.get_or_insert((Source::Fixed(outside), rule.line));
                 }
             }
@@ -123,16 +130,18 @@ impl Rules {
         fixed.unwrap_or((Source::Kept, None))
     }
 
+    /// False if [`Self::destination`] would find nothing.
+    #[inline(always)]
+    pub fn may_forward(&self, crossing: &Crossing) -> bool {
+        !self.destinations.is_empty() && self.destination_index.first(&crossing.point(), 0).is_some()
+    }
+
     /// `holder` names the interface that has the connection's destination as its own address, if one does.
-    #[inline]
     pub fn destination(
         &self,
         crossing: &Crossing,
         holder: impl Fn() -> Option<Interface>,
     ) -> Option<Forward> {
-        if self.destinations.is_empty() {
-            return None;
-        }
         let point = crossing.point();
         let matching = || self.destination_index.all(&point).map(|number| &self.destinations[number]);
         let from_outside = |rule: &&DestinationRule| {
@@ -168,14 +177,12 @@ impl Rules {
     }
 
     pub fn plans(&self) -> impl Iterator<Item = &Arc<Plan>> {
-        self.sources
-            .iter()
-            .filter_map(|rule| if let Target::Shared(plan) = &rule.target { Some(plan) } else { None })
+        self.sources.iter().filter_map(SourceRule::plan)
     }
 
-    #[inline]
-    pub fn is_pooled(&self, address: IpAddr) -> bool {
-        self.plans().any(|plan| plan.position(address_number(address)).is_some())
+    #[inline(always)]
+    pub fn is_pooled(&self, address: u128) -> bool {
+        self.pooled.contains(address)
     }
 
     #[inline]

@@ -1,12 +1,9 @@
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::*;
-use crate::classify::address_number;
+use crate::classify::{address_number, number_address};
 use crate::model::{DropReason, Timestamp, protocol};
-
-type End = (IpAddr, u16);
 
 /// Every open flow in a list, searched from the start for each question.
 #[derive(Default)]
@@ -18,7 +15,7 @@ impl Model {
     }
 
     /// The ports that a new mapping of `host` may get on `address`.
-    fn open_to(&self, plan: &Plan, host: IpAddr, address: IpAddr) -> BTreeSet<u16> {
+    fn open_to(&self, plan: &Plan, host: u128, address: u128) -> BTreeSet<u16> {
         let taken: Vec<_> = self.0.iter().filter(|flow| flow.outside.0 == address).collect();
         let holder = |port: u16| {
             let same_block = |flow: &&&Binding| {
@@ -46,13 +43,12 @@ fn wanted(inside: End) -> Binding {
 #[test]
 fn the_allocator_does_what_a_plain_list_allows() {
     let (random, now) = (&mut fastrand::Rng::with_seed(7), Timestamp(0));
-    let pool: Vec<IpAddr> = ["192.0.2.1", "192.0.2.2"].map(|address| address.parse().unwrap()).into();
-    let mut busy = BusyPorts::default();
+    let pool: Vec<u128> = vec![0xc000_0201, 0xc000_0202];
+    let (mut busy, mut outlook) = (BusyPorts::default(), Outlook::default());
     busy.insert(protocol::UDP, (1000..1048).filter(|&port| is_busy(port)));
     for block in [None, Some(8)] {
-        let addresses = pool.iter().map(|&address| address_number(address)).collect();
         let plan =
-            Arc::new(Plan { pool: addresses, ports: 1000..1048, block, max_ports: 24, ..Plan::default() });
+            Arc::new(Plan { pool: pool.clone(), ports: 1000..1048, block, max_ports: 24, ..Plan::default() });
         let (mut mappings, mut model, mut refusals) =
             (Mappings::default(), Model::default(), BTreeSet::new());
         for step in 0..3000 {
@@ -65,12 +61,12 @@ fn the_allocator_does_what_a_plain_list_allows() {
                 mappings.release(&model.0.swap_remove(random.usize(..model.0.len())), now);
                 continue;
             }
-            let inside = (IpAddr::from([10, 0, 0, random.u8(..5)]), random.u16(..40));
+            let inside = (0x0a00_0000 + u128::from(random.u8(..5)), random.u16(..40));
             let known = model.mappings();
             let own: Vec<_> = known.iter().filter(|(_, theirs)| theirs.0 == inside.0).collect();
             let addresses = own.first().map_or(pool.clone(), |(outside, _)| vec![outside.0]);
             match (
-                mappings.acquire(&plan, wanted(inside), |_| busy.of(Some(Kind::Udp)), now),
+                mappings.acquire(&plan, wanted(inside), |_| busy.of(Some(Kind::Udp)), &mut outlook, now),
                 own.iter().find(|own| *own.1 == inside),
             ) {
                 (Ok(outside), existing) => {
@@ -92,9 +88,13 @@ fn the_allocator_does_what_a_plain_list_allows() {
                     refusals.insert(<&str>::from(reason));
                 }
             }
-            let listed = pool.iter().flat_map(|&address| mappings.list(address));
-            let listed =
-                listed.map(|each| ((each.outside_ip, each.outside_port), (each.inside_ip, each.inside_port)));
+            let listed = pool.iter().flat_map(|&address| mappings.list(number_address(address)));
+            let listed = listed.map(|each| {
+                (
+                    (address_number(each.outside_ip), each.outside_port),
+                    (address_number(each.inside_ip), each.inside_port),
+                )
+            });
             assert_eq!(listed.collect::<BTreeMap<_, _>>(), model.mappings());
         }
         assert!(refusals.contains("nat_no_port"), "{refusals:?}");
@@ -106,9 +106,17 @@ fn the_allocator_does_what_a_plain_list_allows() {
 #[test]
 fn an_address_gives_out_all_of_its_ports_once() {
     let plan = Arc::new(Plan { pool: vec![1], ..Plan::default() });
-    let (mappings, host) = (Mappings::default(), IpAddr::from([10, 0, 0, 1]));
-    let acquire = |port| mappings.acquire(&plan, wanted((host, port)), |_| &NONE_BUSY, Timestamp(0));
+    let (mappings, host) = (Mappings::default(), 0x0a00_0001);
+    let acquire = |port| {
+        mappings.acquire(&plan, wanted((host, port)), |_| &NONE_BUSY, &mut Outlook::default(), Timestamp(0))
+    };
     let given: Vec<_> = (0..=u16::MAX).map_while(|port| acquire(port).ok()).collect();
     assert!(given.iter().map(|outside| outside.1).collect::<BTreeSet<_>>().into_iter().eq(1024..=u16::MAX));
-    assert!((0..).zip(given).step_by(97).all(|(port, outside)| acquire(port) == Ok(outside)));
+    // The tables shrink on the way, and must keep the rest.
+    let (kept, ended): (Vec<_>, Vec<_>) = (0..).zip(given).partition(|(port, _)| port % 499 == 0);
+    for (port, outside) in ended {
+        mappings.release(&Binding { outside, ..wanted((host, port)) }, Timestamp(0));
+    }
+    assert_eq!(mappings.usage()[0].udp, kept.len());
+    assert!(kept.into_iter().all(|(port, outside)| acquire(port) == Ok(outside)));
 }

@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use super::network::{Arrival, HOST, NOWHERE};
+use super::network::{Arrival, HOST, NOWHERE, Way};
+use super::passage::Passage;
 use super::translate::Diversion;
 use super::{Flow, Frame, Network, Outcome, Run, Sorted};
 use crate::classify::{Crossing, Interface};
@@ -18,9 +19,13 @@ use crate::wire::icmp;
 #[derive(Default)]
 pub(super) struct Admission {
     ingress: u32,
+    /// Where it is known already.
+    pub way: Option<Way>,
     pub diversion: Option<Diversion>,
     /// An FTP control connection has announced it.
     announced: bool,
+    /// The action that the announcement or the diversion gives it.
+    given: Option<Action>,
     pub ruling: Option<(Crossing, Ruling)>,
 }
 
@@ -59,69 +64,82 @@ impl Network {
         self.crossing(record.ingress.get(), &at, record.inside_tuple(record.opener()))
     }
 
-    /// Refuses transit traffic whose source cannot lie where it came from.
-    #[inline]
-    fn check_source(&self, policy: &Policy, ingress: u32, at: &Arrival, crossing: &Crossing) -> Outcome<()> {
+    /// Why the source of transit traffic cannot lie where it came from.
+    pub(super) fn doubt_source(
+        &self,
+        policy: &Policy,
+        ingress: u32,
+        at: &Arrival,
+        crossing: &Crossing,
+    ) -> Option<DropReason> {
         if at.zone == 0 && at.tags.is_odd() {
-            return Err(DropReason::Malformed.into());
+            return Some(DropReason::Malformed);
         }
         if !policy.antispoof || at.zone != 0 || ingress == HOST || crossing.to == Interface::HOST {
-            return Ok(());
+            return None;
         }
         let source = crossing.tuple.src_ip();
         if !self.routing.is_remote_unicast(source) {
-            return Err(DropReason::Martian.into());
+            return Some(DropReason::Martian);
         }
         let fits = |back| back == ingress || policy.are_alike(self.interface(back), crossing.from);
-        if ingress == NOWHERE || self.host_reroutes || self.routing.may_lead_back(source, fits) {
-            return Ok(());
-        }
-        Err(DropReason::Spoofed.into())
+        let is_plausible =
+            ingress == NOWHERE || self.host_reroutes || self.routing.may_lead_back(source, fits);
+        (!is_plausible).then_some(DropReason::Spoofed)
     }
 }
 
 impl<'a> Run<'a> {
-    /// Decides on a packet that belongs to no flow, and changes nothing.
-    #[inline]
-    pub(super) fn consider(&self, network: &Network, frame: &Frame, sorted: &Sorted) -> Outcome<Admission> {
+    /// Decides on a packet that belongs to no flow, and acts on nothing. It fills in a blank `admission`, which
+    /// is too large to be moved.
+    #[inline(always)]
+    pub(super) fn consider(
+        &mut self,
+        network: &Network,
+        frame: &Frame,
+        sorted: &Sorted,
+        admission: &mut Admission,
+    ) -> Outcome<()> {
         let (headers, at) = (&sorted.headers, Arrival::of(frame, sorted));
-        let ingress = network.entrance(&frame.origin, &at);
         if network.rulebook.is_empty() {
-            return Ok(Admission { ingress, ..Admission::default() });
+            admission.ingress = network.entrance(&frame.origin, &at);
+            return Ok(());
         }
-        let cross = |tuple| Crossing {
-            icmp_type: headers.icmp(frame.bytes).map(|(kind, _)| kind),
-            ..network.crossing(ingress, &at, tuple)
-        };
-        let mut crossing = cross(headers.tuple);
+        let Passage { ingress, from, to, mut doubt, way } =
+            match self.routed_passage(network, &at, &headers.tuple) {
+                Some(passage) => passage,
+                None => network.passage(network.entrance(&frame.origin, &at), &at, &headers.tuple),
+            };
+        let icmp_type = headers.icmp(frame.bytes).map(|(kind, _)| kind);
+        let mut crossing = Crossing { from, to, vlan: at.vlan(), tuple: headers.tuple, icmp_type };
         let arrives = frame.origin.egress.is_none() && !sorted.wrapped && at.zone == 0;
-        let inside = super::ftp::announced(&headers.tuple);
-        let diversion = match inside {
-            _ if !arrives => None,
-            Some(inside) => Diversion::announced(&headers.tuple, inside),
-            None => network.divert(&crossing)?,
-        };
-        let announced = inside.is_some();
-        if let Some(diversion) = &diversion {
-            crossing = cross(diversion.applied_to(headers.tuple));
+        (admission.ingress, admission.way) = (ingress, arrives.then_some(way));
+        if let Some(inside) = super::ftp::announced(&headers.tuple) {
+            (admission.announced, admission.given) = (true, Some(Action::Inspect));
+            admission.diversion = Diversion::announced(&headers.tuple, *inside).filter(|_| arrives);
+        } else if arrives && network.may_divert(&crossing) {
+            admission.diversion = network.divert(&crossing)?;
+        }
+        if let Some(diversion) = &admission.diversion {
+            crossing.tuple = diversion.applied_to(headers.tuple);
+            Passage { to: crossing.to, doubt, .. } = network.passage(ingress, &at, &crossing.tuple);
+            (admission.way, admission.given) = (None, diversion.action);
         }
         let Some(policy) = &network.rulebook.policy else {
-            let refused = diversion.is_some_and(|diversion| diversion.action.is_some_and(refuses));
-            return if refused {
+            return if admission.given.is_some_and(refuses) {
                 Err(DropReason::Policy.into())
             } else {
-                Ok(Admission { ingress, diversion, announced, ruling: None })
+                Ok(())
             };
         };
-        network.check_source(policy, ingress, &at, &crossing)?;
+        doubt.map_or(Ok(()), Err)?;
         let marks = Marks { mark: frame.origin.egress.map_or(0, |egress| egress.mark), ..Marks::default() };
-        let given = diversion.and_then(|diversion| diversion.action).or(announced.then_some(Action::Inspect));
-        let ruling = policy.decide(&crossing, marks, given);
-        Ok(Admission { ingress, diversion, announced, ruling: Some((crossing, ruling)) })
+        admission.ruling = Some((crossing, policy.decide(&crossing, marks, admission.given)));
+        Ok(())
     }
 
     /// Ends the way of a packet that the policy refuses, unless a record should make XDP drop the next ones.
-    #[inline]
+    #[inline(always)]
     pub(super) fn turn_away(
         &mut self,
         network: &Network,
@@ -139,7 +157,8 @@ impl<'a> Run<'a> {
     /// Applies the policy to a packet that has no flow and opens none.
     #[cold]
     pub(super) fn admit_alone(&mut self, network: &Network, frame: &Frame, sorted: &Sorted) -> Outcome<()> {
-        let admission = self.consider(network, frame, sorted)?;
+        let mut admission = Admission::default();
+        self.consider(network, frame, sorted, &mut admission)?;
         if admission.diversion.is_some() {
             return Err(DropReason::NatUntranslatable.into());
         }
@@ -157,7 +176,8 @@ impl<'a> Run<'a> {
             return Ok(());
         };
         let totals = Totals { flows: 1, packets: 1, bytes: frame.bytes.len() as i64 };
-        self.state.ledger.add(policy.trail(&ruling.matched), admission.ingress, totals);
+        let trail = policy.trail(&ruling.matched);
+        self.state.ledger.add(trail, admission.ingress, totals);
         self.log(policy, crossing, ruling, &Matched::new(), frame.time);
         if ruling.action == Action::Reject && !sorted.wrapped {
             self.reject(network, frame, sorted, None, Reject::Source);
@@ -165,12 +185,12 @@ impl<'a> Run<'a> {
         if !admission.refuses() {
             return Ok(());
         }
-        self.state.drops.blame.trail = policy.trail(&ruling.matched);
+        self.state.drops.blame.trail = trail;
         Err(DropReason::Policy.into())
     }
 
     /// Makes a flow that was just opened what `admission` says.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(
         &mut self,
         network: &Network,
@@ -190,11 +210,13 @@ impl<'a> Run<'a> {
         if admission.announced {
             self.state.ftp.admit(flow.found.slot, &sorted.headers.tuple);
         }
-        if let Some(diversion) = admission.diversion.filter(|_| !admission.refuses()) {
-            self.redirect(network, flow, diversion, frame.time)?;
+        if let Some(diversion) = &admission.diversion
+            && !admission.refuses()
+        {
+            self.redirect(network, flow, *diversion, frame.time)?;
         }
         let (Some(policy), Some((crossing, ruling))) = (&network.rulebook.policy, &admission.ruling) else {
-            if admission.diversion.is_some_and(|diversion| diversion.action == Some(Action::Accept)) {
+            if admission.given == Some(Action::Accept) {
                 accept(record, network);
             }
             return Ok(());
@@ -208,7 +230,9 @@ impl<'a> Run<'a> {
         }
         record.trail.set(policy.trail(&ruling.matched).0);
         record.mark.set(ruling.marks.mark);
-        self.log(policy, crossing, ruling, &Matched::new(), frame.time);
+        if policy.logs {
+            self.log(policy, crossing, ruling, &Matched::new(), frame.time);
+        }
         match ruling.action {
             Action::Inspect => {}
             Action::Accept => {
@@ -235,7 +259,7 @@ impl<'a> Run<'a> {
         let (record, at) = (flow.record, Arrival::of(frame, sorted));
         let ingress = network.entrance(&frame.origin, &at);
         let mut crossing = network.crossing(ingress, &at, record.inside_tuple(flow.direction()));
-        network.check_source(policy, ingress, &at, &crossing)?;
+        network.doubt_source(policy, ingress, &at, &crossing).map_or(Ok(()), Err)?;
         let is_opener = flow.direction() == record.opener();
         // On a bridge the sender picks the way out by its frame's address, and so can an answer.
         let moved = at.zone != 0 || (is_opener && ingress != record.ingress.get());
@@ -287,7 +311,7 @@ impl<'a> Run<'a> {
     }
 
     /// To be called when a flow's path has changed its marks.
-    #[inline]
+    #[inline(always)]
     pub(super) fn follow_marks(&mut self, network: &Network, slot: Slot, now: Timestamp) {
         let (rulebook, record) = (&network.rulebook, self.index.record(slot));
         record.mark.set(record.mark.get() & !rulebook.marking.mask | rulebook.marking.on(record.path()).mark);
@@ -398,7 +422,6 @@ impl<'a> Run<'a> {
     }
 
     /// Notes each rule that logs, but for those that have `logged` this flow before.
-    #[inline]
     fn log(
         &mut self,
         policy: &Policy,
@@ -407,9 +430,6 @@ impl<'a> Run<'a> {
         logged: &Matched,
         time: Timestamp,
     ) {
-        if !policy.logs {
-            return;
-        }
         for rule in ruling.matched.iter().filter(|rule| !logged.contains(rule)).map(|&rule| policy.rule(rule))
         {
             let Some(prefix) = &rule.log else { continue };
@@ -435,7 +455,7 @@ impl<'a> Run<'a> {
     }
 
     /// Whether the policy must judge this packet by itself: an ICMP message that neither asks nor answers.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_stateless(&self, network: &Network, frame: &Frame, sorted: &Sorted) -> bool {
         let Sorted { headers, hash, zone, .. } = sorted;
         network.rulebook.policy.is_some()

@@ -29,7 +29,7 @@ impl Budget {
 
 impl Run<'_> {
     /// Refuses what a router cannot send on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_forwardable(
         &mut self,
         network: &Network,

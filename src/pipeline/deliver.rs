@@ -8,12 +8,11 @@ use super::{Egress, Fate, Flow, Frame, Network, Origin, Outcome, Run, Sorted};
 use crate::model::layout::{EXIT_KEEPS_TAGS, FLOW_DENIED, FLOW_HOST_NAT, FLOW_TUNNEL, TICKET_RETURNS};
 use crate::model::{Direction, DropReason, Tuple};
 use crate::wire::rewrite::{self, End};
-use crate::wire::tcp::SYN;
 use crate::wire::vlan::Tags;
 use crate::wire::{ETHERNET_LEN, Headers, checksum};
 
 impl<'a> Run<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(
         &mut self,
         network: &Network,
@@ -27,11 +26,7 @@ impl<'a> Run<'a> {
             self.map(network, frame, headers, flow, out)?;
             self.promote(network, flow, way);
         }
-        if network.rulebook.nat.clamps_segments()
-            && headers.tcp(frame.bytes).is_some_and(|segment| segment.has(SYN))
-        {
-            network.clamp(frame, headers, flow.record);
-        }
+        network.clamp(frame, headers, flow.record);
         if flow.record.is_translated() {
             if let Some(to) = flow.record.new_destination(flow.direction()) {
                 rewrite::translate(frame.bytes, headers, End::Destination, to);
@@ -51,7 +46,7 @@ impl<'a> Run<'a> {
         Ok(self.follow_ftp(network, frame, headers, flow, fate))
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         network: &Network,
@@ -196,7 +191,7 @@ impl<'a> Run<'a> {
 }
 
 /// The port and the interface that the packet is about to leave by, unless the stack has yet to choose them.
-#[inline]
+#[inline(always)]
 fn leaves_by(network: &Network, frame: &Frame, way: Way) -> Option<(u8, u32)> {
     let Origin { port, egress, .. } = frame.origin;
     match way {

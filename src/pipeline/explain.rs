@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::admit::Admission;
 use super::network::{Arrival, HOST, Way};
 use super::{Fate, Frame, Network, Origin, Pipeline, Run, Sorted};
-use crate::classify::Crossing;
+use crate::classify::{Crossing, number_address};
 use crate::config::Action;
 use crate::model::layout::{FLOW_DENIED, FLOW_REFUSED, FlowRecord};
 use crate::model::{Direction, Path, Timestamp, Tuple, protocol};
@@ -144,7 +145,7 @@ fn opening(network: &Network, ingress: u32, tuple: &Tuple) -> Option<(u8, Vec<u8
 
 impl Run<'_> {
     fn explain_packet(
-        &self,
+        &mut self,
         account: &mut Account,
         network: &Network,
         ingress: Option<u32>,
@@ -171,8 +172,9 @@ impl Run<'_> {
         let (mut frame, mut sorted) =
             (Frame::new(&mut bytes, Origin { port, ..Origin::default() }, now), Sorted::default());
         self.sort(&mut frame, &mut sorted);
-        let admission = match self.consider(network, &frame, &sorted) {
-            Ok(admission) => admission,
+        let mut admission = Admission::default();
+        match self.consider(network, &frame, &sorted, &mut admission) {
+            Ok(()) => {}
             Err(Fate::Drop(reason)) => {
                 return account.say(
                     reason.stage(),
@@ -181,7 +183,7 @@ impl Run<'_> {
                 );
             }
             Err(_) => return,
-        };
+        }
         let at = Arrival::of(&frame, &sorted);
         let inside = admission.diversion.map_or(*tuple, |diversion| diversion.applied_to(*tuple));
         if inside != *tuple {
@@ -215,7 +217,7 @@ impl Run<'_> {
             (Source::Kept, None) => {}
             (Source::Kept, line) => account.say("nat", "its source is exempt", line),
             (Source::Fixed(address), line) => {
-                account.say("nat", format_args!("it leaves as {address}"), line)
+                account.say("nat", format_args!("it leaves as {}", number_address(address)), line)
             }
             (Source::Shared(plan), line) if plan.masquerades() => {
                 account.say("nat", format_args!("it leaves with {}'s address", crossing.to), line)

@@ -5,6 +5,7 @@
 //! and the sequence numbers after it move by the difference in length.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
 
@@ -63,9 +64,9 @@ fn key(tuple: &Tuple) -> Key {
 }
 
 /// The inside end of a connection that was announced.
-#[inline]
-pub(super) fn announced(tuple: &Tuple) -> Option<SocketAddr> {
-    (tuple.protocol == protocol::TCP).then(|| ANNOUNCED.get(key(tuple)))?.map(|inside| *inside)
+#[inline(always)]
+pub(super) fn announced(tuple: &Tuple) -> Option<Arc<SocketAddr>> {
+    if tuple.protocol == protocol::TCP { ANNOUNCED.get(key(tuple)) } else { None }
 }
 
 impl Connections {
@@ -90,11 +91,11 @@ impl Connections {
 }
 
 impl Network {
-    #[inline]
+    #[inline(always)]
     pub(super) fn follows_ftp(&self, record: &FlowRecord) -> bool {
         !self.rulebook.is_empty()
             && record.protocol.get() == protocol::TCP
-            && self.rulebook.ftp_ports.contains(&record.side(Direction::ToClient).source().1)
+            && self.rulebook.ftp_ports.contains(record.side(Direction::ToClient).src_port.get())
     }
 }
 

@@ -45,7 +45,7 @@ pub(super) fn add_context(alert: &mut Alert, record: &FlowRecord, network: &Netw
 }
 
 impl<'a> Run<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn judge(
         &mut self,
         frame: &mut Frame,
@@ -258,6 +258,7 @@ impl<'a> Run<'a> {
     /// Ends one of this worker's flows.
     pub(super) fn end(&mut self, slot: Slot, now: Timestamp) {
         let record = self.index.record(slot);
+        self.index.prefetch_items(record);
         if let Some(network) = self.network {
             network.release_mappings(record, now);
             if let Some(policy) = &network.rulebook.policy {

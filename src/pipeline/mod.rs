@@ -17,6 +17,7 @@ mod inherit;
 mod judge;
 mod kill;
 mod network;
+mod passage;
 mod plan;
 mod rulebook;
 mod standby;
@@ -39,13 +40,14 @@ pub use network::{Network, Port};
 pub use rulebook::Rulebook;
 pub use standby::{Connection, Verdict};
 
+use crate::classify::Classifier;
 use crate::config::{BypassPath, Config, Defrag, EveType, Timeouts, WhenFull};
 use crate::detect::{Inspector, Mode, RuleSet, Session};
 use crate::flow::defrag::Defragmenter;
 use crate::flow::{FlowIndex, FlowTable, Found, Slot};
 use crate::model::layout::{FlowRecord, FlowSide};
-use crate::model::shared::prefetch;
-use crate::model::{Direction, DropReason, Timestamp};
+use crate::model::shared::{prefetch, prefetch_line};
+use crate::model::{Direction, DropReason, Path, Timestamp};
 use crate::policy::Ledger;
 use crate::route::Switching;
 use crate::wire::vlan::Tags;
@@ -54,7 +56,7 @@ use crate::wire::{DecodeError, ETHERNET_LEN, Headers, checksum, tunnel};
 /// The most frames that one call takes.
 pub const BATCH: usize = 64;
 /// How many packets ahead of its use each load is started.
-const AHEAD: usize = 4;
+const GROUP: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -112,6 +114,8 @@ struct State {
     /// While flows are being judged again: the generation since which these rules hold.
     revocation: Option<(u16, Arc<RuleSet>)>,
     ftp: ftp::Connections,
+    passages: passage::Passages,
+    next_answers: translate::NextAnswers,
     notes: events::Notes,
     output: Output,
 }
@@ -134,6 +138,8 @@ struct Sorted {
     likely: Option<Slot>,
     /// The IP packet lies inside MPLS or PPPoE, which only the host's stack forwards.
     wrapped: bool,
+    /// It is routed and [`Headers::decode_usual`] takes it, so only `hash` and `likely` are filled in.
+    usual: bool,
     /// Its fate is settled already.
     done: bool,
 }
@@ -189,6 +195,8 @@ impl Pipeline {
                 drops: drops::Recent::default(),
                 revocation: None,
                 ftp: ftp::Connections::default(),
+                passages: passage::Passages::default(),
+                next_answers: translate::NextAnswers::default(),
                 output: Output::default(),
             },
             sorted: Box::new([Sorted::default(); BATCH]),
@@ -207,6 +215,7 @@ impl Pipeline {
             self.state.sweep.hurry(self.state.flows.restart_round());
         }
         self.state.ledger.keep_only(network.rulebook.policy.as_ref());
+        self.state.passages.follow(&network);
         self.network = Some(network);
     }
 
@@ -244,29 +253,41 @@ impl Pipeline {
         let sorted = &mut self.sorted[..frames.len()];
         let mut run = Run { index: &self.index, network: self.network.as_deref(), state: &mut self.state };
         for frame in frames.iter() {
-            prefetch(&frame.bytes[..frame.bytes.len().min(64)]);
+            prefetch_line(frame.bytes);
         }
-        for (frame, sorted) in frames.iter_mut().zip(sorted.iter_mut()) {
-            run.sort(frame, sorted);
-            run.index.prefetch_bucket(sorted.hash);
-        }
-        // Memory serves only so many loads at once, so the next packets' are started between this one's work.
-        for turn in 0..frames.len() + 2 * AHEAD {
-            if let Some(sorted) = sorted.get_mut(turn) {
-                sorted.likely = run.index.prefetch_record(sorted.hash);
-                sorted
-                    .likely
-                    .and_then(|slot| run.state.flows.peek_state(slot))
-                    .into_iter()
-                    .for_each(prefetch);
-            }
-            let state = sorted
-                .get(turn.wrapping_sub(AHEAD))
-                .and_then(|sorted| run.state.flows.peek_state(sorted.likely?));
-            state.into_iter().for_each(Session::prefetch);
-            let at = turn.wrapping_sub(2 * AHEAD);
-            if let Some((frame, sorted)) = frames.get_mut(at).zip(sorted.get(at)) {
-                run.settle(frame, sorted);
+        // A prefetch waits until its page is looked up, and only those that follow closely wait together. So
+        // each new page is first touched in a burst. Memory serves only so many loads at once, so the rest of
+        // each record is asked for between the packets' work.
+        let len = frames.len();
+        let groups =
+            |first: usize, count: usize| (first * GROUP).min(len)..((first + count) * GROUP).min(len);
+        let group = |number| groups(number, 1);
+        // Decoding the later packets covers the wait for the first ones' buckets, and then for their records.
+        run.glance_at(&mut frames[groups(0, 2)], &mut sorted[groups(0, 2)]);
+        run.prefetch_buckets(&sorted[groups(0, 2)]);
+        run.glance_at(&mut frames[groups(2, 3)], &mut sorted[groups(2, 3)]);
+        run.guess_flows(&mut sorted[group(0)]);
+        sorted[group(0)].iter().for_each(|sorted| run.prefetch_flow(sorted));
+        run.glance_at(&mut frames[groups(5, BATCH)], &mut sorted[groups(5, BATCH)]);
+        let policy = run.network.and_then(|network| network.rulebook.policy.as_ref());
+        let large_sets = policy.map(|policy| &policy.classifier).filter(|rules| rules.has_large_sets());
+        for number in 0..len.div_ceil(GROUP) {
+            run.guess_flows(&mut sorted[group(number + 1)]);
+            for at in group(number) {
+                if at % GROUP == GROUP / 4 {
+                    run.prefetch_buckets(&sorted[group(number + 2)]);
+                }
+                sorted.get(at + GROUP).into_iter().for_each(|sorted| run.prefetch_flow(sorted));
+                if let Some(classifier) = large_sets {
+                    for (ahead, second) in [(GROUP, false), (GROUP / 2, true)] {
+                        prefetch_policy(
+                            classifier,
+                            frames.get(at + ahead).zip(sorted.get(at + ahead)),
+                            second,
+                        );
+                    }
+                }
+                run.settle(&mut frames[at], &sorted[at]);
             }
         }
     }
@@ -284,10 +305,59 @@ impl Pipeline {
     }
 }
 
+#[inline(always)]
+fn prefetch_policy(classifier: &Classifier, packet: Option<(&Frame, &Sorted)>, second: bool) {
+    if let Some((frame, Sorted { likely: None, .. })) = packet
+        && let Some(headers) = Headers::decode_usual(frame.bytes)
+    {
+        classifier.prefetch(&headers.tuple, second);
+    }
+}
+
 impl Run<'_> {
+    #[inline(never)]
+    fn glance_at(&self, frames: &mut [Frame], sorted: &mut [Sorted]) {
+        for (frame, sorted) in frames.iter_mut().zip(sorted) {
+            self.glance(frame, sorted);
+        }
+    }
+
     #[inline(always)]
+    fn prefetch_buckets(&self, group: &[Sorted]) {
+        group.iter().for_each(|sorted| self.index.prefetch_bucket(sorted.hash));
+    }
+
+    #[inline(always)]
+    fn guess_flows(&self, group: &mut [Sorted]) {
+        group.iter_mut().for_each(|sorted| sorted.likely = self.index.likely(sorted.hash));
+        for slot in group.iter().filter_map(|sorted| sorted.likely) {
+            prefetch_line(self.index.record(slot));
+            self.state.flows.peek_state(slot).into_iter().for_each(prefetch_line);
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_flow(&self, sorted: &Sorted) {
+        if let Some(slot) = sorted.likely {
+            prefetch(self.index.record(slot));
+            self.state.flows.peek_state(slot).into_iter().for_each(Session::prefetch);
+        }
+    }
+
+    #[inline(always)]
+    fn glance(&self, frame: &mut Frame, sorted: &mut Sorted) {
+        match (Headers::decode_usual(frame.bytes), self.network) {
+            (Some(_), Some(network)) if network.zone(frame, Tags::NONE) != 0 => self.sort(frame, sorted),
+            (Some(headers), _) => {
+                (sorted.usual, sorted.hash) = (true, self.index.hasher.hash(&headers.tuple, 0))
+            }
+            (None, _) => self.sort(frame, sorted),
+        }
+    }
+
+    #[inline(never)]
     fn sort(&self, frame: &mut Frame, sorted: &mut Sorted) {
-        (sorted.done, sorted.wrapped) = (false, false);
+        (sorted.usual, sorted.done, sorted.wrapped) = (false, false, false);
         match Headers::decode(frame.bytes) {
             Ok(headers) => {
                 // While the tuple is still in registers.
@@ -336,19 +406,60 @@ impl Run<'_> {
 
     #[inline(always)]
     fn settle(&mut self, frame: &mut Frame, sorted: &Sorted) {
+        if !sorted.usual {
+            return self.settle_unusual(frame, sorted);
+        }
+        let is_released = |&slot: &Slot| self.index.record(slot).path() != Path::Inspect;
+        if let Some(network) = self.network
+            && let Some(slot) = sorted.likely.filter(is_released)
+            && let Some(headers) = Headers::decode_usual(frame.bytes)
+            && let Some(fate) = self.express(network, frame, &headers, slot)
+        {
+            return frame.fate = fate;
+        }
+        self.settle_usual(frame, sorted);
+    }
+
+    /// The long way, compiled once more for what is known of a usual frame.
+    #[inline(never)]
+    fn settle_usual(&mut self, frame: &mut Frame, &Sorted { hash, likely, .. }: &Sorted) {
+        let headers = Headers::decode_usual(frame.bytes).expect("sorting decoded it");
+        let sorted = Sorted { headers, hash, likely, ..Sorted::default() };
+        frame.fate = self.handle_inline(frame, &sorted);
+        self.note_drop(frame, &sorted);
+    }
+
+    #[inline(never)]
+    fn settle_unusual(&mut self, frame: &mut Frame, sorted: &Sorted) {
         if sorted.done {
             if let (Fate::Drop(reason), Some(_)) = (frame.fate, self.network) {
                 self.remember_drop(frame, sorted, reason);
             }
             return self.judge_undecoded(frame);
         }
-        let is_routed = sorted.zone == 0;
-        if let Some(fate) =
-            self.network.filter(|_| is_routed).and_then(|network| self.express(network, frame, sorted))
-        {
-            return frame.fate = fate;
+        let decided = self.network.zip(sorted.likely).filter(|_| sorted.zone == 0);
+        let fate = decided.and_then(|(network, slot)| self.express(network, frame, &sorted.headers, slot));
+        frame.fate = fate.unwrap_or_else(|| self.handle(frame, sorted));
+        self.note_drop(frame, sorted);
+    }
+
+    #[inline(never)]
+    fn handle(&mut self, frame: &mut Frame, sorted: &Sorted) -> Fate {
+        self.handle_inline(frame, sorted)
+    }
+
+    #[inline(always)]
+    fn handle_inline(&mut self, frame: &mut Frame, sorted: &Sorted) -> Fate {
+        match self.pass(frame, sorted) {
+            Ok(fate) if frame.origin.fragmented.is_some() => {
+                self.cut(frame, &sorted.headers, usize::MAX, fate)
+            }
+            Ok(fate) | Err(fate) => fate,
         }
-        frame.fate = self.handle(frame, sorted);
+    }
+
+    #[inline(always)]
+    fn note_drop(&mut self, frame: &Frame, sorted: &Sorted) {
         let Fate::Drop(reason) = frame.fate else { return };
         if self.network.is_some() {
             self.remember_drop(frame, sorted, reason);
@@ -358,18 +469,8 @@ impl Run<'_> {
         }
     }
 
-    #[inline(never)]
-    fn handle(&mut self, frame: &mut Frame, sorted: &Sorted) -> Fate {
-        match self.pass(frame, sorted) {
-            Ok(fate) if frame.origin.fragmented.is_some() => {
-                self.cut(frame, &sorted.headers, usize::MAX, fate)
-            }
-            Ok(fate) | Err(fate) => fate,
-        }
-    }
-
     /// The way of one IP packet.
-    #[inline]
+    #[inline(always)]
     fn pass(&mut self, frame: &mut Frame, sorted: &Sorted) -> Outcome<Fate> {
         let headers = &sorted.headers;
         if self.network.is_some() && !checksum::ip_is_valid(frame.bytes, headers) {
@@ -397,6 +498,9 @@ impl Run<'_> {
             return self.pass_alone(frame, sorted, None);
         }
         let flow = self.flow_for(frame, sorted)?;
+        if let Some(fate) = self.express_first(network, frame, headers, flow) {
+            return Ok(fate);
+        }
         if flow.record.is_translated() && network.follows_ftp(flow.record) {
             self.unshift_ftp(frame, headers, flow);
         }
@@ -404,9 +508,10 @@ impl Run<'_> {
         let way = self.way_for(network, frame, sorted, flow);
         self.check_forwardable(network, frame, headers, way)?;
         let earlier = self.state.output.alerts.len();
-        let fate = self
-            .judge(frame, sorted, flow, seen)
-            .and_then(|()| self.deliver(network, frame, headers, flow, way));
+        let fate = match self.judge(frame, sorted, flow, seen) {
+            Ok(()) => self.deliver(network, frame, headers, flow, way),
+            Err(fate) => Err(fate),
+        };
         for alert in &mut self.state.output.alerts[earlier..] {
             judge::add_context(alert, flow.record, network);
         }

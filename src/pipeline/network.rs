@@ -37,6 +37,8 @@ pub struct Network {
     pub host_reroutes: bool,
     pub busy_ports: BusyPorts,
     names: HashMap<u32, Interface>,
+    /// The same by position, for the indexes that most hosts stay within.
+    low_names: Box<[Interface; 256]>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,18 +74,18 @@ pub(super) enum Way {
 }
 
 /// Where a frame came from, as an entry names it.
-#[inline]
+#[inline(always)]
 pub(super) fn place(origin: &Origin) -> u8 {
     (origin.port + 1) | if origin.egress.is_some() { PLACE_EGRESS } else { 0 }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn mac_at(frame: &[u8], at: usize) -> [u8; 6] {
     *frame[at..].first_chunk().expect("the frame was decoded")
 }
 
 impl Arrival {
-    #[inline]
+    #[inline(always)]
     pub fn of(frame: &Frame, sorted: &super::Sorted) -> Self {
         Self {
             place: place(&frame.origin),
@@ -159,6 +161,9 @@ impl Network {
             host_filters: false,
             host_reroutes: false,
             busy_ports: BusyPorts::default(),
+            low_names: Box::new(std::array::from_fn(|index| {
+                names.get(&(index as u32)).copied().unwrap_or(Interface::UNKNOWN)
+            })),
             names,
         }
     }
@@ -173,9 +178,12 @@ impl Network {
         &self.topology.ports[usize::from(index)]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn interface(&self, ifindex: u32) -> Interface {
-        self.names.get(&ifindex).copied().unwrap_or(Interface::UNKNOWN)
+        match self.low_names.get(ifindex as usize) {
+            Some(&name) => name,
+            None => self.names.get(&ifindex).copied().unwrap_or(Interface::UNKNOWN),
+        }
     }
 
     /// Whether this interface's traffic crosses a held port.
@@ -184,7 +192,7 @@ impl Network {
     }
 
     /// The zone of a frame's flow. bpf/flow.h has the same in `find_zone`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn zone(&self, frame: &Frame, tags: Tags) -> u32 {
         let Standing { segment, pvid, .. } = *self.standing(frame.origin.port);
         let hosts_end = || mac_at(frame.bytes, if frame.origin.egress.is_some() { 6 } else { 0 });

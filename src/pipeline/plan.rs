@@ -8,12 +8,12 @@ use crate::config::BypassPath;
 use crate::flow::tcp::{Peer, State};
 use crate::flow::{Found, Slot};
 use crate::model::layout::*;
-use crate::model::{Direction, Path, protocol};
+use crate::model::{Direction, Path, Tuple, protocol};
 use crate::route::Switching;
 
 impl Network {
     /// Whether the frame itself allows what its addresses do.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_plain(&self, frame: &Frame, sorted: &Sorted) -> bool {
         sorted.zone != 0
             || (!sorted.wrapped
@@ -23,12 +23,17 @@ impl Network {
 }
 
 impl Flow<'_> {
-    /// The addresses that routing goes by.
-    #[inline]
-    pub(super) fn routed_addresses(&self) -> (IpAddr, IpAddr) {
+    /// With the addresses that routing goes by.
+    #[inline(always)]
+    fn routed_tuple(&self) -> Tuple {
         let tuple = self.record.tuple(self.direction());
         let dst = self.record.new_destination(self.direction()).map_or(tuple.dst, |(address, _)| address);
-        (tuple.src_ip(), dst.to_ip(tuple.ipv6))
+        Tuple { dst, ..tuple }
+    }
+
+    pub(super) fn routed_addresses(&self) -> (IpAddr, IpAddr) {
+        let tuple = self.routed_tuple();
+        (tuple.src_ip(), tuple.dst_ip())
     }
 
     #[inline]
@@ -37,20 +42,20 @@ impl Flow<'_> {
     }
 
     /// Whether the BPF programs can follow this direction's packets.
-    #[inline]
+    #[inline(always)]
     fn is_settled(&self) -> bool {
         let open = matches!(self.record.tcp_state(), State::Established | State::HalfClosed);
         self.record.protocol.get() != protocol::TCP || (open && self.own().tcp_flags.get() & Peer::SEEN != 0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_released(&self) -> bool {
         !matches!(self.record.path(), Path::Inspect | Path::Drop) && !self.record.has(FLOW_TUNNEL)
     }
 }
 
 impl Run<'_> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn way_for(&mut self, network: &Network, frame: &Frame, sorted: &Sorted, flow: Flow) -> Way {
         let (entry, hop) = (flow.own().entry(), flow.own().hop());
         let is_planned =
@@ -100,12 +105,16 @@ impl Run<'_> {
     }
 
     fn plan(&mut self, network: &Network, flow: Flow, at: &Arrival) -> Way {
-        let (src, dst) = flow.routed_addresses();
-        self.enter(network, flow, at, network.way(at, src, dst))
+        let tuple = flow.routed_tuple();
+        let way = match self.routed_passage(network, at, &tuple) {
+            Some(passage) => passage.way,
+            None => network.way(at, tuple.src_ip(), tuple.dst_ip()),
+        };
+        self.enter(network, flow, at, way)
     }
 
     /// Takes a direction whose way is planned out of the worker, if it is ready for that by now.
-    #[inline]
+    #[inline(always)]
     pub(super) fn promote(&mut self, network: &Network, flow: Flow, way: Way) -> Way {
         if flow.is_released() && flow.is_settled() {
             return self.enter(network, flow, &flow.arrival(), way);
@@ -113,7 +122,7 @@ impl Run<'_> {
         way
     }
 
-    fn enter(&mut self, network: &Network, flow: Flow, at: &Arrival, mut way: Way) -> Way {
+    pub(super) fn enter(&mut self, network: &Network, flow: Flow, at: &Arrival, mut way: Way) -> Way {
         let (record, bypass) = (flow.record, self.state.options.bypass);
         if record.has(FLOW_HOST_NAT) {
             way = Way::Stack;

@@ -2,7 +2,7 @@
 
 use crate::classify::Vocabulary;
 use crate::config::{Config, ConfigError};
-use crate::nat;
+use crate::nat::{self, PortSet};
 use crate::policy::{Marking, Policy};
 
 pub struct Rulebook {
@@ -10,7 +10,7 @@ pub struct Rulebook {
     pub policy: Option<Policy>,
     pub nat: nat::Rules,
     pub marking: Marking,
-    pub ftp_ports: Vec<u16>,
+    pub ftp_ports: PortSet,
     /// The two ports are joined, instead of being the host's.
     pub wire: bool,
 }
@@ -25,7 +25,7 @@ impl Rulebook {
             policy: policy.transpose()?,
             nat: nat::Rules::compile(&mut vocabulary)?,
             marking: Marking::new(config)?,
-            ftp_ports: config.ftp_ports.clone().unwrap_or(vec![21]),
+            ftp_ports: config.ftp_ports.as_deref().unwrap_or(&[21]).iter().copied().collect(),
             wire: config.wire,
         })
     }

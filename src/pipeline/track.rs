@@ -1,7 +1,7 @@
 //! Finds a packet's flow, or opens one, and records the packet in it.
 
 use super::admit::Admission;
-use super::network::{mac_at, place};
+use super::network::{Arrival, mac_at, place};
 use super::{Fate, Flow, Frame, Network, Outcome, Run, Sorted};
 use crate::flow::tcp::{Fit, State, Step};
 use crate::flow::{Found, Refusal, Slot};
@@ -25,7 +25,7 @@ pub(super) struct Seen {
 
 impl<'a> Run<'a> {
     /// The flow, if it is this worker's.
-    #[inline]
+    #[inline(always)]
     pub(super) fn claim(&self, found: Found) -> Outcome<Flow<'a>> {
         let record = self.index.record(found.slot);
         match u16::from(record.owner.get()) {
@@ -43,7 +43,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn flow_for(&mut self, frame: &Frame, sorted: &Sorted) -> Outcome<Flow<'a>> {
         let Sorted { headers, zone, hash, likely, .. } = sorted;
         let found = likely.and_then(|slot| self.index.confirm(slot, &headers.tuple, *zone));
@@ -63,7 +63,7 @@ impl<'a> Run<'a> {
     }
 
     /// Ends the flow if the packet should open a new one in its place.
-    #[inline]
+    #[inline(always)]
     fn lives_on(&mut self, frame: &Frame, sorted: &Sorted, flow: Flow) -> Outcome<bool> {
         let (record, slot) = (flow.record, flow.found.slot);
         let reopened = sorted.headers.tcp(frame.bytes).is_some_and(|segment| {
@@ -90,6 +90,7 @@ impl<'a> Run<'a> {
         Ok(!is_over)
     }
 
+    #[inline(always)]
     fn open(&mut self, frame: &Frame, sorted: &Sorted) -> Outcome<Flow<'a>> {
         let Sorted { headers, zone, hash, .. } = sorted;
         // The directions of a tunnel may use different ports, but the flows inside must meet in one worker.
@@ -99,15 +100,18 @@ impl<'a> Run<'a> {
         }
         let (network, mut admission) = (self.network_in(*zone), Admission::default());
         if let Some(network) = network {
-            admission = self.consider(network, frame, sorted)?;
+            self.foresee_answers(&headers.tuple);
+            self.consider(network, frame, sorted, &mut admission)?;
             self.turn_away(network, frame, sorted, &admission)?;
         }
         let direction = self.guess_direction(frame, headers);
-        let open = |run: &mut Self| run.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time);
-        let opened = match open(self) {
-            // A flow inside a tunnel must not end the one that carries it.
-            Err(Refusal::Full) if !is_nested(*zone) && self.evict(frame.time) => open(self),
-            opened => opened,
+        // A flow inside a tunnel must not end the one that carries it.
+        let mut may_evict = !is_nested(*zone);
+        let opened = loop {
+            match self.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time) {
+                Err(Refusal::Full) if may_evict && self.evict(frame.time) => may_evict = false,
+                opened => break opened,
+            }
         };
         let found = match opened {
             Ok(found) => found,
@@ -118,8 +122,15 @@ impl<'a> Run<'a> {
         if carries {
             flow.record.raise(FLOW_TUNNEL);
         }
-        let admitted = network.map_or(Ok(()), |network| self.admit(network, frame, sorted, flow, &admission));
-        admitted.inspect_err(|_| self.abandon(found.slot, frame.time)).map(|()| flow)
+        let Some(network) = network else { return Ok(flow) };
+        if let Err(fate) = self.admit(network, frame, sorted, flow, &admission) {
+            self.abandon(found.slot, frame.time);
+            return Err(fate);
+        }
+        if let Some(way) = admission.way.filter(|_| flow.record.path() != Path::Drop) {
+            self.enter(network, flow, &Arrival::of(frame, sorted), way);
+        }
+        Ok(flow)
     }
 
     /// Ends a flow that was refused after all.
@@ -130,6 +141,7 @@ impl<'a> Run<'a> {
     }
 
     /// Which way the first packet of a flow goes.
+    #[inline(always)]
     fn guess_direction(&self, frame: &Frame, headers: &Headers) -> Direction {
         let Some(segment) = headers.tcp(frame.bytes) else { return Direction::ToServer };
         let Tuple { src_port, dst_port, .. } = headers.tuple;
@@ -143,7 +155,7 @@ impl<'a> Run<'a> {
         if answers { Direction::ToClient } else { Direction::ToServer }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn track(&mut self, frame: &mut Frame, headers: &Headers, flow: Flow) -> Outcome<Seen> {
         let record = flow.record;
         flow.own().count_in_worker(frame.bytes.len());
@@ -157,15 +169,15 @@ impl<'a> Run<'a> {
         let checksum_ok = self.finish_checksum(frame, headers)
             || !(record.path() == Path::Inspect || changes_state)
             || self.checksums_hold(frame, headers);
-        let tcp = headers
-            .tcp(frame.bytes)
-            .map(|segment| self.track_segment(flow, &segment, checksum_ok, frame.time));
-        let tcp = tcp.transpose()?;
+        let tcp = match headers.tcp(frame.bytes) {
+            Some(segment) => Some(self.track_segment(flow, &segment, checksum_ok, frame.time)?),
+            None => None,
+        };
         refresh(frame.time);
         Ok(Seen { checksum_ok, tcp })
     }
 
-    #[inline]
+    #[inline(always)]
     fn track_segment(
         &mut self,
         flow: Flow,
@@ -221,7 +233,7 @@ impl<'a> Run<'a> {
         unfinished
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn checksums_hold(&self, frame: &Frame, headers: &Headers) -> bool {
         !self.state.options.check_checksums
             || ((self.network.is_some() || checksum::ip_is_valid(frame.bytes, headers))

@@ -4,13 +4,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::network::Arrival;
+use super::passage::spread;
 use super::{Flow, Frame, Network, Outcome, Run};
-use crate::classify::{Crossing, Interface, address_number};
+use crate::classify::{Crossing, Interface, address_number, number_address};
 use crate::config::Action;
-use crate::flow::{Refusal, Slot};
+use crate::flow::{Found, Refusal, Slot};
 use crate::model::layout::*;
 use crate::model::{Address, Direction, DropReason, Timestamp, Tuple};
-use crate::nat::{Binding, Kind, NONE_BUSY, Plan, Source};
+use crate::nat::{Binding, End, Kind, NONE_BUSY, Outlook, Plan, Source};
+use crate::wire::tcp::SYN;
 use crate::wire::{Headers, icmp, rewrite};
 
 /// How many ports a new flow tries, should flows that have just closed still have their tuples.
@@ -39,21 +41,50 @@ impl Diversion {
     }
 }
 
+/// The outside end that each of some subscribers will most likely be given next.
+pub(super) struct NextAnswers(Box<[(Address, Outlook); 1 << Self::BITS]>);
+
+impl Default for NextAnswers {
+    fn default() -> Self {
+        Self(vec![Default::default(); 1 << Self::BITS].try_into().expect("it has that length"))
+    }
+}
+
+impl NextAnswers {
+    const BITS: u32 = 12;
+
+    #[inline(always)]
+    fn of(&mut self, inside: Address) -> &mut (Address, Outlook) {
+        &mut self.0[spread(u128::from_ne_bytes(inside.0), Self::BITS)]
+    }
+}
+
 /// A flow's use of the mapping of its client, or of its server.
+#[inline(always)]
 fn binding(record: &FlowRecord, flag: u16) -> Binding {
-    let (asking, answer) = (record.tuple(Direction::ToServer), record.tuple(Direction::ToClient));
+    binding_of([record.tuple(Direction::ToServer), record.tuple(Direction::ToClient)], flag)
+}
+
+#[inline(always)]
+fn binding_of([asking, answer]: [Tuple; 2], flag: u16) -> Binding {
     let (own, other) = if flag == FLOW_HOLDS_CLIENT { (asking, answer) } else { (answer, asking) };
     Binding {
         kind: Kind::of(&own),
-        inside: (own.src_ip(), own.src_port),
-        outside: (other.dst_ip(), other.dst_port),
-        peer: (flag == FLOW_HOLDS_CLIENT).then(|| own.dst_ip()),
+        inside: (own.src.number(own.ipv6), own.src_port),
+        outside: (other.dst.number(own.ipv6), other.dst_port),
+        peer: (flag == FLOW_HOLDS_CLIENT).then_some(own.dst.number(own.ipv6)),
     }
 }
 
 impl Network {
+    /// False if [`Self::divert`] would leave the connection alone.
+    #[inline(always)]
+    pub(super) fn may_divert(&self, crossing @ Crossing { to, tuple, .. }: &Crossing) -> bool {
+        let rules = &self.rulebook.nat;
+        *to == Interface::HOST || rules.is_pooled(tuple.dst.number(tuple.ipv6)) || rules.may_forward(crossing)
+    }
+
     /// Where a connection that arrives is sent instead, if anywhere.
-    #[inline]
     pub(super) fn divert(&self, crossing: &Crossing) -> Outcome<Option<Diversion>> {
         let (rules, tuple) = (&self.rulebook.nat, &crossing.tuple);
         let (src, dst) = (tuple.src_ip(), tuple.dst_ip());
@@ -66,7 +97,7 @@ impl Network {
             let (to, action) = ((forward.address, forward.port), forward.action);
             return Ok(Some(Diversion { to, action, to_mapping: false, turns_at }));
         }
-        let pooled = rules.is_pooled(dst);
+        let pooled = rules.is_pooled(address_number(dst));
         if !pooled && (crossing.to != Interface::HOST || !rules.translates_sources()) {
             return Ok(None);
         }
@@ -99,10 +130,12 @@ impl Network {
         preferred.into_iter().chain(others).find(hides)
     }
 
-    #[inline]
+    #[inline(always)]
     fn source(&self, crossing: &Crossing) -> Source<'_> {
         match self.rulebook.nat.source(crossing).0 {
-            Source::Shared(_) if self.routing.is_local(crossing.tuple.src_ip()) => Source::Kept,
+            Source::Shared(_) if self.routing.receives(crossing.tuple.src, crossing.tuple.ipv6) => {
+                Source::Kept
+            }
             source => source,
         }
     }
@@ -141,9 +174,11 @@ impl Network {
         if !record.has(FLOW_NAT_CLIENT | FLOW_NAT_SERVER) || record.is_closing() {
             return true;
         }
-        let is_ours = |address| self.routing.is_local(address) || self.rulebook.nat.is_pooled(address);
+        let is_ours =
+            |address| self.routing.is_local(number_address(address)) || self.rulebook.nat.is_pooled(address);
         let server = binding(record, FLOW_HOLDS_SERVER);
-        let forwards = |forward: crate::nat::Forward| (forward.address, forward.port) == server.inside;
+        let forwards =
+            |forward: crate::nat::Forward| (address_number(forward.address), forward.port) == server.inside;
         let server_holds = match (record.has(FLOW_NAT_SERVER), record.has(FLOW_HOLDS_SERVER)) {
             (false, _) => true,
             (true, true) => is_ours(server.outside.0) && self.rulebook.nat.translates_sources(),
@@ -162,10 +197,11 @@ impl Network {
         match self.source(&crossing) {
             Source::Kept => false,
             Source::Fixed(address) => address == outside,
-            Source::Shared(plan) if plan.masquerades() => {
-                self.routing.holder_of(outside).is_some_and(|holder| self.interface(holder) == crossing.to)
-            }
-            Source::Shared(plan) => plan.position(address_number(outside)).is_some(),
+            Source::Shared(plan) if plan.masquerades() => self
+                .routing
+                .holder_of(number_address(outside))
+                .is_some_and(|holder| self.interface(holder) == crossing.to),
+            Source::Shared(plan) => plan.position(outside).is_some(),
         }
     }
 
@@ -182,9 +218,9 @@ impl Network {
         restored
     }
 
-    fn plan_of(&self, outside: IpAddr) -> Arc<Plan> {
+    fn plan_of(&self, outside: u128) -> Arc<Plan> {
         let plans = || self.rulebook.nat.plans();
-        let pool = plans().find(|plan| plan.position(address_number(outside)).is_some());
+        let pool = plans().find(|plan| plan.position(outside).is_some());
         pool.or_else(|| plans().find(|plan| plan.masquerades())).cloned().unwrap_or_default()
     }
 
@@ -197,8 +233,17 @@ impl Network {
     }
 
     /// Lowers the segment size in a SYN to what both of the flow's interfaces allow.
-    #[cold]
+    #[inline(always)]
     pub(super) fn clamp(&self, frame: &mut Frame, headers: &Headers, record: &FlowRecord) {
+        if self.rulebook.nat.clamps_segments()
+            && headers.tcp(frame.bytes).is_some_and(|segment| segment.has(SYN))
+        {
+            self.clamp_syn(frame, headers, record);
+        }
+    }
+
+    #[cold]
+    fn clamp_syn(&self, frame: &mut Frame, headers: &Headers, record: &FlowRecord) {
         let (tuple, at) = (record.inside_tuple(record.opener()), Arrival::recorded(record, record.opener()));
         let exit = self.exit(&at, tuple.src_ip(), tuple.dst_ip());
         let limit = |ifindex| {
@@ -219,7 +264,7 @@ fn leaving(to: Interface, tuple: Tuple) -> Crossing {
 
 impl Flow<'_> {
     /// Whether the source rules have yet to be asked before this direction leaves by `port`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn needs_mapping(&self, network: &Network, port: u8) -> bool {
         network.port(port).hides
             && self.record.new_source(self.direction()).is_none()
@@ -231,6 +276,17 @@ impl Flow<'_> {
 }
 
 impl Run<'_> {
+    /// Starts loading what a new connection's mapping will most likely touch.
+    #[inline(always)]
+    pub(super) fn foresee_answers(&mut self, tuple: &Tuple) {
+        let (src, next) = *self.state.next_answers.of(tuple.src);
+        if next.port != 0 {
+            self.index
+                .prefetch_bucket(self.index.hasher.hash(&Tuple { src, src_port: next.port, ..*tuple }, 0));
+            next.prefetch(tuple.src_port);
+        }
+    }
+
     /// Sends a flow that was just opened to its inside server.
     pub(super) fn redirect(
         &mut self,
@@ -254,7 +310,14 @@ impl Run<'_> {
                 let source = outside.map_or(Source::Shared(&unnamed), |outside| {
                     network.source(&Crossing { to: network.interface(outside), ..as_sent })
                 });
-                self.hide(network, flow, inside.reverse(), source, outside.unwrap_or(ifindex), now)?;
+                self.hide(
+                    network,
+                    flow,
+                    [as_sent.tuple, inside.reverse()],
+                    source,
+                    outside.unwrap_or(ifindex),
+                    now,
+                )?;
             }
         }
         record.raise(FLOW_NAT_SERVER);
@@ -278,37 +341,62 @@ impl Run<'_> {
         flow: Flow,
         out: u32,
     ) -> Outcome<()> {
-        let record = flow.record;
-        let source = network.source(&leaving(network.interface(out), record.inside_tuple(flow.direction())));
+        let inside = flow.record.inside_tuple(flow.direction());
         let asks = |(kind, _)| icmp::query(kind, headers.tuple.ipv6).is_some_and(|(_, request)| request);
-        let mapped = match (source, flow.direction()) {
-            (Source::Kept, Direction::ToClient) => Ok(()),
-            (Source::Kept, Direction::ToServer) => {
-                record.raise(FLOW_EXEMPT);
-                Ok(())
-            }
-            (_, Direction::ToServer) if headers.icmp(frame.bytes).is_none_or(asks) => {
-                self.hide(network, flow, record.tuple(Direction::ToClient), source, out, frame.time)
-            }
-            _ => Err(DropReason::NatUntranslatable.into()),
-        };
-        mapped.inspect_err(|_| self.abandon(flow.found.slot, frame.time))
+        let may_hide = flow.direction() == Direction::ToServer && headers.icmp(frame.bytes).is_none_or(asks);
+        if may_hide {
+            return self.map_client(
+                network,
+                flow,
+                [flow.record.tuple(Direction::ToServer), inside],
+                out,
+                frame.time,
+            );
+        }
+        if network.must_hide(out, &inside) {
+            self.abandon(flow.found.slot, frame.time);
+            return Err(DropReason::NatUntranslatable.into());
+        }
+        if flow.direction() == Direction::ToServer {
+            flow.record.raise(FLOW_EXEMPT);
+        }
+        Ok(())
+    }
+
+    /// The same where the packet is one that can be hidden. It arrived as `asking`, and is now as `inside`.
+    #[inline(always)]
+    pub(super) fn map_client(
+        &mut self,
+        network: &Network,
+        flow: Flow,
+        [asking, inside]: [Tuple; 2],
+        out: u32,
+        now: Timestamp,
+    ) -> Outcome<()> {
+        let source = network.source(&leaving(network.interface(out), inside));
+        if let Source::Kept = source {
+            flow.record.raise(FLOW_EXEMPT);
+        } else if let Err(fate) = self.hide(network, flow, [asking, inside.reverse()], source, out, now) {
+            self.abandon(flow.found.slot, now);
+            return Err(fate);
+        }
+        Ok(())
     }
 
     /// Has the server answer to an outside address and port, where `answer` has the client's own.
-    #[inline]
+    #[inline(always)]
     fn hide(
         &mut self,
         network: &Network,
         flow: Flow,
-        answer: Tuple,
+        [asking, answer]: [Tuple; 2],
         source: Source,
         out: u32,
         now: Timestamp,
     ) -> Outcome<()> {
         let (record, slot) = (flow.record, flow.found.slot);
         let answering =
-            |(address, dst_port): (IpAddr, u16)| Tuple { dst: Address::from(address), dst_port, ..answer };
+            |(address, dst_port): End| Tuple { dst: Address::numbered(address), dst_port, ..answer };
         let plan = match source {
             Source::Kept => return Err(DropReason::NatUntranslatable.into()),
             Source::Fixed(address) => {
@@ -319,16 +407,19 @@ impl Run<'_> {
             }
             Source::Shared(plan) => plan,
         };
-        let mut wanted = binding(record, FLOW_HOLDS_CLIENT);
+        let mut wanted = binding_of([asking, answer], FLOW_HOLDS_CLIENT);
         if plan.masquerades() {
-            wanted.outside.0 =
-                network.routing.source_address(out, answer.src_ip()).ok_or(DropReason::NatNoAddress)?;
+            let own = network.routing.source_address(out, answer.src_ip());
+            wanted.outside.0 = address_number(own.ok_or(DropReason::NatNoAddress)?);
         }
-        let busy = |address| {
-            if network.routing.is_local(address) { network.busy_ports.of(wanted.kind) } else { &NONE_BUSY }
+        let busy = |address| match network.routing.receives(Address::numbered(address), answer.ipv6) {
+            true => network.busy_ports.of(wanted.kind),
+            false => &NONE_BUSY,
         };
         for _ in 0..ATTEMPTS {
-            let outside = network.mappings.acquire(plan, wanted, busy, now)?;
+            let (address, outlook) = self.state.next_answers.of(answer.dst);
+            let outside = network.mappings.acquire(plan, wanted, busy, outlook, now)?;
+            *address = Address::numbered(outside.0);
             if self.expect_answers(slot, &answering(outside), now).is_ok() {
                 record.raise(FLOW_NAT_CLIENT | FLOW_HOLDS_CLIENT);
                 return Ok(());
@@ -338,13 +429,23 @@ impl Run<'_> {
         Err(DropReason::NatNoPort.into())
     }
 
-    /// A flow that is over, or was never let in, gives up its tuple to a new one.
-    #[inline]
+    #[inline(always)]
     fn expect_answers(&mut self, slot: Slot, answer: &Tuple, now: Timestamp) -> Result<(), Refusal> {
-        let refusal = match self.index.expect_answers(slot, answer) {
-            Err(Refusal::Taken(found)) if found.slot != slot => found,
-            outcome => return outcome,
-        };
+        match self.index.expect_answers(slot, answer) {
+            Err(Refusal::Taken(found)) if found.slot != slot => self.take_over(slot, answer, found, now),
+            outcome => outcome,
+        }
+    }
+
+    /// A flow that is over, or was never let in, gives up its tuple to a new one.
+    #[cold]
+    fn take_over(
+        &mut self,
+        slot: Slot,
+        answer: &Tuple,
+        refusal: Found,
+        now: Timestamp,
+    ) -> Result<(), Refusal> {
         let other = self.index.record(refusal.slot);
         if !self.state.flows.owns(other) || !(other.is_closing() || other.has(FLOW_REFUSED)) {
             return Err(Refusal::Taken(refusal));

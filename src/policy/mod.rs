@@ -22,7 +22,7 @@ use trail::Trails;
 pub struct Policy {
     /// The configured rules, followed by the [`Ending`]s.
     rules: Vec<Rule>,
-    classifier: Classifier,
+    pub classifier: Classifier,
     names_host: bool,
     skip: Option<Arc<Selector>>,
     zones: Vec<Arc<Spans>>,
@@ -67,7 +67,7 @@ pub struct Ruling {
 }
 
 impl Ruling {
-    #[inline]
+    #[inline(always)]
     pub fn decisive<'a>(&self, policy: &'a Policy) -> &'a Rule {
         policy.rule(self.matched[self.matched.len() - 1])
     }
@@ -75,7 +75,7 @@ impl Ruling {
 
 impl Policy {
     /// `admission` is the action of a NAT rule, which takes the default's place.
-    #[inline]
+    #[inline(always)]
     pub fn decide(&self, crossing: &Crossing, mut marks: Marks, admission: Option<Action>) -> Ruling {
         let mut matched = Matched::new();
         let ending = if self.skips(crossing) {
@@ -125,7 +125,7 @@ impl Policy {
         &self.rules[number as usize]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn trail(&self, matched: &Matched) -> Trail {
         self.trails.number(matched)
     }

@@ -31,7 +31,7 @@ impl Trails {
         Trail(self.edition << NUMBER_BITS | number)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn number(&self, matched: &Matched) -> Trail {
         self.single(if let [only] = matched[..] { only } else { self.combination(matched) })
     }

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use ahash::{HashMap, RandomState};
 use ipnet::IpNet;
 
+use crate::model::Address;
 pub use bridge::Station;
 pub use link::{BridgePort, Link, LinkAddress, LinkSettings, Member, Role, SourceRank};
 pub use table::{Entry, Nexthop, Table, Target};
@@ -93,6 +94,12 @@ impl Routing {
         receives(self.local.lookup(address))
     }
 
+    /// The same for an address as it is on the wire.
+    #[inline(always)]
+    pub fn receives(&self, address: Address, ipv6: bool) -> bool {
+        self.local.may_hold(address, ipv6) && self.is_local(address.to_ip(ipv6))
+    }
+
     /// Whether a packet to this address is not routed on, since it is for the host or for a group on its link.
     pub fn is_for_host(&self, address: IpAddr) -> bool {
         let stays = match address {
@@ -169,6 +176,22 @@ impl Routing {
             IpAddr::V6(ip) => ip.is_unicast_link_local() || ip.to_ipv4().is_some(),
         };
         !special && !address.is_multicast() && !address.is_loopback() && self.local.lookup(address).is_empty()
+    }
+
+    /// For each family, the first bytes of addresses that nothing here tells apart: only default routes hold them.
+    pub fn far_addresses(&self) -> [[bool; 256]; 2] {
+        let is_far = |first: u8, ipv6: bool| {
+            let may_be_special =
+                if ipv6 { matches!(first, 0 | 0xfe..) } else { matches!(first, 0 | 127 | 169 | 224..) };
+            let is_routed = [&self.main, &self.local].iter().any(|table| table.may_single_out(first, ipv6));
+            !may_be_special && !is_routed && !self.local.has_default()
+        };
+        [false, true].map(|ipv6| std::array::from_fn(|first| is_far(first as u8, ipv6)))
+    }
+
+    /// Whether all that goes to this address takes one gateway.
+    pub fn has_one_gateway(&self, address: IpAddr) -> bool {
+        matches!(self.paths(address), Some((_, [only])) if only.gateway.is_some())
     }
 
     /// The best route to an address and its nexthops, if it is mirrored exactly.

@@ -7,6 +7,8 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use prefix_trie::PrefixMap;
 use smallvec::SmallVec;
 
+use crate::model::Address;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Nexthop {
     pub ifindex: u32,
@@ -50,7 +52,9 @@ type Entries = SmallVec<[Entry; 1]>;
 pub struct Table {
     ipv4: PrefixMap<Ipv4Net, Entries>,
     ipv6: PrefixMap<Ipv6Net, Entries>,
+    /// Of all but the default routes.
     sieve: Sieve,
+    has_default: bool,
 }
 
 /// Rules out most addresses that no route holds, which for the local table is nearly all.
@@ -58,23 +62,27 @@ pub struct Table {
 struct Sieve {
     /// A bit for each first byte that a network has, for each family.
     networks: [[u64; 4]; 2],
+    /// The same for single addresses too.
+    all: [[u64; 4]; 2],
     /// A bit for the hash of each single address.
     hosts: [u64; 32],
 }
 
 impl Sieve {
     /// Its bits in `networks` and in `hosts`.
-    #[inline]
-    fn bits(address: IpAddr) -> (usize, usize) {
-        let (first, last) = match address {
-            IpAddr::V4(ip) => (usize::from(ip.octets()[0]), ip.to_bits()),
-            IpAddr::V6(ip) => (256 + usize::from(ip.octets()[0]), ip.to_bits() as u32),
-        };
-        (first, (last.wrapping_mul(0x9e37_79b1) >> 21) as usize)
+    #[inline(always)]
+    fn bits(address: Address, ipv6: bool) -> (usize, usize) {
+        let last = bytemuck::cast::<_, [u32; 4]>(address.0)[if ipv6 { 3 } else { 0 }];
+        (
+            256 * usize::from(ipv6) + usize::from(address.0[0]),
+            (u32::from_be(last).wrapping_mul(0x9e37_79b1) >> 21) as usize,
+        )
     }
 
     fn add(&mut self, prefix: IpNet) {
-        let ((first, host), (last, _)) = (Self::bits(prefix.network()), Self::bits(prefix.broadcast()));
+        let [(first, host), (last, _)] =
+            [prefix.network(), prefix.broadcast()].map(|end| Self::bits(end.into(), end.is_ipv6()));
+        (first..=last).for_each(|bit| self.all.as_flattened_mut()[bit / 64] |= 1 << (bit % 64));
         match prefix.prefix_len() == prefix.max_prefix_len() {
             true => self.hosts[host / 64] |= 1 << (host % 64),
             false => {
@@ -83,11 +91,12 @@ impl Sieve {
         }
     }
 
-    #[inline]
-    fn may_hold(&self, address: IpAddr) -> bool {
-        let (first, host) = Self::bits(address);
-        (self.networks.as_flattened()[first / 64] >> (first % 64) | self.hosts[host / 64] >> (host % 64)) & 1
-            != 0
+    #[inline(always)]
+    fn may_hold(&self, address: Address, ipv6: bool) -> bool {
+        let (first, host) = Self::bits(address, ipv6);
+        let has = |bits: &[u64], bit: usize| bits[bit / 64] >> (bit % 64) & 1 != 0;
+        has(self.all.as_flattened(), first)
+            && (has(self.networks.as_flattened(), first) || has(&self.hosts, host))
     }
 }
 
@@ -100,7 +109,10 @@ impl PartialEq for Table {
 impl Table {
     /// Adds a route behind those of the same metric.
     pub fn add(&mut self, prefix: IpNet, entry: Entry) {
-        self.sieve.add(prefix);
+        match prefix.prefix_len() {
+            0 => self.has_default = true,
+            _ => self.sieve.add(prefix),
+        }
         let entries = match prefix {
             IpNet::V4(prefix) => self.ipv4.entry(prefix).or_default(),
             IpNet::V6(prefix) => self.ipv6.entry(prefix).or_default(),
@@ -130,7 +142,21 @@ impl Table {
     /// The routes of the longest prefix that holds the address.
     #[inline]
     pub(super) fn lookup(&self, address: IpAddr) -> &[Entry] {
-        if self.sieve.may_hold(address) { self.search(address) } else { &[] }
+        if self.may_hold(address.into(), address.is_ipv6()) { self.search(address) } else { &[] }
+    }
+
+    #[inline(always)]
+    pub(super) fn may_hold(&self, address: Address, ipv6: bool) -> bool {
+        self.has_default || self.sieve.may_hold(address, ipv6)
+    }
+
+    pub(super) fn has_default(&self) -> bool {
+        self.has_default
+    }
+
+    /// False if no route but a default one holds an address of this family that starts with this byte.
+    pub(super) fn may_single_out(&self, first: u8, ipv6: bool) -> bool {
+        self.sieve.all[usize::from(ipv6)][usize::from(first / 64)] >> (first % 64) & 1 != 0
     }
 
     fn search(&self, address: IpAddr) -> &[Entry] {

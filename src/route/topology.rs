@@ -172,7 +172,7 @@ impl Topology {
         self.entrances.values().collect::<HashSet<_>>().len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_ours(&self, port: u8, mac: [u8; 6]) -> bool {
         let standing = &self.ports[usize::from(port)];
         standing.mac == Some(mac) || (standing.more_macs && self.macs.contains(&(port, mac)))

@@ -6,7 +6,12 @@ use crate::model::protocol;
 /// The one's complement sum of big-endian words; an odd last byte is padded.
 #[inline(always)]
 pub fn sum(bytes: &[u8]) -> u16 {
-    // Native words vectorise, and the sum is the same but for one final swap.
+    u16::from_be(fold(wide_sum(bytes)))
+}
+
+/// Native words vectorise, and their sum is the same but for one final swap.
+#[inline(always)]
+fn wide_sum(bytes: &[u8]) -> u64 {
     let (words, tail) = bytes.as_chunks::<4>();
     let mut total: u64 = words.iter().map(|word| u64::from(u32::from_ne_bytes(*word))).sum();
     total += u64::from(u32::from_ne_bytes(match *tail {
@@ -15,30 +20,49 @@ pub fn sum(bytes: &[u8]) -> u16 {
         [a, b, c] => [a, b, c, 0],
         _ => [0; 4],
     }));
-    u16::from_be(fold(total))
+    total
 }
 
-#[inline]
+#[inline(always)]
 fn fold(total: u64) -> u16 {
     let (half, carry) = (total as u32).overflowing_add((total >> 32) as u32);
     let half = half + u32::from(carry);
     add(half as u16, (half >> 16) as u16)
 }
 
-#[inline]
+#[inline(always)]
 pub fn add(a: u16, b: u16) -> u16 {
     let (total, carry) = a.overflowing_add(b);
     total + u16::from(carry)
 }
 
 /// Mends the checksum at `at` after covered words that summed to `old` came to sum to `new`.
-#[inline]
+#[inline(always)]
 pub fn update(frame: &mut [u8], at: usize, old: u16, new: u16) {
     put_be16(frame, at, !add(add(!be16(frame, at), !old), new));
 }
 
+/// What replacing some whole words adds to the sum that covers them.
+#[derive(Clone, Copy, Default)]
+pub struct Change(u64);
+
+impl Change {
+    /// Writes `new` over `word`, and adds that to this change.
+    #[inline(always)]
+    pub fn replace(self, word: &mut [u8], new: [u8; 4]) -> Self {
+        let old = std::mem::replace(word.first_chunk_mut().expect("it is part of a header"), new);
+        Self(self.0 + u64::from(!u32::from_ne_bytes(old)) + u64::from(u32::from_ne_bytes(new)))
+    }
+
+    #[inline(always)]
+    pub fn mend(self, checksum: &mut [u8]) {
+        let checksum = checksum.first_chunk_mut().expect("it is part of a header");
+        *checksum = (!fold(self.0 + u64::from(!u16::from_ne_bytes(*checksum)))).to_ne_bytes();
+    }
+}
+
 /// Where the transport checksum lies, for the protocols whose checksum is known.
-#[inline]
+#[inline(always)]
 pub fn transport_field(headers: &Headers) -> Option<usize> {
     match headers.tuple.protocol {
         protocol::TCP => Some(headers.transport + 16),
@@ -48,30 +72,35 @@ pub fn transport_field(headers: &Headers) -> Option<usize> {
 }
 
 /// The bytes that the transport checksum covers.
-#[inline]
+#[inline(always)]
 fn covered<'a>(frame: &'a [u8], headers: &Headers) -> &'a [u8] {
     let segment = &frame[headers.transport..headers.end];
     if headers.tuple.protocol == protocol::UDP { &segment[..usize::from(be16(segment, 4))] } else { segment }
 }
 
-#[inline]
+#[inline(always)]
 fn pseudo_header(headers: &Headers, len: usize) -> u16 {
     let tuple = &headers.tuple;
     if tuple.protocol == protocol::ICMP && !tuple.ipv6 {
         return 0;
     }
-    add(add(sum(&tuple.src.0), sum(&tuple.dst.0)), fold(u64::from(tuple.protocol) + len as u64))
+    let rest = (u32::from(tuple.protocol) + len as u32).to_be_bytes();
+    u16::from_be(fold(wide_sum(&tuple.src.0) + wide_sum(&tuple.dst.0) + wide_sum(&rest)))
 }
 
-#[inline]
+#[inline(always)]
 pub fn ip_is_valid(frame: &[u8], headers: &Headers) -> bool {
     let header = &frame[headers.network..headers.transport];
     // With its length known, the usual header needs no loop.
-    headers.tuple.ipv6
-        || 0xffff == <&[u8; IPV4_LEN]>::try_from(header).map_or_else(|_| sum(header), |plain| sum(plain))
+    match <&[u8; IPV4_LEN]>::try_from(header) {
+        _ if headers.tuple.ipv6 => true,
+        Ok(plain) => sum(plain) == 0xffff,
+        Err(_) => sum(header) == 0xffff,
+    }
 }
 
 /// True too where there is nothing to check: a fragment, another protocol, or IPv4 UDP without one.
+#[inline(always)]
 pub fn transport_is_valid(frame: &[u8], headers: &Headers) -> bool {
     let Some(field) = transport_field(headers).filter(|_| headers.fragment.is_none()) else { return true };
     if headers.tuple.protocol == protocol::UDP && !headers.tuple.ipv6 && be16(frame, field) == 0 {
@@ -82,7 +111,7 @@ pub fn transport_is_valid(frame: &[u8], headers: &Headers) -> bool {
 }
 
 /// Whether the sender left the checksum to a device, and so wrote only the pseudo-header's sum.
-#[inline]
+#[inline(always)]
 pub fn is_unfinished(frame: &[u8], headers: &Headers) -> bool {
     headers.fragment.is_none()
         && matches!(headers.tuple.protocol, protocol::TCP | protocol::UDP)

@@ -1,6 +1,6 @@
 //! Finds the headers of a frame.
 
-use super::{ETHERNET_LEN, UDP_LEN, be16, ether_type, icmp, ip, tcp};
+use super::{ETHERNET_LEN, IPV4_LEN, UDP_LEN, be16, ether_type, icmp, ip, tcp};
 use crate::model::{Tuple, protocol};
 
 /// More tags than this are malformed.
@@ -68,6 +68,27 @@ impl Headers {
         Self::decode_ethernet(frame, 0)
     }
 
+    /// The same for the usual frame only: whole TCP or UDP in IPv4, without tags or options. Its offsets are
+    /// constants, so code that this is inlined into loses most of its branches.
+    #[inline(always)]
+    pub fn decode_usual(frame: &[u8]) -> Option<Self> {
+        let start = frame.first_chunk::<{ ETHERNET_LEN + IPV4_LEN }>()?;
+        let [.., kind_high, kind_low, version] = *start.first_chunk::<{ ETHERNET_LEN + 1 }>()?;
+        if [kind_high, kind_low] != ether_type::IPV4.to_be_bytes() || version != 0x45 {
+            return None;
+        }
+        let Ok(mut headers @ Headers { fragment: None, .. }) = ip::decode(frame, ETHERNET_LEN, false) else {
+            return None;
+        };
+        let segment = frame.get(headers.transport..headers.end)?;
+        if !matches!(headers.tuple.protocol, protocol::TCP | protocol::UDP) {
+            return None;
+        }
+        headers.payload += transport_len(&headers.tuple, segment).ok()?;
+        headers.read_ports(segment);
+        Some(Self { fragment: None, ..headers })
+    }
+
     /// Decodes the Ethernet frame that starts at `start`.
     #[inline(always)]
     pub fn decode_ethernet(frame: &[u8], start: usize) -> Result<Self, DecodeError> {
@@ -121,7 +142,7 @@ impl Headers {
 
     /// The packet that an ICMP error quotes. Only eight bytes of its transport header are certain,
     /// and its `end` is where the quote ends.
-    #[inline]
+    #[inline(always)]
     pub fn quoted(&self, frame: &[u8]) -> Option<Self> {
         let (kind, _) = self.icmp(frame)?;
         if icmp::is_error(kind, self.tuple.ipv6) { self.decode_quote(frame) } else { None }
@@ -161,18 +182,18 @@ impl Headers {
     }
 
     /// Whether IPv4 options or IPv6 extension headers are present.
-    #[inline]
+    #[inline(always)]
     pub fn has_ip_options(&self) -> bool {
-        self.transport - self.network != if self.tuple.ipv6 { super::IPV6_LEN } else { super::IPV4_LEN }
+        self.transport - self.network != if self.tuple.ipv6 { super::IPV6_LEN } else { IPV4_LEN }
     }
 
     /// Whether the packet has options that each router must read.
-    #[inline]
+    #[inline(always)]
     pub fn has_per_hop_options(&self, frame: &[u8]) -> bool {
         self.has_ip_options() && (!self.tuple.ipv6 || frame[self.network + 6] == 0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ttl(&self, frame: &[u8]) -> u8 {
         frame[self.network + if self.tuple.ipv6 { 7 } else { 8 }]
     }
@@ -183,14 +204,14 @@ impl Headers {
         self.tuple.ipv6 || frame[self.network + 6] & 0x40 != 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn tcp<'a>(&self, frame: &'a [u8]) -> Option<tcp::Segment<'a>> {
-        (self.tuple.protocol == protocol::TCP && self.payload > self.transport)
-            .then(|| tcp::Segment::new(&frame[self.transport..self.end]))
+        let is_whole = self.tuple.protocol == protocol::TCP && self.payload > self.transport;
+        if is_whole { Some(tcp::Segment::new(&frame[self.transport..self.end])) } else { None }
     }
 
     /// Type and code.
-    #[inline]
+    #[inline(always)]
     pub fn icmp(&self, frame: &[u8]) -> Option<(u8, u8)> {
         (self.tuple.is_icmp() && self.fragment.is_none())
             .then(|| (frame[self.transport], frame[self.transport + 1]))

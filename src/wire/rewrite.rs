@@ -1,6 +1,6 @@
 //! Changes a packet on its way through, and mends its checksums. bpf/rewrite.h gives the same bytes.
 
-use super::checksum::{self, add, sum};
+use super::checksum::{self, Change, add, sum};
 use super::{Headers, be16, icmp, put_be16, tcp};
 use crate::model::{Address, protocol};
 
@@ -17,7 +17,7 @@ impl End {
 }
 
 /// Replaces one end's address, and returns the sums of the old and the new one.
-#[inline]
+#[inline(always)]
 fn set_address(frame: &mut [u8], headers: &Headers, end: End, address: Address) -> (u16, u16) {
     fn swap<const LEN: usize>(field: &mut [u8], address: Address) -> (u16, u16) {
         let old = sum(&field[..LEN]);
@@ -34,7 +34,7 @@ fn set_address(frame: &mut [u8], headers: &Headers, end: End, address: Address) 
 }
 
 /// Where this end's port, or the ICMP identifier that stands for it, lies.
-#[inline]
+#[inline(always)]
 pub fn port_field(frame: &[u8], headers: &Headers, end: End) -> Option<usize> {
     let source = end == End::Source;
     match headers.tuple.protocol {
@@ -48,7 +48,7 @@ pub fn port_field(frame: &[u8], headers: &Headers, end: End) -> Option<usize> {
 }
 
 /// Replaces the address and port of one end. `headers` may be a quoted packet's, and keeps the old tuple.
-#[inline]
+#[inline(always)]
 pub fn translate(frame: &mut [u8], headers: &Headers, end: End, (address, port): (Address, u16)) {
     let (mut old, mut new) = set_address(frame, headers, end, address);
     if headers.tuple.protocol == protocol::ICMP {
@@ -72,15 +72,16 @@ pub fn translate_both(frame: &mut [u8], headers: &Headers, src: (Address, u16), 
         return translate(frame, headers, End::Destination, dst);
     }
     let (ip, transport) = frame[headers.network..].split_at_mut(headers.transport - headers.network);
-    let (addresses, ports) = (&mut ip[12..20], &mut transport[..4]);
-    let old = [sum(addresses), sum(ports)];
-    addresses[..4].copy_from_slice(&src.0.0[..4]);
-    addresses[4..].copy_from_slice(&dst.0.0[..4]);
-    ports.copy_from_slice(&(u32::from(src.1) << 16 | u32::from(dst.1)).to_be_bytes());
-    let new = [add(sum(&src.0.0[..4]), sum(&dst.0.0[..4])), add(src.1, dst.1)];
-    checksum::update(ip, 10, old[0], new[0]);
-    let udp = headers.tuple.protocol == protocol::UDP;
-    mend_transport(transport, if udp { 6 } else { 16 }, udp, add(old[0], old[1]), add(new[0], new[1]));
+    let ipv4 = |address: Address| *address.0.first_chunk().expect("it has sixteen bytes");
+    let change = Change::default().replace(&mut ip[12..], ipv4(src.0)).replace(&mut ip[16..], ipv4(dst.0));
+    change.mend(&mut ip[10..]);
+    let change = change.replace(transport, (u32::from(src.1) << 16 | u32::from(dst.1)).to_be_bytes());
+    if headers.tuple.protocol == protocol::TCP {
+        change.mend(&mut transport[16..]);
+    } else if be16(transport, 6) != 0 {
+        change.mend(&mut transport[6..]);
+        put_be16(transport, 6, Some(be16(transport, 6)).filter(|&sum| sum != 0).unwrap_or(0xffff));
+    }
 }
 
 /// A UDP checksum of zero is an absent one.

@@ -18,7 +18,7 @@ pub mod option {
 }
 
 /// The length of the header, if it fits the segment.
-#[inline]
+#[inline(always)]
 pub(super) fn header_len(segment: &[u8]) -> Option<usize> {
     let len = usize::from(segment.get(12)? >> 4) * 4;
     (MIN_LEN..=segment.len()).contains(&len).then_some(len)
@@ -31,7 +31,7 @@ pub struct Segment<'a> {
 }
 
 impl<'a> Segment<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(bytes: &'a [u8]) -> Self {
         let (fixed, rest) = bytes.split_first_chunk().expect("decoding checked the header");
         Self { fixed, rest }
@@ -63,18 +63,18 @@ impl<'a> Segment<'a> {
         be16(self.fixed, 14)
     }
 
-    #[inline]
+    #[inline(always)]
     fn options_len(&self) -> usize {
         usize::from(self.fixed[12] >> 4) * 4 - MIN_LEN
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn payload(&self) -> &'a [u8] {
         &self.rest[self.options_len()..]
     }
 
     /// The sequence number after this segment; SYN and FIN take one each.
-    #[inline]
+    #[inline(always)]
     pub fn end(&self) -> u32 {
         let len = self.payload().len() as u32 + u32::from(self.has(SYN)) + u32::from(self.has(FIN));
         self.seq().wrapping_add(len)

@@ -58,13 +58,13 @@ impl Peer {
         self.flags & flag != 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn slack(&self) -> u32 {
         (u32::from(self.window) << self.scale).max(MIN_SLACK)
     }
 
     /// Whether the segment lies within the window that the receiver offered.
-    #[inline]
+    #[inline(always)]
     pub(super) fn may_send(&self, receiver: &Self, segment: &Segment) -> bool {
         let limit =
             if self.has(Self::LIMITED) { self.limit } else { self.end.wrapping_add(receiver.slack()) };
@@ -73,13 +73,13 @@ impl Peer {
     }
 
     /// Without the handshake it cannot be told.
-    #[inline]
+    #[inline(always)]
     pub(super) fn may_acknowledge(&self, receiver: &Self, ack: u32) -> bool {
         let was_sent = !before(receiver.end, ack) & !before(ack, receiver.end.wrapping_sub(self.slack()));
         was_sent | (self.flags & receiver.flags & Self::SENT_SYN == 0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self, receiver: &mut Self, segment: &Segment) {
         self.end = if before(self.end, segment.end()) { segment.end() } else { self.end };
         self.window = self.window.max(segment.window());
@@ -122,7 +122,7 @@ pub enum Fit {
 
 impl Tracker {
     /// The checks that a firewall makes beyond those of [`Self::track`].
-    #[inline]
+    #[inline(always)]
     pub fn vet(&self, direction: Direction, segment: &Segment) -> Fit {
         let (sender, receiver) = (&self.peers[direction.index()], &self.peers[direction.reverse().index()]);
         let flags = segment.flags() & (SYN | ACK | FIN | RST);
@@ -172,7 +172,7 @@ impl Tracker {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn track(&mut self, direction: Direction, segment: &Segment) -> Step {
         let state = self.state;
         let fits = if segment.has(SYN) {
@@ -183,6 +183,7 @@ impl Tracker {
         Step { before: state, after: self.state, fits, midstream: !self.peers[0].has(Peer::SENT_SYN) }
     }
 
+    #[inline(always)]
     fn track_syn(&mut self, direction: Direction, segment: &Segment) -> bool {
         let (sender, receiver) = (self.peers[direction.index()], self.peers[direction.reverse().index()]);
         if segment.has(RST | FIN) {
@@ -212,7 +213,7 @@ impl Tracker {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn track_other(&mut self, direction: Direction, segment: &Segment) -> bool {
         let other = self.peers[direction.reverse().index()];
         let sender = &mut self.peers[direction.index()];
@@ -245,12 +246,12 @@ impl Tracker {
         !before(peer.end, ack) && !before(ack, peer.end.wrapping_sub(MIN_SLACK))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn fits(&self, direction: Direction, segment: &Segment) -> bool {
         self.peers[direction.index()].may_send(&self.peers[direction.reverse().index()], segment)
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, direction: Direction, segment: &Segment) {
         let [client, server] = &mut self.peers;
         let (sender, receiver) =

@@ -1,7 +1,8 @@
 //! The worker and the programs turn the same packet into the same bytes.
 
 use anyhow::Result;
-use xskfw::wire::tcp::ACK;
+use xskfw::pipeline::Fate;
+use xskfw::wire::tcp::{ACK, FIN, SYN};
 
 use super::packet::{Body, CLIENT, Connection, Packet, SERVER};
 use super::{Desk, at_desk};
@@ -118,4 +119,45 @@ fn the_worker_and_the_programs_make_the_same_bytes() -> Result<()> {
             }
         }
     })
+}
+
+/// An accepted flow's first packet takes a short way through the worker, and an inspected one's the long way.
+#[test]
+fn a_first_packet_fares_alike_on_the_short_way_and_the_long() -> Result<()> {
+    let fates = |action: &str| {
+        let settings = format!(
+            r#"
+            policy.default = "{action}"
+            nat.clamp = [{{ interface = "wan", mss = 1400 }}]
+            nat.source = [{{ out = "wan", src = "10.1.0.0/16", to = "198.51.100.0/28", ports = "5000" }}]
+            nat.static = [{{ out = "wan", inside = "10.2.0.0/16", outside = "198.18.0.0/16" }},
+                          {{ out = "wan", inside = "fd00:b::/32", outside = "2001:db9::/32" }}]
+            "#
+        );
+        let fates = std::sync::Mutex::new(Vec::new());
+        at_desk(&settings, false, |desk| {
+            let random = &mut fastrand::Rng::with_seed(6);
+            for _ in 0..400 {
+                let (port, src, dst) = ends(random);
+                let flags = [SYN, SYN, SYN, SYN | ACK, SYN | FIN, ACK][random.usize(..6)];
+                let segment = Connection::new(port, &src, &dst).segment(CLIENT, flags, 0, [0; 2]);
+                let datagram = Packet { payload: vec![0; random.usize(..1600)], ..Packet::udp(src, dst) };
+                let packet = if random.bool() { segment } else { datagram };
+                let mut frame = Packet { ttl: random.u8(1..20), ..packet }.frame(port);
+                *frame.last_mut().unwrap() ^= u8::from(random.u8(..8) == 0);
+                let tuple = xskfw::wire::Headers::decode(&frame).unwrap().tuple;
+                let left = desk.in_worker(port, frame);
+                let index = desk.pipeline.index();
+                let record = index.find(&tuple, 0).map(|found| index.record(found.slot));
+                let kept = record
+                    .map(|record| (record.tracker(), record.translation(), record.sides[0].in_worker()));
+                fates.lock().unwrap().push((left.fate, left.bytes, kept));
+            }
+        })?;
+        anyhow::Ok(fates.into_inner()?)
+    };
+    let (short, long) = (fates("accept")?, fates("inspect")?);
+    assert!(short.iter().filter(|(fate, ..)| matches!(fate, Fate::Transmit(_))).count() > 100);
+    short.iter().zip(&long).for_each(|(short, long)| assert_eq!(short, long));
+    Ok(())
 }
