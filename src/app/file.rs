@@ -1,7 +1,6 @@
 //! The files that protocols carry, and the fields that they all share for them.
 
 use md5::Md5;
-use serde_json::Value as Json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
@@ -150,7 +149,7 @@ impl Transfer {
 }
 
 /// EVE's `files`.
-pub(super) fn describe(side: &Side) -> Option<Json> {
+pub(super) fn describe(side: &Side) -> Vec<Record> {
     let files = side.values(NAME).map(|name| {
         let of_file = |field| side.values(field).find(|value| value.file == name.file);
         Record::of(|record| {
@@ -162,5 +161,5 @@ pub(super) fn describe(side: &Side) -> Option<Json> {
             record.set("size", of_file(SIZE).map(|size| size.number).or(seen));
         })
     });
-    (side.files > 0).then(|| files.collect())
+    files.filter(|_| side.files > 0).collect()
 }

@@ -88,7 +88,7 @@ impl Kept<'_> {
         StoredFile {
             path,
             bytes,
-            facts: Record::of(|record| record.set("fileinfo", facts)).0,
+            facts: Record::of(|record| record.set("fileinfo", facts)).own,
             tickets: Vec::new(),
         }
     }

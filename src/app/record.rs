@@ -1,59 +1,64 @@
 //! Builds the objects that protocols add to EVE records.
 
-use serde_json::{Map, Value as Json};
-
 use super::{FieldId, Side};
+use crate::model::json::{Json, Members, Text};
 
-/// A protocol's object, and any others that go beside it.
+/// A protocol's object.
 #[derive(Debug, Default)]
-pub(super) struct Record(pub Map<String, Json>, pub Map<String, Json>);
+pub struct Record {
+    pub own: Members,
+    /// What EVE has beside it, such as `email` beside `smtp`.
+    pub companions: Members,
+    /// It is for the protocol's own records, not for an alert.
+    pub(super) is_logged: bool,
+    /// Objects that are logged in its place, each in a record of its own.
+    pub parts: Vec<Record>,
+    /// The number by which an answer names its question.
+    pub question: Option<u64>,
+}
 
 impl Record {
-    pub fn of(fill: impl FnOnce(&mut Self)) -> Self {
+    pub(super) fn of(fill: impl FnOnce(&mut Self)) -> Self {
         let mut record = Self::default();
         fill(&mut record);
         record
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.own.is_empty()
     }
 
-    /// Leaves out what is `None`, an empty list or an empty object.
-    pub fn set(&mut self, key: &str, value: impl Into<Json>) {
-        match value.into() {
-            Json::Null => {}
-            Json::Array(list) if list.is_empty() => {}
-            Json::Object(object) if object.is_empty() => {}
-            value => drop(self.0.insert(key.into(), value)),
-        }
+    /// Leaves out what is `None`, an empty list or an empty object. Each key is for one call only.
+    pub(super) fn set(&mut self, key: &str, value: impl Json) {
+        self.own.put_named(key, value);
     }
 
-    pub fn text<'a>(&mut self, key: &str, bytes: impl Into<Option<&'a [u8]>>) {
-        self.set(key, bytes.into().map(String::from_utf8_lossy));
+    pub(super) fn text<'a>(&mut self, key: &str, bytes: impl Into<Option<&'a [u8]>>) {
+        self.set(key, bytes.into().map(Text));
     }
 
-    pub fn beside(&mut self, key: &str, object: Self) {
-        self.1.extend((!object.is_empty()).then(|| (key.into(), object.into())));
+    pub(super) fn beside(&mut self, key: &str, object: Self) {
+        self.companions.put_named(key, object);
     }
 
     /// All values of a field, as text.
-    pub fn list(&mut self, key: &str, side: &Side, field: FieldId) {
-        self.set(
-            key,
-            side.values(field).map(|value| String::from_utf8_lossy(value.bytes)).collect::<Vec<_>>(),
-        );
+    pub(super) fn list(&mut self, key: &str, side: &Side, field: FieldId) {
+        self.set(key, side.values(field).map(|value| Text(value.bytes)).collect::<Vec<_>>());
     }
 
     /// The first value of each field, as text.
-    pub fn texts(&mut self, side: &Side, fields: &[(&str, FieldId)]) {
+    pub(super) fn texts(&mut self, side: &Side, fields: &[(&str, FieldId)]) {
         fields.iter().for_each(|&(key, field)| self.text(key, side.bytes(field)));
     }
 }
 
-impl From<Record> for Json {
-    fn from(record: Record) -> Self {
-        Self::Object(record.0)
+impl Json for Record {
+    fn write(&self, out: &mut Vec<u8>) {
+        self.own.write(out);
+    }
+
+    fn is_absent(&self) -> bool {
+        self.is_empty()
     }
 }
 

@@ -7,6 +7,7 @@ use super::{
     COMPLETE, EVENT, Field, FieldId, FieldSet, Kind, Progress, ProtocolId, Record, event_code, file,
 };
 use crate::model::Direction;
+use crate::model::json::Members;
 
 /// How many emptied stores a thread keeps for its next transactions, and how large they may be.
 const MAX_SPARE: usize = 256;
@@ -341,19 +342,16 @@ impl Transaction {
         self.is_complete() && !self.side(direction.reverse()).is_changed()
     }
 
-    /// What EVE has beside the description, such as `email` beside `smtp`.
-    pub fn companions(&self) -> serde_json::Map<String, serde_json::Value> {
-        self.record().1
-    }
-
-    fn record(&self) -> Record {
+    fn record(&self, is_logged: bool) -> Record {
+        let mut record = Record { is_logged, ..Record::default() };
         let parsing = self.protocol.get().parsing.iter().filter(|_| !self.is_frame);
-        Record::of(|record| parsing.for_each(|parsing| (parsing.describe)(self, record)))
+        parsing.for_each(|parsing| (parsing.describe)(self, &mut record));
+        record
     }
 
-    /// What EVE has under the protocol's name, unless that is nothing.
-    pub fn description(&self) -> Option<serde_json::Map<String, serde_json::Value>> {
-        Some(self.record().0).filter(|description| !description.is_empty())
+    /// For the protocol's own EVE records.
+    pub fn description(&self) -> Record {
+        self.record(true)
     }
 
     /// Its EVE fields, such as `tx_id` and `http`, for an alert on a packet in this direction.
@@ -363,12 +361,13 @@ impl Transaction {
             return;
         }
         details.insert("tx_id".into(), self.logged_id.into());
-        let Record(own, companions) = self.record();
-        details.extend((!own.is_empty()).then(|| (protocol.record_name().replace('-', "_"), own.into())));
-        details.extend(companions);
+        let (Record { own, companions, .. }, mut fields) = (self.record(false), Members::default());
+        fields.put_named(&protocol.record_name().replace('-', "_"), own);
+        fields.append(&companions);
         if protocol.fields.iter().any(|field| field.per_file) {
-            details.extend(file::describe(self.side(direction)).map(|files| ("files".into(), files)));
+            fields.put("files", file::describe(self.side(direction)));
         }
+        details.extend(fields.to_map());
     }
 
     /// The side of a single message, or else the request.

@@ -1,5 +1,6 @@
 //! What is logged besides alerts.
 
+use super::json::Members;
 use super::{AlertSource, DropReason, FlowSummary, Path, Timestamp, Tuple};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,7 +20,7 @@ pub enum Happening {
     Drop(DropReason, PacketHead),
     FlowEnd(Ending),
     /// Its `event_type`, and further top-level fields.
-    Described(&'static str, serde_json::Map<String, serde_json::Value>),
+    Described(&'static str, Members),
     Stored(Box<StoredFile>),
 }
 
@@ -29,7 +30,7 @@ pub struct StoredFile {
     pub path: String,
     pub bytes: Vec<u8>,
     /// The top-level fields of its `fileinfo` record.
-    pub facts: serde_json::Map<String, serde_json::Value>,
+    pub facts: Members,
     /// By counting these, the sender knows how much waits for the disk.
     pub tickets: Vec<std::sync::Arc<()>>,
 }

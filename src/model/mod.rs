@@ -3,6 +3,7 @@
 mod alert;
 mod event;
 mod fault;
+pub mod json;
 pub mod layout;
 mod path;
 mod reason;

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use jiff::tz::TimeZone;
 
-use super::{address_text, local, protocol_name};
+use super::{local, protocol_name, write_address};
 use crate::model::{Alert, AlertAction, Signature, printable};
 
 pub(super) fn write(out: &mut Vec<u8>, alert: &Alert, zone: &TimeZone) -> io::Result<()> {
@@ -19,15 +19,17 @@ pub(super) fn write(out: &mut Vec<u8>, alert: &Alert, zone: &TimeZone) -> io::Re
         Some((kind, code)) => (kind.into(), code.into()),
         None => (tuple.src_port, tuple.dst_port),
     };
-    writeln!(
+    write!(
         out,
         "{}  {action}[**] [{gid}:{sid}:{rev}] {} [**] [Classification: {}] [Priority: {priority}] \
-         {{{}}} {}:{src_port} -> {}:{dst_port}",
+         {{{}}} ",
         local(alert.time, zone).strftime("%m/%d/%Y-%H:%M:%S.%6f"),
         printable(if message.is_empty() { "(null)" } else { message }),
         printable(category.as_deref().unwrap_or("(null)")),
         protocol_name(tuple.protocol, "PROTO:"),
-        address_text(tuple.src_ip()),
-        address_text(tuple.dst_ip()),
-    )
+    )?;
+    write_address(out, tuple.src_ip());
+    write!(out, ":{src_port} -> ")?;
+    write_address(out, tuple.dst_ip());
+    writeln!(out, ":{dst_port}")
 }

@@ -12,11 +12,13 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use jiff::ZonedDateTime;
 use jiff::tz::TimeZone;
 
 use crate::config::{Eve, EveType};
+use crate::model::json::Json;
 use crate::model::{Alert, Event, Happening, Timestamp, printable};
 
 /// Lines are written out once this many bytes wait.
@@ -39,14 +41,22 @@ impl Logs {
         Ok(Self {
             fast: LogFile::open(folder.join("fast.log"))?,
             eve: LogFile::open(folder.join("eve.json"))?,
-            format: eve::Format { zone: TimeZone::system(), port_names, seed: settings.community_id_seed },
+            format: eve::Format {
+                clock: eve::Clock::new(TimeZone::system()),
+                port_names,
+                seed: settings.community_id_seed,
+            },
             alerts_in_eve: settings.has(EveType::Alert),
         })
     }
 
     pub fn write_alert(&mut self, alert: &Alert) -> io::Result<()> {
-        let fast = self.fast.add(|line| fast::write(line, alert, &self.format.zone));
-        if self.alerts_in_eve { fast.and(self.eve.add(|line| self.format.alert(line, alert))) } else { fast }
+        let fast = self.fast.add(|line| fast::write(line, alert, &self.format.clock.zone));
+        if !self.alerts_in_eve {
+            return fast;
+        }
+        self.format.alert(&mut self.eve.waiting, alert);
+        fast.and(self.eve.flush_if_due())
     }
 
     pub fn write_event(&mut self, event: &Event) -> io::Result<()> {
@@ -56,7 +66,8 @@ impl Logs {
                 path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, &file.bytes));
             written.map_err(|error| naming("store", &path, error))?;
         }
-        self.eve.add(|line| self.format.event(line, event))
+        self.format.event(&mut self.eve.waiting, event);
+        self.eve.flush_if_due()
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -94,6 +105,10 @@ impl LogFile {
     /// `write` appends one line, with its end.
     pub fn add(&mut self, write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> io::Result<()> {
         write(&mut self.waiting)?;
+        self.flush_if_due()
+    }
+
+    fn flush_if_due(&mut self) -> io::Result<()> {
         if self.waiting.len() >= BATCH { self.flush() } else { Ok(()) }
     }
 
@@ -151,11 +166,18 @@ fn local(time: Timestamp, zone: &TimeZone) -> ZonedDateTime {
 }
 
 /// Suricata writes IPv6 addresses without any shortening.
-fn address_text(address: IpAddr) -> String {
+fn write_address(out: &mut Vec<u8>, address: IpAddr) {
     match address {
-        IpAddr::V4(address) => address.to_string(),
-        IpAddr::V6(address) => address.segments().map(|segment| format!("{segment:04x}")).join(":"),
+        IpAddr::V4(address) => address.octets().into_iter().for_each(|octet| {
+            octet.write(out);
+            out.push(b'.');
+        }),
+        IpAddr::V6(address) => address.segments().into_iter().for_each(|segment| {
+            out.extend([12, 8, 4, 0].map(|shift| b"0123456789abcdef"[usize::from(segment >> shift & 15)]));
+            out.push(b':');
+        }),
     }
+    out.pop();
 }
 
 /// Suricata's names, by protocol number.
@@ -171,6 +193,7 @@ const PROTOCOL_NAMES: &str = "HOPOPT ICMP IGMP GGP IP-in-IP ST TCP CBT EGP IGP B
 
 /// An unnamed protocol is its number, after `prefix`.
 pub fn protocol_name(number: u8, prefix: &str) -> Cow<'static, str> {
-    let name = PROTOCOL_NAMES.split(' ').nth(number.into());
+    static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| PROTOCOL_NAMES.split(' ').collect());
+    let name = NAMES.get(usize::from(number)).copied();
     name.map_or_else(|| format!("{prefix}{number:03}").into(), Cow::Borrowed)
 }

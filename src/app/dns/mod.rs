@@ -4,6 +4,7 @@ mod message;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 
 use message::{Entry, HEADER, Message, Section};
@@ -215,6 +216,8 @@ fn read<'a>(bytes: &'a [u8], is_response: bool, side: &mut Side) -> Option<Messa
 fn describe(transaction: &Transaction, record: &mut Record) {
     let Some(message) = transaction.message().bytes(WIRE).and_then(Message::parse) else { return };
     let section = |section| message.entries().filter(move |entry| entry.section == section).take(MAX_NAMES);
+    let is_logged = record.is_logged;
+    record.question = Some(message.id.into());
     if !message.is_response() {
         let queries = section(Section::Question).map(|entry| {
             Record::of(|query| {
@@ -223,9 +226,15 @@ fn describe(transaction: &Transaction, record: &mut Record) {
                 describe_entry(&message, &entry, query);
                 query.set("tx_id", transaction.logged_id);
                 query.set("opcode", message.opcode());
+                query.set("version", is_logged.then_some(2));
             })
         });
-        return record.set("query", queries.collect::<Vec<_>>());
+        // An alert has all of a message's questions in a list, but each has a record of its own.
+        return if is_logged {
+            record.parts.extend(queries)
+        } else {
+            record.set("query", Vec::from_iter(queries))
+        };
     }
     let answer = Record::of(|answer| {
         answer.set("version", 2);
@@ -236,33 +245,43 @@ fn describe(transaction: &Transaction, record: &mut Record) {
             answer.set(key, (message.flags >> bit & 1 != 0).then_some(true));
         }
         answer.set("opcode", message.opcode());
-        section(Section::Question).take(1).for_each(|entry| describe_entry(&message, &entry, answer));
+        section(Section::Question).take(1).for_each(|entry| drop(describe_entry(&message, &entry, answer)));
         answer.set("rcode", name_of(RCODES, message.rcode()));
-        let described =
-            |own| section(own).map(|entry| Record::of(|one| describe_entry(&message, &entry, one)));
-        let mut grouped = serde_json::Map::new();
-        for Record(entry, _) in described(Section::Answer) {
-            if let Some((kind, data)) = entry["rrtype"].as_str().zip(entry.get("rdata")) {
-                let list = grouped.entry(kind).or_insert(serde_json::json!([])).as_array_mut();
-                list.into_iter().for_each(|list| list.push(data.clone()));
-            }
+        let (mut answers, mut groups) = (Vec::new(), Vec::<(u16, Vec<String>)>::new());
+        for entry in section(Section::Answer) {
+            answers.push(Record::of(|one| {
+                let Some(data) = describe_entry(&message, &entry, one) else { return };
+                match groups.iter_mut().find(|(kind, _)| *kind == entry.kind) {
+                    Some((_, group)) => group.push(data),
+                    None => groups.push((entry.kind, vec![data])),
+                }
+            }));
         }
-        answer.set("answers", described(Section::Answer).collect::<Vec<_>>());
+        answer.set("answers", answers);
+        let grouped = Record::of(|grouped| {
+            groups.iter().for_each(|(kind, group)| grouped.set(&type_name(*kind), group))
+        });
         answer.set("grouped", grouped);
-        answer.set("authorities", described(Section::Authority).collect::<Vec<_>>());
+        let described = |entry| Record::of(|one| drop(describe_entry(&message, &entry, one)));
+        answer.set("authorities", Vec::from_iter(section(Section::Authority).map(described)));
     });
-    record.set("answer", answer);
+    if is_logged { record.parts.push(answer) } else { record.set("answer", answer) }
 }
 
-fn describe_entry(message: &Message, entry: &Entry, record: &mut Record) {
+fn type_name(kind: u16) -> Cow<'static, str> {
+    name_of(TYPES, kind).map_or_else(|| kind.to_string().into(), Cow::Borrowed)
+}
+
+/// Returns the entry's data, if that is text.
+fn describe_entry(message: &Message, entry: &Entry, record: &mut Record) -> Option<String> {
     let name = |at| {
-        let mut name = Vec::new();
+        let mut name = Vec::with_capacity(64);
         // A broken name is logged as far as it goes.
         let _ = message.write_name(at, &mut name);
-        String::from_utf8_lossy(&name).into_owned()
+        String::from_utf8(name).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
     };
     record.set("rrname", name(entry.name));
-    record.set("rrtype", name_of(TYPES, entry.kind).map_or_else(|| entry.kind.to_string(), String::from));
+    record.set("rrtype", type_name(entry.kind));
     record.set("ttl", (entry.section != Section::Question).then_some(entry.ttl));
     let mut data = Reader(entry.data);
     if entry.kind == 6 {
@@ -276,7 +295,8 @@ fn describe_entry(message: &Message, entry: &Entry, record: &mut Record) {
                 .into_iter()
                 .for_each(|key| zone.set(key, numbers.u32()));
         });
-        return record.set("soa", zone);
+        record.set("soa", zone);
+        return None;
     }
     let text = match entry.kind {
         1 => data.array::<4>().map(|address| IpAddr::from(address).to_string()),
@@ -284,5 +304,6 @@ fn describe_entry(message: &Message, entry: &Entry, record: &mut Record) {
         16 => data.counted(1).map(|text| String::from_utf8_lossy(text).into_owned()),
         _ => message.names_in(entry).next().map(name),
     };
-    record.set("rdata", text);
+    record.set("rdata", &text);
+    text
 }

@@ -107,7 +107,7 @@ fn event_for(error: &X509Error) -> &'static str {
 }
 
 pub fn describe(der: &[u8], record: &mut Record) {
-    let mut side = Side::wanting(!0);
+    let mut side = Side::wanting(!(1 << ALTERNATIVE_NAME | 1 << EVENT));
     read_leaf(der, &mut side);
     record.texts(
         &side,

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value};
-
 use crate::app::{App, Transaction};
 use crate::detect::RuleSet;
 use crate::detect::eval::{Memory, Packet, Stored, Wishes, note};
 use crate::detect::rule::ProtocolSet;
 use crate::detect::shared::Overrun;
+use crate::model::json::Members;
 use crate::model::{AlertSource, Direction, Event, Happening};
 
 /// The most bytes that wait to be stored, and how many a ticket stands for.
@@ -50,22 +49,18 @@ impl Log<'_> {
         if !self.rules.extras.logged.meets(ProtocolSet::only(transaction.protocol)) {
             return;
         }
-        let kind = transaction.protocol.get().record_name();
-        let Some(description) = transaction.description() else { return };
-        let mut add = |id: Option<u64>, description: Value| {
-            let question = description["id"].as_u64().filter(|_| kind == "dns");
-            if self.wishes().is_some_and(|wishes| is_unlogged(wishes, transaction, question)) {
-                return;
+        let (kind, description) = (transaction.protocol.get().record_name(), transaction.description());
+        let parts =
+            if description.is_empty() { &description.parts[..] } else { std::slice::from_ref(&description) };
+        for part in parts {
+            if self.wishes().is_some_and(|wishes| is_unlogged(wishes, transaction, description.question)) {
+                continue;
             }
-            let id = id.map(|id| ("tx_id".into(), id.into()));
-            let fields =
-                id.into_iter().chain([(kind.replace('-', "_"), description)]).chain(transaction.companions());
-            self.add(Happening::Described(kind, fields.collect()));
-        };
-        match kind {
-            "dns" => dns_messages(description).for_each(|message| add(None, message)),
-            "tls" => add(None, description.into()),
-            _ => add(Some(transaction.logged_id), description.into()),
+            let mut fields = Members::default();
+            fields.put_named("tx_id", (!["dns", "tls"].contains(&kind)).then_some(transaction.logged_id));
+            fields.put_named(&kind.replace('-', "_"), part);
+            fields.append(&description.companions);
+            self.add(Happening::Described(kind, fields));
         }
     }
 
@@ -106,16 +101,4 @@ fn is_unlogged(wishes: &mut Wishes, transaction: &Transaction, question: Option<
         _ => {}
     }
     is_named
-}
-
-/// An alert has all of a message's questions in a list, but each has a record of its own.
-fn dns_messages(description: Map<String, Value>) -> impl Iterator<Item = Value> {
-    let parts = description.into_values().flat_map(|part| match part {
-        Value::Array(questions) => questions,
-        answer => vec![answer],
-    });
-    parts.map(|mut message| {
-        message["version"] = 2.into();
-        message
-    })
 }

@@ -10,7 +10,7 @@ const ICMP_PAIRS: &[[u8; 2]] = &[[8, 0], [13, 14], [15, 16], [10, 9], [17, 18]];
 const ICMPV6_PAIRS: &[[u8; 2]] = &[[128, 129], [130, 131], [133, 134], [135, 136], [139, 140], [144, 145]];
 
 /// `icmp` is the type and code.
-pub(super) fn id(tuple: &Tuple, icmp: Option<(u8, u8)>, seed: u16) -> String {
+pub(super) fn write_id(out: &mut Vec<u8>, tuple: &Tuple, icmp: Option<(u8, u8)>, seed: u16) {
     let (mut ports, mut is_two_way) = ([tuple.src_port, tuple.dst_port], true);
     if let Some((kind, code)) = icmp {
         let pair =
@@ -28,7 +28,8 @@ pub(super) fn id(tuple: &Tuple, icmp: Option<(u8, u8)>, seed: u16) -> String {
     if tuple.has_ports() || icmp.is_some() {
         ends.iter().for_each(|(_, port)| hash.update(port.to_be_bytes()));
     }
-    let mut id = String::from("1:");
-    BASE64_STANDARD.encode_string(hash.finalize(), &mut id);
-    id
+    let mut id = [0; 28];
+    BASE64_STANDARD.encode_slice(hash.finalize(), &mut id).expect("so long is a digest in Base64");
+    out.extend_from_slice(b"1:");
+    out.extend_from_slice(&id);
 }

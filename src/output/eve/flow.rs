@@ -1,72 +1,37 @@
 //! The `flow` record.
 
-use serde::Serialize;
-
-use super::{Ends, Format};
+use super::{Clock, put_ends};
+use crate::model::json::Members;
 use crate::model::{Ending, FlowSummary, Path};
 
-#[derive(Serialize)]
-pub(super) struct Totals {
-    pkts_toserver: u64,
-    pkts_toclient: u64,
-    bytes_toserver: u64,
-    bytes_toclient: u64,
+pub(super) fn put_totals(flow: &mut Members, packets: [u64; 2], bytes: [u64; 2]) {
+    flow.put("pkts_toserver", packets[0]);
+    flow.put("pkts_toclient", packets[1]);
+    flow.put("bytes_toserver", bytes[0]);
+    flow.put("bytes_toclient", bytes[1]);
 }
 
-impl Totals {
-    pub fn new([pkts_toserver, pkts_toclient]: [u64; 2], [bytes_toserver, bytes_toclient]: [u64; 2]) -> Self {
-        Self { pkts_toserver, pkts_toclient, bytes_toserver, bytes_toclient }
-    }
-}
-
-#[derive(Serialize)]
-pub(super) struct Body {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    app_proto: Option<&'static str>,
-    flow: Flow,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    tcp: Option<Tcp>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    nat: Option<Ends>,
-}
-
-#[derive(Serialize)]
-struct Flow {
-    #[serde(flatten)]
-    totals: Totals,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    bypassed: Option<Totals>,
-    start: String,
-    end: String,
-    age: u64,
-    state: &'static str,
-    reason: &'static str,
-    alerted: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    action: Option<&'static str>,
-    path: Path,
-}
-
-#[derive(Serialize)]
-struct Tcp {
-    state: &'static str,
-}
-
-pub(super) fn body(summary: &FlowSummary, ending: &Ending, format: &Format) -> Body {
-    let &Ending { state, reason, path, alerted, bypassed_packets, bypassed_bytes, .. } = ending;
+pub(super) fn put(record: &mut Members, summary: &FlowSummary, ending: &Ending, clock: &Clock) {
     let end = ending.last_seen.max(summary.start);
-    let flow = Flow {
-        totals: Totals::new(summary.packets, summary.bytes),
-        bypassed: (bypassed_packets != [0; 2]).then(|| Totals::new(bypassed_packets, bypassed_bytes)),
-        start: format.time(summary.start),
-        end: format.time(end),
-        age: end.secs() - summary.start.secs(),
-        state,
-        reason,
-        alerted,
-        action: (path == Path::Drop).then_some("drop"),
-        path,
-    };
-    let tcp = ending.tcp_state.map(|state| Tcp { state });
-    Body { app_proto: ending.app_proto, flow, tcp, nat: ending.outside.as_ref().map(Ends::of) }
+    record.put("app_proto", ending.app_proto);
+    record.nest("flow", |flow| {
+        put_totals(flow, summary.packets, summary.bytes);
+        if ending.bypassed_packets != [0; 2] {
+            flow.nest("bypassed", |part| put_totals(part, ending.bypassed_packets, ending.bypassed_bytes));
+        }
+        flow.put("start", clock.text(summary.start));
+        flow.put("end", clock.text(end));
+        flow.put("age", end.secs() - summary.start.secs());
+        flow.put("state", ending.state);
+        flow.put("reason", ending.reason);
+        flow.put("alerted", ending.alerted);
+        flow.put("action", (ending.path == Path::Drop).then_some("drop"));
+        flow.put("path", <&str>::from(ending.path));
+    });
+    if let Some(state) = ending.tcp_state {
+        record.nest("tcp", |tcp| tcp.put("state", state));
+    }
+    if let Some(outside) = &ending.outside {
+        record.nest("nat", |nat| put_ends(nat, outside));
+    }
 }

@@ -198,12 +198,12 @@ fn rules_mark_log_and_count_whatever_the_path() -> Result<()> {
         assert_eq!(desk.pipeline.index().flows().next().unwrap().1.mark.get(), 0x102);
         let events = std::mem::take(&mut desk.pipeline.output().events);
         let logged = events.iter().filter_map(|event| match &event.what {
-            Happening::Described("policy", fields) => Some(&fields["policy"]),
+            Happening::Described("policy", fields) => fields.to_map().remove("policy"),
             _ => None,
         });
         let expected = json!({ "prefix": "bypassed", "rule": "freed", "line": 4, "action": "inspect", "in": "lan",
                                "out": "wan", "mark": 0x102, "extra_marks": [5, 0, 0] });
-        assert_eq!(logged.collect::<Vec<_>>(), [&expected]);
+        assert_eq!(logged.collect::<Vec<_>>(), [expected]);
         let expected = [
             "tag lan: 10 of 10 in 1",
             "tag wan: 0 of 5 in 0",

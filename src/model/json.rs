@@ -1,0 +1,260 @@
+//! JSON that is written as text straight away. Logs have too many records to build a tree for each.
+
+use std::borrow::Cow;
+
+use serde_json::{Map, Value};
+
+/// Most objects fit in this, and so are allocated once.
+const USUAL_LEN: usize = 512;
+
+pub trait Json {
+    fn write(&self, out: &mut Vec<u8>);
+
+    /// Whether an object is better off without it: it is `None`, or an empty list or object.
+    fn is_absent(&self) -> bool {
+        false
+    }
+}
+
+/// The members of an object, each followed by a comma.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Members(Vec<u8>);
+
+/// Bytes that may not be UTF-8.
+pub struct Text<'a>(pub &'a [u8]);
+
+/// A string that `.0` writes, and that needs no escapes.
+pub struct Plain<F>(pub F);
+
+fn close(out: &mut Vec<u8>, bracket: u8) {
+    out.pop_if(|last| *last == b',');
+    out.push(bracket);
+}
+
+impl Members {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Appends an object to `out`.
+    #[inline]
+    pub fn write_object(out: &mut Vec<u8>, fill: impl FnOnce(&mut Self)) {
+        let mut members = Self(std::mem::take(out));
+        members.0.push(b'{');
+        fill(&mut members);
+        *out = members.0;
+        close(out, b'}');
+    }
+
+    /// For a name that the code spells out. Leaves out what is absent.
+    #[inline(always)]
+    pub fn put(&mut self, name: &'static str, value: impl Json) {
+        if !value.is_absent() {
+            self.name(name);
+            value.write(&mut self.0);
+            self.0.push(b',');
+        }
+    }
+
+    /// The same for any name.
+    pub fn put_named(&mut self, name: &str, value: impl Json) {
+        if !value.is_absent() {
+            if self.0.capacity() == 0 {
+                self.0.reserve(USUAL_LEN);
+            }
+            name.write(&mut self.0);
+            self.0.push(b':');
+            value.write(&mut self.0);
+            self.0.push(b',');
+        }
+    }
+
+    #[inline(always)]
+    pub fn nest(&mut self, name: &'static str, fill: impl FnOnce(&mut Self)) {
+        self.name(name);
+        self.0.push(b'{');
+        fill(self);
+        close(&mut self.0, b'}');
+        self.0.push(b',');
+    }
+
+    #[inline(always)]
+    fn name(&mut self, name: &'static str) {
+        self.0.reserve(name.len() + 3);
+        self.0.push(b'"');
+        self.0.extend_from_slice(name.as_bytes());
+        self.0.extend_from_slice(b"\":");
+    }
+
+    pub fn append(&mut self, other: &Self) {
+        self.0.extend_from_slice(&other.0);
+    }
+
+    pub fn to_map(&self) -> Map<String, Value> {
+        let mut text = Vec::with_capacity(self.0.len() + 2);
+        self.write(&mut text);
+        // Only nesting deeper than the parser allows can fail.
+        serde_json::from_slice(&text).unwrap_or_default()
+    }
+}
+
+impl<Name: AsRef<str>, T: Json> Extend<(Name, T)> for Members {
+    fn extend<I: IntoIterator<Item = (Name, T)>>(&mut self, members: I) {
+        members.into_iter().for_each(|(name, value)| self.put_named(name.as_ref(), value));
+    }
+}
+
+impl FromIterator<(String, Value)> for Members {
+    fn from_iter<I: IntoIterator<Item = (String, Value)>>(members: I) -> Self {
+        let mut all = Self::default();
+        all.extend(members);
+        all
+    }
+}
+
+impl Json for Members {
+    fn write(&self, out: &mut Vec<u8>) {
+        Self::write_object(out, |members| members.append(self));
+    }
+
+    fn is_absent(&self) -> bool {
+        self.is_empty()
+    }
+}
+
+fn write_with_serde(value: &(impl serde::Serialize + ?Sized), out: &mut Vec<u8>) {
+    serde_json::to_writer(out, value).expect("a vector takes any bytes");
+}
+
+impl<F: Fn(&mut Vec<u8>)> Json for Plain<F> {
+    #[inline]
+    fn write(&self, out: &mut Vec<u8>) {
+        out.push(b'"');
+        self.0(out);
+        out.push(b'"');
+    }
+}
+
+impl Json for Text<'_> {
+    fn write(&self, out: &mut Vec<u8>) {
+        // Without an early exit, this compiles to vector instructions.
+        let is_special = |byte: u8| !(b' '..=b'~').contains(&byte) | (byte == b'"') | (byte == b'\\');
+        if self.0.iter().fold(false, |any, &byte| any | is_special(byte)) {
+            write_with_serde(&String::from_utf8_lossy(self.0), out);
+        } else {
+            Plain(|out: &mut Vec<u8>| out.extend_from_slice(self.0)).write(out);
+        }
+    }
+}
+
+macro_rules! written_as {
+    ($($kind:ty),*: |$value:ident, $out:ident| $write:expr) => {$(
+        impl Json for $kind {
+            #[inline]
+            fn write(&self, $out: &mut Vec<u8>) {
+                let $value = self;
+                $write
+            }
+        }
+    )*};
+}
+
+written_as!(str, String, Cow<'_, str>: |text, out| Text(text.as_bytes()).write(out));
+written_as!(u8, u16, u32, u64, usize, i8, i16, i32, i64: |number, out| {
+    out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes())
+});
+written_as!(bool: |truth, out| if *truth { out.extend_from_slice(b"true") } else { out.extend_from_slice(b"false") });
+
+impl Json for Value {
+    fn write(&self, out: &mut Vec<u8>) {
+        write_with_serde(self, out);
+    }
+
+    fn is_absent(&self) -> bool {
+        self.is_null()
+            || self.as_array().is_some_and(Vec::is_empty)
+            || self.as_object().is_some_and(Map::is_empty)
+    }
+}
+
+impl<T: Json + ?Sized> Json for &T {
+    #[inline]
+    fn write(&self, out: &mut Vec<u8>) {
+        T::write(self, out);
+    }
+
+    #[inline]
+    fn is_absent(&self) -> bool {
+        T::is_absent(self)
+    }
+}
+
+impl<T: Json> Json for Option<T> {
+    #[inline]
+    fn write(&self, out: &mut Vec<u8>) {
+        match self {
+            Some(value) => value.write(out),
+            None => out.extend_from_slice(b"null"),
+        }
+    }
+
+    #[inline]
+    fn is_absent(&self) -> bool {
+        self.as_ref().is_none_or(T::is_absent)
+    }
+}
+
+impl<T: Json> Json for [T] {
+    fn write(&self, out: &mut Vec<u8>) {
+        out.push(b'[');
+        for item in self {
+            item.write(out);
+            out.push(b',');
+        }
+        close(out, b']');
+    }
+
+    fn is_absent(&self) -> bool {
+        self.is_empty()
+    }
+}
+
+impl<T: Json> Json for Vec<T> {
+    fn write(&self, out: &mut Vec<u8>) {
+        self[..].write(out);
+    }
+
+    fn is_absent(&self) -> bool {
+        self.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn any_bytes_come_back_as_the_same_text() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for round in 0..20_000 {
+            let byte = |_| if random.u8(..8) == 0 { random.u8(..) } else { random.u8(b' '..=b'~') };
+            let bytes: Vec<_> = (0..round % 40).map(byte).collect();
+            let (text, mut members) = (String::from_utf8_lossy(&bytes), Members::default());
+            members.put_named(&text, vec![Text(&bytes)]);
+            assert_eq!(Value::from(members.to_map()), json!({ &*text: [text] }));
+        }
+    }
+
+    #[test]
+    fn what_is_absent_is_left_out() {
+        let mut members = Members::default();
+        members.put("none", None::<u8>);
+        members.put("list", Vec::<u8>::new());
+        members.put("object", Members::default());
+        members.nest("kept", |inner| inner.put("list", vec![Some(-1), None]));
+        members.put("text", "");
+        assert_eq!(Value::from(members.to_map()), json!({ "kept": { "list": [-1, null] }, "text": "" }));
+    }
+}
