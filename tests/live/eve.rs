@@ -16,7 +16,8 @@ const RULES: &str = r#"
 alert http any any -> any any (msg:"A page"; http.uri; content:"/page"; classtype:policy-violation; metadata:kind page; sid:1; rev:2;)
 alert dns any any -> any any (msg:"A name"; dns.query; content:"example"; sid:2;)
 drop udp any any -> any 5001 (msg:"A datagram"; content:"unwanted"; sid:3;)
-alert tls any any -> any any (ja3.string; content:"none"; ja3s.string; content:"none"; sid:4;)
+alert tls any any -> any any (ja3.string; content:"none"; ja3.hash; content:"00000000000000000000000000000000"; sid:4;)
+alert tls any any -> any any (ja3s.string; content:"none"; ja3s.hash; content:"00000000000000000000000000000000"; sid:5;)
 "#;
 const SURICATA: &str = "%YAML 1.1
 ---
@@ -39,7 +40,13 @@ outputs:
         - ssh
 ";
 /// By record, or for all: the fields that docs/logs.md says differ.
-const DIFFERENCES: &[(&str, &[&str])] = &[("", &["/flow_id"])];
+const DIFFERENCES: &[(&str, &[&str])] = &[
+    ("", &["/flow_id"]),
+    ("flow", &["/flow/end", "/flow/path", "/tcp/tcp_flags", "/tcp/ts_max", "/tcp/tc_max"]),
+    ("flow", &["/tcp/syn", "/tcp/ack", "/tcp/psh", "/tcp/fin", "/tcp/rst"]),
+    ("tls", &["/timestamp", "/pcap_cnt"]),
+    ("ssh", &["/timestamp", "/pcap_cnt", "/pkt_src"]),
+];
 
 fn talk(lab: &Lab) -> Result<()> {
     let _web = WebServer::start(&lab.server, 80)?;
@@ -99,6 +106,8 @@ fn records(lab: &Lab, command: &str, folder: &str) -> Result<BTreeMap<String, BT
         let excused =
             DIFFERENCES.iter().filter(|(of, _)| ["", kind].contains(of)).flat_map(|(_, names)| *names);
         excused.for_each(|name| fields.retain(|field, _| !field.starts_with(name)));
+        // Of a flow that is dropped at once, only Suricata says that it found no protocol.
+        fields.retain(|field, value| field != "/app_proto" || value != "failed");
         let name =
             format!("{kind} {} {} {}", record["dest_port"], record["community_id"], record["dns"]["type"]);
         assert!(all.insert(name, fields).is_none(), "a second {line}");

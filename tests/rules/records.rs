@@ -69,6 +69,14 @@ fn a_question_and_a_handshake_that_get_no_answer_are_logged() {
 }
 
 #[test]
+fn a_handshake_that_is_broken_off_is_logged_once() {
+    let banners = Talk::open().ask("SSH-2.0-scanner\r\n").answer("SSH-2.0-server\r\n");
+    let closed = banners.send(0, "FA", b"").send(1, "FA", b"").send(0, "A", b"");
+    let records = records("['ssh']", "", &closed.frames);
+    assert_eq!(picked(&records, &["/ssh/client/software_version"]), json!([["scanner"]]));
+}
+
+#[test]
 fn drops_show_their_packet_and_their_reason() {
     let rule = "drop tcp any any -> any 80 (flow:established,to_server; content:\"evil\"; sid:1;)";
     let records = records("['drop', 'flow']", rule, &Talk::open().ask("evil").answer("late").frames);

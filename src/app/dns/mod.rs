@@ -218,6 +218,7 @@ fn describe(transaction: &Transaction, record: &mut Record) {
     let section = |section| message.entries().filter(move |entry| entry.section == section).take(MAX_NAMES);
     let is_logged = record.is_logged;
     record.question = Some(message.id.into());
+    record.set("version", (!is_logged).then_some(2));
     if !message.is_response() {
         let queries = section(Section::Question).map(|entry| {
             Record::of(|query| {

@@ -284,6 +284,9 @@ impl Inspector {
         {
             judgement.flow = FlowVerdict::Exhausted;
         }
+        if judgement.flow != FlowVerdict::Inspect {
+            self.let_go(state, subject.headers, &flow.summary, subject.time);
+        }
         judgement
     }
 

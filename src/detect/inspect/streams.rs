@@ -128,7 +128,7 @@ impl Inspector {
             && (state.known.phase == Phase::Encrypted
                 || !state.known.protocols.directions.contains(&Detection::Pending))
         {
-            state.deep = None;
+            self.let_go(state, subject.headers, &flow.summary, subject.time);
         }
         judgement
     }
@@ -235,14 +235,22 @@ impl Inspector {
             self.advance(packet, &flow, state, admission, false, true);
             self.conclude(&in_flow(packet, &flow, &state.known, Phase::Open), &mut state.memory, alerts);
         }
-        let headers = Headers { tuple: *tuple, ..Headers::default() };
-        let packet = in_flow(bare_packet(&[], &headers, now, false), flow, &state.known, Phase::Open);
+        self.let_go(state, &Headers { tuple: *tuple, ..Headers::default() }, flow, now);
+    }
+
+    /// Ends the parsing of a flow, and logs the transactions that were never finished.
+    pub(super) fn let_go(
+        &mut self,
+        state: &mut State,
+        headers: &Headers,
+        flow: &FlowSummary,
+        now: Timestamp,
+    ) {
+        let Some(deep) = state.deep.take() else { return };
+        let headers = Headers { tuple: headers.tuple, vlans: headers.vlans, ..Headers::default() };
+        let packet = &in_flow(bare_packet(&[], &headers, now, false), flow, &state.known, Phase::Open);
         let mut log =
-            Log { packet: &packet, rules: &self.rules, memory: &mut state.memory, events: &mut self.records };
-        state
-            .deep
-            .iter()
-            .flat_map(|deep| deep.app.transactions())
-            .for_each(|unfinished| log.record(unfinished));
+            Log { packet, rules: &self.rules, memory: &mut state.memory, events: &mut self.records };
+        deep.app.transactions().for_each(|unfinished| log.record(unfinished));
     }
 }

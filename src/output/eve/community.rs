@@ -9,14 +9,17 @@ use crate::model::Tuple;
 const ICMP_PAIRS: &[[u8; 2]] = &[[8, 0], [13, 14], [15, 16], [10, 9], [17, 18]];
 const ICMPV6_PAIRS: &[[u8; 2]] = &[[128, 129], [130, 131], [133, 134], [135, 136], [139, 140], [144, 145]];
 
+pub(super) fn counterpart(kind: u8, ipv6: bool) -> Option<u8> {
+    let pair = if ipv6 { ICMPV6_PAIRS } else { ICMP_PAIRS }.iter().find(|pair| pair.contains(&kind));
+    pair.map(|[one, other]| one ^ other ^ kind)
+}
+
 /// `icmp` is the type and code.
 pub(super) fn write_id(out: &mut Vec<u8>, tuple: &Tuple, icmp: Option<(u8, u8)>, seed: u16) {
     let (mut ports, mut is_two_way) = ([tuple.src_port, tuple.dst_port], true);
     if let Some((kind, code)) = icmp {
-        let pair =
-            if tuple.ipv6 { ICMPV6_PAIRS } else { ICMP_PAIRS }.iter().find(|pair| pair.contains(&kind));
-        ports = [kind, pair.map_or(code, |[one, other]| one ^ other ^ kind)].map(u16::from);
-        is_two_way = pair.is_some();
+        let other = counterpart(kind, tuple.ipv6);
+        (ports, is_two_way) = ([kind, other.unwrap_or(code)].map(u16::from), other.is_some());
     }
     let mut ends = [(tuple.src, ports[0]), (tuple.dst, ports[1])];
     if is_two_way {

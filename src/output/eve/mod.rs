@@ -68,6 +68,11 @@ impl Format {
                 // The tuple of a query holds its type in place of the server's port.
                 let icmp = (tuple.is_icmp() && tuple.dst_port != 0).then_some((tuple.dst_port as u8, 0));
                 self.write(line, "flow", Subject { icmp, source: None, ..subject }, &|record| {
+                    let answer = icmp.and_then(|(kind, _)| community::counterpart(kind, tuple.ipv6));
+                    if let Some(kind) = answer.filter(|_| flow.is_some_and(|flow| flow.packets[1] > 0)) {
+                        record.put("response_icmp_type", kind);
+                        record.put("response_icmp_code", 0);
+                    }
                     flow.iter().for_each(|summary| flow::put(record, summary, ending, &self.clock));
                 })
             }
