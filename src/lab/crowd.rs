@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -12,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::{Host, PATIENCE, wait_until};
 
-/// Between two rounds over all connections.
+/// The least between two rounds over all connections. After a long round it is three times that round.
 const PAUSE: Duration = Duration::from_millis(40);
 const GREETING: &[u8] = b"how do you do?";
 
@@ -96,7 +96,7 @@ impl Crowd {
         let shared = Arc::downgrade(&talk);
         thread::spawn(move || {
             while let Some(talk) = shared.upgrade() {
-                let mut talk = lock(&talk);
+                let (mut talk, began) = (lock(&talk), Instant::now());
                 let mut steps = talk.conversations.iter_mut().map(Conversation::step).enumerate();
                 let failure =
                     steps.find_map(|(number, step)| Some(format!("connection {number}: {}", step.err()?)));
@@ -104,7 +104,7 @@ impl Crowd {
                     return talk.failure = failure;
                 }
                 drop(talk);
-                thread::sleep(PAUSE);
+                thread::sleep((3 * began.elapsed()).clamp(PAUSE, 5 * PAUSE));
             }
         });
         let crowd = Self(talk);

@@ -2,77 +2,80 @@
 
 use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use crossbeam_channel::{Sender, bounded};
 
 use super::{Host, wait_until};
 
 const PACE: Duration = Duration::from_millis(2);
 
-/// Sends until it is stopped or dropped.
+/// Sends until it is checked or dropped.
 pub struct Trickle {
-    shared: Arc<Shared>,
+    receiver: Arc<Receiver>,
+    running: Sender<()>,
     sender: JoinHandle<u64>,
 }
 
-#[derive(Default)]
-struct Shared {
-    stopped: AtomicBool,
-    arrived: AtomicU64,
+struct Receiver {
+    socket: UdpSocket,
+    count: AtomicU64,
+}
+
+impl Receiver {
+    fn arrived(&self) -> u64 {
+        let fresh = std::iter::from_fn(|| self.socket.recv(&mut [0]).ok()).count() as u64;
+        self.count.fetch_add(fresh, Relaxed) + fresh
+    }
 }
 
 impl Trickle {
     pub fn start(from: &Host, to: &Host, address: SocketAddr, words: &'static [u8]) -> Result<Self> {
-        let receiver = to.enter(|| UdpSocket::bind(address))?;
-        let sender = from.enter(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)))?;
-        crate::load::widen(&receiver)?;
-        receiver.set_nonblocking(true)?;
-        let shared = Arc::new(Shared::default());
-        let (sending, receiving) = (Arc::downgrade(&shared), Arc::downgrade(&shared));
+        let socket = to.enter(|| UdpSocket::bind(address))?;
+        crate::load::widen(&socket)?;
+        socket.set_nonblocking(true)?;
+        let receiver = Arc::new(Receiver { socket, count: 0.into() });
+        let (socket, reader) =
+            (from.enter(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)))?, receiver.clone());
+        let (running, stopped) = bounded(0);
         let sender = thread::spawn(move || {
             let mut sent = 0;
-            while sending.upgrade().is_some_and(|shared| !shared.stopped.load(Relaxed)) {
-                sent += u64::from(sender.send_to(words, address).is_ok());
-                thread::sleep(PACE);
-            }
-            sent
-        });
-        thread::spawn(move || {
-            while let Some(shared) = receiving.upgrade() {
-                let waiting = std::iter::from_fn(|| receiver.recv(&mut [0]).ok());
-                shared.arrived.fetch_add(waiting.count() as u64, Relaxed);
-                thread::sleep(5 * PACE);
+            loop {
+                sent += u64::from(socket.send_to(words, address).is_ok());
+                reader.arrived();
+                if !stopped.recv_timeout(PACE).is_err_and(|error| error.is_timeout()) {
+                    return sent;
+                }
             }
         });
-        Ok(Self { shared, sender })
+        Ok(Self { receiver, running, sender })
     }
 
     pub fn arrived(&self) -> u64 {
-        self.shared.arrived.load(Relaxed)
+        self.receiver.arrived()
     }
 
     /// Fails unless some were sent, and all of them arrive.
     pub fn lost_none(self) -> Result<u64> {
-        let (sent, shared) = self.stop();
-        let arrived = || shared.arrived.load(Relaxed);
-        ensure!(sent > 0 && wait_until(|| arrived() == sent), "{} of {sent} datagrams arrived", arrived());
+        let (sent, receiver) = self.stop();
+        let all_arrive = sent > 0 && wait_until(|| receiver.arrived() == sent);
+        ensure!(all_arrive, "{} of {sent} datagrams arrived", receiver.arrived());
         Ok(sent)
     }
 
     /// Fails unless some were sent, and none has arrived.
     pub fn leaked_none(self) -> Result<()> {
-        let (sent, shared) = self.stop();
-        thread::sleep(50 * PACE);
-        let arrived = shared.arrived.load(Relaxed);
+        let (sent, receiver) = self.stop();
+        let arrived = receiver.arrived();
         ensure!(sent > 0 && arrived == 0, "{arrived} of {sent} forbidden datagrams arrived");
         Ok(())
     }
 
-    fn stop(self) -> (u64, Arc<Shared>) {
-        self.shared.stopped.store(true, Relaxed);
-        (self.sender.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), self.shared)
+    fn stop(self) -> (u64, Arc<Receiver>) {
+        drop(self.running);
+        (self.sender.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), self.receiver)
     }
 }

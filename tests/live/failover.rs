@@ -170,6 +170,14 @@ fn connections_move_to_and_fro(forwarding: &str, servers: &[IpAddr]) -> Result<(
             assert!(wait_until(|| daemons[1].command("failover ready").and_then(Process::finish).is_ok()));
             assert_eq!(daemons[1].status()?["failover"]["standing_by"], 2 * talks.len());
         }
+        if round == 4 {
+            // The master writes again what is taken from its conntrack.
+            nodes[0].host.run("conntrack --flush")?;
+            let entries =
+                || nodes[0].host.run("conntrack --dump").map(|text| text.matches("sport=7 ").count());
+            assert!(wait_until(|| entries().is_ok_and(|count| count == 2 * talks.len())));
+            wait_for_flows(&daemons[1], "standing_by", 2 * talks.len())?;
+        }
         if round == 3 {
             daemons[1].process.signal(Signal::SIGKILL)?;
             daemons[1].process.wait()?;

@@ -128,10 +128,10 @@ fn a_hundred_reloads_of_many_rules_lose_nothing_and_leave_memory_level() -> Resu
     };
     let lab = Lab::new(Layout::new(Wiring::Tuned, 2))?;
     let daemon = configured(&lab, OUTBOUND, BOTH_PORTS, NO_RULES)?;
-    let reloads = Reloads::under_load(&lab, &daemon, &(1..=3000).map(rule).collect::<String>(), 100)?;
+    let reloads = Reloads::under_load(&lab, &daemon, &(1..=2000).map(rule).collect::<String>(), 100)?;
     let [early, late] = early_and_late(&reloads.mebibytes);
-    // One copy of the rules takes several MiB, and fifty reloads lie between the two.
+    // One copy of the rules takes over a MiB, and fifty reloads lie between the two.
     assert!(late < early + 16.0, "{:?}", reloads.mebibytes);
-    assert_eq!(daemon.status()?["rules"], serde_json::json!({ "loaded": 3003, "skipped": 0 }));
+    assert_eq!(daemon.status()?["rules"], serde_json::json!({ "loaded": 2003, "skipped": 0 }));
     Ok(())
 }

@@ -22,6 +22,7 @@ fn again<'a>(lab: &'a Lab) -> Result<Daemon<'a>> {
 fn fifty_restarts_cost_no_connection_and_let_nothing_forbidden_through() -> Result<()> {
     let lab = Lab::new(Layout::new(Wiring::Tuned, 2))?;
     let Lab { client, firewall, server } = &lab;
+    [client, server].into_iter().try_for_each(|end| end.sysctl("ipv4.tcp_thin_linear_timeouts", 1))?;
     let mut daemon = configured(&lab, SETTINGS, BOTH_PORTS, FORBID)?;
     let carrier_changes =
         || firewall.run("cat /sys/class/net/lan/carrier_changes /sys/class/net/wan/carrier_changes");
@@ -47,7 +48,7 @@ fn fifty_restarts_cost_no_connection_and_let_nothing_forbidden_through() -> Resu
         ];
         daemon = again(&lab)?;
         unknown.into_iter().try_for_each(Trickle::leaked_none)?;
-        // The ends back off for twice as long after each loss, and must get their turn.
+        // The ends back off after a few losses in a row, and must get their turn.
         if round % 5 == 0 {
             crowds.iter().try_for_each(Crowd::carries_on)?;
         }
@@ -57,7 +58,7 @@ fn fifty_restarts_cost_no_connection_and_let_nothing_forbidden_through() -> Resu
     assert_eq!(carrier_changes()?, changes_before);
     let mappings = listing(&daemon, "nat --mappings")?;
     let ports: Vec<_> =
-        mappings.iter().filter(|each| each["proto"] == "tcp").map(|each| &each["outside_port"]).collect();
+        mappings.iter().filter(|each| each["proto"] == "TCP").map(|each| &each["outside_port"]).collect();
     for seen_as in [crowds[0].seen_as()?, crowds[1].seen_as()?].concat() {
         assert!(seen_as.ip() == WAN.ipv4 && ports.iter().any(|&port| port == seen_as.port()), "{seen_as}");
     }

@@ -87,11 +87,10 @@ impl Mirror {
         if self.told.is_empty() && entries.iter().any(was_active) {
             firewall.pair.iter().for_each(super::Pair::declare_ready);
         }
-        let gone = index
-            .flows()
-            .map(|(slot, _)| slot)
-            .filter(|slot| !listed.contains(slot) && self.is_theirs(firewall, *slot));
-        let ended = end(firewall, gone.collect());
+        let unlisted = index.flows().map(|(slot, _)| slot).filter(|slot| !listed.contains(slot));
+        let (gone, own): (Vec<_>, Vec<_>) = unlisted.partition(|&slot| self.is_theirs(firewall, slot));
+        own.into_iter().for_each(|slot| self.tell_again(firewall, slot));
+        let ended = end(firewall, gone);
         Ok(self.follow(firewall, entries.into_iter().map(Event::Put).collect()) && ended)
     }
 
