@@ -12,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::{Host, PATIENCE, wait_until};
 
-/// The least between two rounds over all connections. After a long round it is three times that round.
+/// The least between two rounds over all connections. After a long round it is five times that round.
 const PAUSE: Duration = Duration::from_millis(40);
 const GREETING: &[u8] = b"how do you do?";
 
@@ -104,7 +104,7 @@ impl Crowd {
                     return talk.failure = failure;
                 }
                 drop(talk);
-                thread::sleep((3 * began.elapsed()).clamp(PAUSE, 5 * PAUSE));
+                thread::sleep((5 * began.elapsed()).clamp(PAUSE, 10 * PAUSE));
             }
         });
         let crowd = Self(talk);
