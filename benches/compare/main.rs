@@ -5,9 +5,11 @@
 
 mod burst;
 mod contender;
+mod crafted;
 mod failover;
 mod firewall;
 mod hold;
+mod made;
 mod probe;
 mod protocols;
 mod replay;
@@ -119,6 +121,7 @@ const ROWS: &[Row] = &[
     }),
     ("et-open-replay", replay::compare),
     ("protocols", protocols::compare),
+    ("crafted", crafted::compare),
 ];
 
 fn main() -> ExitCode {

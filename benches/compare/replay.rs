@@ -32,15 +32,15 @@ fn succeed(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-struct Run {
+pub struct Run {
     /// Of CPU time, which on one CPU is the time taken, less any disturbance.
-    seconds: f64,
-    peak_megabytes: f64,
+    pub seconds: f64,
+    pub peak_megabytes: f64,
     /// Each rule that fired, with the flow that it fired on.
     alerts: HashSet<String>,
 }
 
-fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
+pub fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
     let logs = tempfile::tempdir()?;
     let usage = logs.path().join("usage");
     let mut command = Command::new("taskset");
@@ -86,12 +86,12 @@ pub fn mix(name: &str, folder: &Path, options: &[&str]) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn recorded(name: &str) -> Result<PathBuf> {
+pub fn recorded(name: &str) -> Result<PathBuf> {
     mix(name, &Path::new(SHARED).join("traffic").join(name), &[])
 }
 
 /// Reads the capture, which also brings it into the page cache, and adds up its frames.
-fn bits_in(capture: &Path) -> Result<f64> {
+pub fn bits_in(capture: &Path) -> Result<f64> {
     let (mut capture, mut bytes) = (xskfw::replay::capture::Capture::open(capture)?, 0);
     while let Some(record) = capture.next_record()? {
         bytes += record.bytes.len();

@@ -77,6 +77,7 @@ impl File {
 
     pub fn write(&mut self, side: &mut Side, bytes: &[u8]) {
         self.size += bytes.len() as u64;
+        crate::flow::effort::spend(if self.digests.is_some() { 2 * bytes.len() } else { 0 });
         side.grow(&mut self.body, bytes, MAX_CONTENT);
         side.grow(&mut self.whole, bytes, MAX_STORED);
         if let Some(Digests(md5, sha1, sha256)) = self.digests.as_deref_mut() {

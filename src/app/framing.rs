@@ -3,9 +3,11 @@
 use std::mem;
 
 use super::{Direction, Ledger, Parser, Reader};
+use crate::flow::effort;
 
 /// The most bytes of a message that are gathered; the rest of a longer one is skipped.
 pub(super) const MAX_MESSAGE: usize = 1 << 20;
+const MESSAGE_EFFORT: usize = 30;
 
 /// What the first bytes of a message say about its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +115,7 @@ impl Cutter {
             self.gathered.extend_from_slice(input.0);
         }
         let bytes = if earlier > 0 { &self.gathered } else { input.0 };
+        effort::spend(MESSAGE_EFFORT);
         let (head, rest) = match messages.extent(direction, bytes, ledger) {
             Extent::Whole(len) => (len, 0),
             Extent::Streamed { head, rest } => (head, rest),

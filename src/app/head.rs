@@ -7,10 +7,12 @@ use memchr::{memchr, memchr_iter};
 use smallvec::SmallVec;
 
 use super::Reader;
+use crate::flow::effort;
 
 /// The most bytes of a line or a block of headers.
 pub(super) const MAX_HEAD: usize = 1 << 20;
 pub(super) const MAX_HEADERS: usize = 1024;
+pub(super) const HEADER_EFFORT: usize = 60;
 
 /// Collects text that arrives in pieces. What arrives in one is not copied.
 #[derive(Debug, Default)]
@@ -175,7 +177,7 @@ impl<'a> Headers<'a> {
                 }
                 headers.flaws.bad_folding = true;
             }
-            if headers.list.len() == MAX_HEADERS {
+            if headers.list.len() == MAX_HEADERS || effort::is_exhausted() {
                 headers.flaws.too_many = !line.is_empty();
                 break;
             }
@@ -188,6 +190,8 @@ impl<'a> Headers<'a> {
 
     #[inline]
     fn add(&mut self, line: &'a [u8]) {
+        // Looking for repeated names compares each with all before it.
+        effort::spend(HEADER_EFFORT + self.list.len() / 2);
         let parts = split(line, b':');
         let (written, value) = parts.unwrap_or((&[], line));
         let name = trim(written);

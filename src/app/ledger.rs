@@ -4,12 +4,14 @@ use std::collections::VecDeque;
 use std::mem;
 
 use super::{COMPLETE, Direction, FieldId, FieldSet, Phase, Protocol, ProtocolId, Side, Transaction};
+use crate::flow::effort;
 use crate::model::Address;
 
 /// The most transactions of a flow that wait for their other half; the oldest is then closed.
 pub(super) const MAX_OPEN: usize = 512;
 /// The most bytes of a frame that rules see.
 const MAX_FRAME: usize = 1 << 20;
+const TRANSACTION_EFFORT: usize = 150;
 
 /// What follows a protocol that has ended in mid-flow.
 #[derive(Clone, Copy)]
@@ -53,7 +55,7 @@ impl Ledger {
     /// Whether the parser should go on.
     #[inline]
     pub fn is_running(&self) -> bool {
-        self.phase == Phase::Open && self.handover.is_none()
+        self.phase == Phase::Open && self.handover.is_none() && !effort::is_exhausted()
     }
 
     #[inline]
@@ -62,6 +64,7 @@ impl Ledger {
     }
 
     pub fn open(&mut self) -> &mut Transaction {
+        effort::spend(TRANSACTION_EFFORT);
         if self.transactions.len() >= MAX_OPEN {
             self.close_oldest();
         }

@@ -5,11 +5,13 @@ use std::mem;
 use super::file::File;
 use super::head::{self, Gather, Headers, MAX_HEAD};
 use super::{EVENT, Reader, Side};
+use crate::flow::effort;
 
 /// The deepest nesting of multiparts; one below that is read as a single part.
 const MAX_DEPTH: usize = 32;
 /// How much may follow a boundary on its line.
 const MAX_PADDING: usize = 256;
+const LINE_EFFORT: usize = 40;
 /// Longer ones are flaws: the first two by RFC 5322 and RFC 2045, the last as in Suricata.
 const MAX_LINE: usize = 998;
 const MAX_ENCODED_LINE: usize = 76;
@@ -152,7 +154,7 @@ impl Mime {
 
     pub fn feed(&mut self, bytes: &[u8], side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
         let mut input = Reader(bytes);
-        while !input.is_empty() {
+        while !input.is_empty() && effort::spend(LINE_EFFORT + 4 * self.boundaries.len()) {
             if !self.in_body {
                 if let Some(block) = self.head.block(&mut input) {
                     if block.len() == MAX_HEAD {

@@ -6,12 +6,14 @@ use std::mem;
 use super::{
     COMPLETE, EVENT, Field, FieldId, FieldSet, Kind, Progress, ProtocolId, Record, event_code, file,
 };
+use crate::flow::effort;
 use crate::model::Direction;
 use crate::model::json::Members;
 
 /// How many emptied stores a thread keeps for its next transactions, and how large they may be.
 const MAX_SPARE: usize = 256;
 const MAX_SPARE_BYTES: usize = 4096;
+const VALUE_EFFORT: usize = 20;
 
 thread_local! {
     static SPARE: RefCell<Vec<(Vec<Entry>, Vec<u8>)>> = const { RefCell::new(Vec::new()) };
@@ -110,6 +112,7 @@ impl Side {
     #[inline]
     pub fn values(&self, field: FieldId) -> impl Iterator<Item = Value<'_>> + Clone {
         let entries = if self.present >> field & 1 == 0 { &[] } else { &self.entries[..] };
+        effort::spend(entries.len() / 2);
         let of_field = entries.iter().enumerate().filter(move |(_, entry)| entry.field == field);
         of_field.map(|(index, entry)| self.value(index, entry))
     }
@@ -157,6 +160,7 @@ impl Side {
     #[inline]
     fn add(&mut self, field: FieldId, place: Place) {
         self.prepare();
+        effort::spend(VALUE_EFFORT);
         self.entries.push(Entry { field, file: self.file, place });
         self.present |= 1 << field;
         self.fresh |= 1 << field;
@@ -200,6 +204,7 @@ impl Side {
         self.prepare();
         let start = self.arena.len() as u32;
         write(&mut self.arena);
+        effort::spend((self.arena.len() - start as usize) / 4);
         self.add(field, Place::Arena(start, self.arena.len() as u32));
     }
 
@@ -296,6 +301,7 @@ impl Side {
     }
 
     pub(super) fn held(&self) -> usize {
+        effort::spend(2 * self.bodies.len());
         let bodies: usize = self.bodies.iter().map(|body| body.bytes.capacity()).sum();
         self.arena.capacity() + self.entries.capacity() * size_of::<Entry>() + bodies
     }
@@ -331,6 +337,11 @@ impl Transaction {
     pub fn is_settled(&self, field: &Field, direction: Direction) -> bool {
         let reached = |settled| self.side(direction).progress >= settled;
         self.is_frame == (field.kind == Kind::Frame) && field.settled[direction.index()].is_none_or(reached)
+    }
+
+    /// The bytes of its values, bodies aside.
+    pub fn extent(&self) -> usize {
+        self.sides.iter().map(|side| side.arena.len()).sum()
     }
 
     pub fn is_complete(&self) -> bool {

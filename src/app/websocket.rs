@@ -23,6 +23,8 @@ const COMPRESSED: u8 = 0x40;
 const OPCODES: &[(&str, u64)] =
     &[("continuation", 0), ("text", 1), ("binary", 2), ("close", 8), ("ping", 9), ("pong", 10)];
 
+const INFLATION_EFFORT: usize = 100;
+
 fields! {
     events ["skip_end_of_payload" "reassembly_limit_reached"];
     FLAGS = hidden(&["frame flags"]).logged();
@@ -165,6 +167,9 @@ impl Half {
             let made = (inflater.total_out() - before.1) as usize;
             input.skip((inflater.total_in() - before.0) as usize);
             keep(&out[..made]);
+            if !crate::flow::effort::spend(made / 2 + INFLATION_EFFORT) {
+                return;
+            }
             match status {
                 Ok(flate2::Status::StreamEnd) | Err(_) => return self.inflater = None,
                 _ if made < out.len() => return,

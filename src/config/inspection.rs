@@ -12,6 +12,30 @@ pub struct Rules {
     pub files: Option<Vec<PathBuf>>,
     /// Loaded as well as `files` or the starter rules.
     pub extra_files: Vec<PathBuf>,
+    pub work: Work,
+}
+
+/// The limit on the work that a flow may cause.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Work {
+    /// About nanoseconds, for each byte on the wire; zero means no limit.
+    pub per_byte: u16,
+    pub policy: WorkPolicy,
+}
+
+impl Default for Work {
+    fn default() -> Self {
+        Self { per_byte: 8, policy: WorkPolicy::Drop }
+    }
+}
+
+/// What becomes of a flow that passes the limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WorkPolicy {
+    Drop,
+    Bypass,
 }
 
 /// Only what the user set; the rule loader adds Suricata's stock values.

@@ -14,12 +14,23 @@ use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::Instant;
 
 use crossbeam_channel::Sender;
 use pcre2_sys::*;
 
+use crate::flow::effort;
+
 /// Backtracking steps that one search may take.
 const MATCH_LIMIT: u32 = 1_000_000;
+/// The effort of one such step.
+const STEP_EFFORT: i64 = 4;
+/// PCRE2 does not say how much work a search was, so it is timed. The thread may have been held up, so no
+/// more than this is charged for each pair of a starting place and a later byte, or for backtracking.
+const PAIR_EFFORT: usize = 2;
+const BACKTRACKING_EFFORT: usize = 2_000_000;
+/// The fewest starting places that are tried in one go.
+const MIN_STRIDE: usize = 64;
 const HEAP_LIMIT_KIB: u32 = 8 << 10;
 const JIT_STACK_BYTES: usize = 8 << 20;
 /// Groups past this one cannot be captured.
@@ -94,7 +105,14 @@ impl Regex {
         let (mut error, mut at) = (0, 0);
         // SAFETY: the pattern's pointer and length belong together, and both outputs are writable.
         let code = unsafe {
-            pcre2_compile_8(pattern.as_ptr(), pattern.len(), flags, &mut error, &mut at, null_mut())
+            pcre2_compile_8(
+                pattern.as_ptr(),
+                pattern.len(),
+                flags | PCRE2_USE_OFFSET_LIMIT,
+                &mut error,
+                &mut at,
+                null_mut(),
+            )
         };
         let Some(code) = NonNull::new(code).map(Code) else {
             let mut message = [0; 256];
@@ -146,16 +164,39 @@ impl Regex {
         from: usize,
         scratch: &mut Scratch,
     ) -> Result<Option<Range<usize>>, TooCostly> {
+        let mut from = from;
+        loop {
+            // Each starting place can cost a pass over the rest, which PCRE2's own limit does not count.
+            let rest = text.len().saturating_sub(from) + 1;
+            let affordable = usize::try_from(effort::left()).map_err(|_| TooCostly)? / PAIR_EFFORT / rest;
+            let stride = if self.anchored { rest } else { affordable.max(MIN_STRIDE).min(rest) };
+            let began = Instant::now();
+            let found = self.find_starting(text, from..from + stride, scratch);
+            let most = stride.saturating_mul(rest * PAIR_EFFORT).max(BACKTRACKING_EFFORT);
+            effort::spend(most.min(began.elapsed().as_nanos() as usize));
+            if found != Ok(None) || stride == rest {
+                return found;
+            }
+            from += stride;
+        }
+    }
+
+    fn find_starting(
+        self: &Arc<Self>,
+        text: &[u8],
+        starts: Range<usize>,
+        scratch: &mut Scratch,
+    ) -> Result<Option<Range<usize>>, TooCostly> {
         if let Some(Some(code)) = self.compiled.get() {
-            return scratch.search(code, text, from);
+            return scratch.search(code, text, starts);
         }
         if !self.requested.load(Relaxed) {
             self.requested.store(COMPILER.try_send(self.clone()).is_ok(), Relaxed);
         }
         // The interpreter reaches the limits sooner, and an answer must not depend on timing.
         scratch
-            .search(&self.interpreted, text, from)
-            .or_else(|_| scratch.search(self.compiled().ok_or(TooCostly)?, text, from))
+            .search(&self.interpreted, text, starts.clone())
+            .or_else(|_| scratch.search(self.compiled().ok_or(TooCostly)?, text, starts))
     }
 }
 
@@ -178,7 +219,6 @@ impl Default for Scratch {
             let data = NonNull::new(pcre2_match_data_create_8(MAX_GROUPS + 1, null_mut())).expect("memory");
             let context = NonNull::new(pcre2_match_context_create_8(null_mut())).expect("memory");
             let stack = pcre2_jit_stack_create_8(32 << 10, JIT_STACK_BYTES, null_mut());
-            pcre2_set_match_limit_8(context.as_ptr(), MATCH_LIMIT);
             pcre2_set_heap_limit_8(context.as_ptr(), HEAP_LIMIT_KIB);
             pcre2_jit_stack_assign_8(context.as_ptr(), None, stack.cast());
             Self { data, context, stack, groups_set: 0 }
@@ -187,13 +227,29 @@ impl Default for Scratch {
 }
 
 impl Scratch {
-    fn search(&mut self, code: &Code, text: &[u8], from: usize) -> Result<Option<Range<usize>>, TooCostly> {
+    fn search(
+        &mut self,
+        code: &Code,
+        text: &[u8],
+        starts: Range<usize>,
+    ) -> Result<Option<Range<usize>>, TooCostly> {
         let (data, context) = (self.data.as_ptr(), self.context.as_ptr());
         // An empty slice may dangle, and the JIT's vector loads read around their start.
         let text = if text.is_empty() { &b"\0"[..0] } else { text };
-        // SAFETY: the text's pointer and length belong together, and PCRE2 checks `from` against them.
-        let status =
-            unsafe { pcre2_match_8(code.0.as_ptr(), text.as_ptr(), text.len(), from, 0, data, context) };
+        let steps = (effort::left() / STEP_EFFORT).clamp(1, MATCH_LIMIT.into()) as u32;
+        // SAFETY: the context is owned, the text's pointer and length belong together, and PCRE2 checks the
+        // places against them.
+        let status = unsafe {
+            pcre2_set_match_limit_8(context, steps);
+            pcre2_set_offset_limit_8(
+                context,
+                if starts.end > text.len() { usize::MAX } else { starts.end - 1 },
+            );
+            pcre2_match_8(code.0.as_ptr(), text.as_ptr(), text.len(), starts.start, 0, data, context)
+        };
+        if status == PCRE2_ERROR_MATCHLIMIT && steps < MATCH_LIMIT {
+            effort::require(usize::MAX / 2);
+        }
         self.groups_set = if status == 0 { MAX_GROUPS + 1 } else { u32::try_from(status).unwrap_or(0) };
         match status {
             0.. | PCRE2_ERROR_NOMATCH | PCRE2_ERROR_UTF8_ERR21..=PCRE2_ERROR_UTF8_ERR1 => Ok(self.group(0)),
@@ -247,5 +303,17 @@ mod tests {
         let regex = Regex::new(br"^(a+)+$", 0).unwrap();
         let text = [&[b'a'; 60][..], b"b"].concat();
         assert_eq!(regex.find(&text, 0, &mut Scratch::default()), Err(TooCostly));
+    }
+
+    #[test]
+    fn a_small_allowance_changes_no_answer_but_ends_a_quadratic_search() {
+        let text = [&b"a".repeat(1 << 20)[..], b"-ab"].concat();
+        let find = |pattern: &[u8]| {
+            effort::allow(200_000_000);
+            Regex::new(pattern, 0).unwrap().find(&text[..], 0, &mut Scratch::default())
+        };
+        assert_eq!(find(b"(?<=-)a[bc]"), Ok(Some(text.len() - 2..text.len())));
+        assert_eq!(find(b"(?=[ab]*+[bc])a"), Err(TooCostly));
+        assert!(effort::allow(effort::UNLIMITED) < 0);
     }
 }

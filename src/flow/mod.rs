@@ -1,6 +1,7 @@
 //! Flow table, TCP tracking and reassembly.
 
 pub mod defrag;
+pub mod effort;
 pub mod expected;
 pub mod stream;
 pub mod tcp;

@@ -1,6 +1,6 @@
 //! What actions do to packets and flows, and when a flow needs no more inspection.
 
-use xskfw::detect::{Mode, load};
+use xskfw::detect::{Mode, load, load_text};
 use xskfw::model::Path;
 
 use crate::traffic::{Engine, INLINE, Talk, datagram, options, settings};
@@ -111,4 +111,27 @@ fn the_starter_rules_block_their_attacks_and_let_a_plain_request_by() {
             "{uri} {agent}"
         );
     }
+}
+
+#[test]
+fn a_flow_that_costs_too_much_is_dropped_and_counted_while_others_go_on() {
+    let waiting = |sid| {
+        format!(
+            "drop tcp any any -> any any (content:\"key\"; byte_test:1,=,{},0,relative; isdataat:4000,relative; sid:{sid};)\n",
+            b'k'
+        )
+    };
+    let rules: String = (1..=300).map(waiting).collect();
+    let costly = (0..40).fold(Talk::open().ask("key".repeat(1000)), |talk, _| talk.ask("key")).frames;
+    let run = |overrides: &[&str]| {
+        let loaded = load_text(rules.as_bytes(), &settings(overrides), &options(INLINE)).unwrap();
+        let mut engine = Engine::of(&loaded, overrides, INLINE);
+        engine.alerts(&[&costly[..], &[datagram(1, b"key")]].concat());
+        let overruns =
+            loaded.rules.counters().into_iter().find(|counter| counter.0 == "flow_work").unwrap().1;
+        (overruns, engine.dropped.split_off(costly.len() - 1))
+    };
+    assert_eq!(run(&[]), (1, vec![true, false]));
+    assert_eq!(run(&["rules.work.policy=bypass"]), (1, vec![false, false]));
+    assert_eq!(run(&["rules.work.per-byte=0"]), (0, vec![false, false]));
 }

@@ -1,12 +1,14 @@
 //! The DNS wire format.
 
 use crate::app::Reader;
+use crate::flow::effort;
 
 pub const HEADER: usize = 12;
 /// A longer name is cut.
 const MAX_NAME: usize = 1025;
 /// The most labels and pointers that one name follows.
 const MAX_STEPS: usize = 255;
+const LABEL_EFFORT: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Section {
@@ -94,7 +96,8 @@ impl<'a> Message<'a> {
     /// Appends the labels with dots between them. Gives an event's name if it could not do so in full.
     pub fn write_name(&self, mut at: usize, out: &mut Vec<u8>) -> Result<(), &'static str> {
         let start = out.len();
-        for _ in 0..MAX_STEPS {
+        // Pointers let two bytes stand for a name of any length.
+        for _ in (0..MAX_STEPS).take_while(|_| effort::spend(LABEL_EFFORT)) {
             match *self.bytes.get(at..).unwrap_or_default() {
                 [0, ..] => return Ok(()),
                 [high @ 0xc0..=0xff, low, ..] => {

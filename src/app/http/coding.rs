@@ -5,12 +5,17 @@ use flate2::{Decompress, FlushDecompress, Status};
 
 use crate::app::Side;
 use crate::app::head::{is, trim};
+use crate::flow::effort;
 
 const MAX_LAYERS: usize = 2;
 /// The most bytes that one layer of one body is expanded to.
 const MAX_EXPANDED: usize = 16 << 20;
 /// What a decoder holds besides a brotli window.
 const DECODER_COST: usize = 48 << 10;
+/// The effort of setting one up.
+const DECODER_EFFORT: usize = 3000;
+/// Brotli fills a window of up to this size before it yields a byte.
+const MAX_WINDOW: usize = 16 << 20;
 
 type Brotli = BrotliState<StandardAlloc, StandardAlloc, StandardAlloc>;
 
@@ -20,6 +25,7 @@ enum Method {
         raw: bool,
     },
     Inflate(Decompress),
+    NextMember,
     Brotli(Box<Brotli>),
     Plain,
     Ended,
@@ -27,6 +33,7 @@ enum Method {
 
 struct Layer {
     method: Method,
+    is_gzip: bool,
     expanded: usize,
 }
 
@@ -63,7 +70,12 @@ impl Decoder {
                 side.exceed("too_many_encoding_layers");
                 break;
             }
-            layers.push(Layer { method, expanded: 0 });
+            effort::spend(DECODER_EFFORT);
+            layers.push(Layer {
+                is_gzip: matches!(method, Method::Undecided { raw: false }),
+                method,
+                expanded: 0,
+            });
         }
         Self(layers)
     }
@@ -111,9 +123,15 @@ fn decode(
                 return decode(inner, bytes, sink, fault);
             }
         }
-        let wanted = made == 0 || decode(inner, &out[..made], sink, fault);
+        let wanted =
+            effort::spend(made / 2 + used * 3) && (made == 0 || decode(inner, &out[..made], sink, fault));
         if layer.expanded > MAX_EXPANDED {
             *fault = Some(Fault::Bomb);
+        }
+        // A gzip body may have several members.
+        if wanted && outcome == Outcome::Done && layer.is_gzip && layer.expanded <= MAX_EXPANDED {
+            layer.method = Method::NextMember;
+            continue;
         }
         if !wanted || outcome != Outcome::More || layer.expanded > MAX_EXPANDED {
             layer.method = Method::Ended;
@@ -137,6 +155,12 @@ impl Method {
     fn step(&mut self, input: &[u8], out: &mut [u8]) -> Option<(usize, usize, Outcome)> {
         match self {
             Self::Plain | Self::Ended => None,
+            Self::NextMember if input.is_empty() => Some((0, 0, Outcome::More)),
+            Self::NextMember => {
+                let follows = input[0] == 0x1f && effort::spend(DECODER_EFFORT);
+                *self = if follows { Self::Undecided { raw: false } } else { Self::Ended };
+                self.step(input, out)
+            }
             Self::Undecided { raw } => {
                 *self = Self::Inflate(match input.first()? {
                     0x1f => Decompress::new_gzip(15),
@@ -160,10 +184,13 @@ impl Method {
                 ))
             }
             Self::Brotli(state) => {
+                effort::require(MAX_WINDOW / 4).then_some(())?;
+                let window = state.ringbuffer_size;
                 let (mut left, mut used, mut room, mut made) = (input.len(), 0, out.len(), 0);
                 let result = BrotliDecompressStream(
                     &mut left, &mut used, input, &mut room, &mut made, out, &mut 0, state,
                 );
+                effort::spend(state.ringbuffer_size.abs_diff(window) as usize / 4);
                 let outcome = match result {
                     BrotliResult::ResultSuccess => Outcome::Done,
                     BrotliResult::ResultFailure => Outcome::Failed,

@@ -196,3 +196,10 @@ fn reports_a_file_without_data_a_contested_tunnel_and_a_flood_of_events() {
     };
     assert_eq!([floods(511), floods(512)], [false, true]);
 }
+
+#[test]
+fn reads_every_member_of_a_gzip_body() {
+    let body = [gzip(b"harmless, "), gzip(b"then not"), b"junk".into()].concat();
+    let seen = tcp(80, &[(ToServer, GET), (ToClient, &encoded("gzip", &body))]);
+    assert_eq!((seen.response("file.data"), seen.events()), (vec!["harmless, then not".into()], vec![]));
+}

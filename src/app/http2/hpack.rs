@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use httlib_huffman::DecoderSpeed;
 
 use crate::app::Reader;
-use crate::app::head::{Header, Headers, MAX_HEAD, MAX_HEADERS};
+use crate::app::head::{HEADER_EFFORT, Header, Headers, MAX_HEAD, MAX_HEADERS};
+use crate::flow::effort;
 
 /// The largest table that is followed.
 const MAX_TABLE: usize = 64 << 10;
@@ -101,7 +102,13 @@ impl Table {
         let mut block =
             Block { text: Vec::with_capacity(512), bounds: Vec::with_capacity(16), ..Block::default() };
         let mut reader = Reader(bytes);
-        while !reader.is_empty() {
+        let mut paid = 0;
+        // One byte can stand for a header of any length.
+        while !reader.is_empty()
+            && effort::spend(
+                HEADER_EFFORT + block.text.len() - std::mem::replace(&mut paid, block.text.len()),
+            )
+        {
             if self.instruction(&mut reader, &mut block).is_none() {
                 (block.invalid, block.unfinished) = (true, !block.overflowed);
                 break;

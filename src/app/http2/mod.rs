@@ -216,6 +216,7 @@ impl Messages for Http2 {
     }
 
     fn held(&self) -> usize {
+        crate::flow::effort::spend(self.streams.len() * 15);
         let contents = self.streams.values().flat_map(|stream| &stream.contents).map(Content::held);
         let halves = self.halves.iter().map(|half| half.table.held() + half.fragments.capacity());
         let carried = self.streams.values().flat_map(|stream| &stream.carried).map(doh::Carried::held);

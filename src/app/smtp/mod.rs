@@ -20,6 +20,7 @@ pub(super) static SMTP: Protocol =
 const HEADED: Progress = 1;
 /// A longer line raises an event.
 const MAX_LINE: usize = 4096;
+const LINE_EFFORT: usize = 40;
 /// The most commands that wait for their replies, and the most recipients of a mail that rules see.
 const MAX_LISTED: usize = 4096;
 
@@ -96,6 +97,7 @@ impl Parser for Smtp {
     fn feed(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) -> usize {
         let mut input = Reader(bytes);
         while !input.is_empty() && ledger.is_running() {
+            crate::flow::effort::spend(LINE_EFFORT);
             if direction == ToServer && self.state != State::Commands {
                 self.content(&mut input, ledger);
             } else if let Some(line) = self.lines[direction.index()].line(&mut input) {

@@ -61,6 +61,7 @@ pub struct Extras {
     /// Whether the outputs are on that `tag`, and that `filestore` and `tls.store`, write to.
     pub logs_tagged: bool,
     pub stores: bool,
+    pub work: crate::config::Work,
 }
 
 /// Loaded rules, shared by all workers.

@@ -7,9 +7,11 @@ use ahash::AHashMap;
 use super::RuleId;
 use crate::detect::literal::{Literal, Matcher};
 use crate::detect::rule::{Check, Inspection, Needle, Rule};
+use crate::flow::effort;
 
 /// A key that must end within this many bytes is only looked for there.
 pub const HEAD: usize = 128;
+const TRIGGER_EFFORT: usize = 4;
 
 /// The rules to try, and the state that keeps a repeated literal from adding its rules again.
 #[derive(Debug, Default)]
@@ -109,7 +111,11 @@ impl Scanner {
     /// bounds on length apply to.
     #[inline]
     pub fn scan_floating(&self, data: &[u8], from: usize, len: usize, candidates: &mut Candidates) {
-        let Some(keys) = &self.floating else { return };
+        let Some(keys) =
+            self.floating.as_ref().filter(|_| effort::spend(data.len().saturating_sub(from) / 4))
+        else {
+            return;
+        };
         let Candidates { rules, found_in, scan } = candidates;
         *scan = scan.wrapping_add(1);
         if found_in.len() < keys.spans.len() || *scan == 0 {
@@ -117,6 +123,7 @@ impl Scanner {
         }
         keys.matcher.scan(data, from, |literal, _| {
             if std::mem::replace(&mut found_in[literal as usize], *scan) != *scan {
+                effort::spend(keys.triggers(literal).len() * TRIGGER_EFFORT);
                 let fitting = keys.triggers(literal).iter().filter(|trigger| is_within(trigger.lengths, len));
                 rules.extend(fitting.map(|trigger| trigger.rule));
             }
@@ -129,6 +136,7 @@ impl Scanner {
         let head = &data[..data.len().min(self.head)];
         let Some(keys) = self.anchored.as_ref().filter(|_| from < head.len()) else { return };
         keys.matcher.scan(head, from, |literal, end| {
+            effort::spend(keys.triggers(literal).len() * TRIGGER_EFFORT);
             let fits = |trigger: &&Trigger| is_within(trigger.ends, end) && is_within(trigger.lengths, len);
             candidates.rules.extend(keys.triggers(literal).iter().filter(fits).map(|trigger| trigger.rule));
         });

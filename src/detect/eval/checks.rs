@@ -9,6 +9,7 @@ use std::sync::Arc;
 use crate::detect::regex::{Scratch, TooCostly};
 use crate::detect::rule::{Check, Content, MAX_EXTRACTED, Operand, Pcre, TextVariable, Transform};
 use crate::detect::shared::{Dataset, Overrun};
+use crate::flow::effort;
 
 /// The work that one rule may do on one buffer, in bytes searched. Each step counts as [`STEP_COST`].
 const MAX_WORK: usize = 32 << 20;
@@ -117,6 +118,7 @@ impl Evaluator {
     /// Whether the checks pass. If not, `resume` says how to go on when the buffer has grown.
     pub fn run(&mut self, checks: &[Check], data: &[u8], growing: bool, resume: &mut Resume) -> bool {
         let seen = resume.seen.replace(data.len() as u32);
+        effort::spend(seen.map_or(0, |seen| data.len().saturating_sub(seen as usize) / 8));
         if seen.is_some_and(|seen| !resume.awaited.has_come(checks, data, seen as usize, growing)) {
             return false;
         }
@@ -152,6 +154,7 @@ impl Evaluator {
         for (index, transform) in transforms.iter().enumerate() {
             mem::swap(&mut result, &mut former);
             result.clear();
+            effort::spend(STEP_COST + 2 * data.len().max(former.len() * index));
             if transform.apply(if index == 0 { data } else { &former }, &mut result, &mut self.regex).is_err()
             {
                 self.overrun = Some(Overrun::RuleWork);
@@ -182,7 +185,7 @@ impl Walk<'_> {
         if self.evaluator.work > MAX_WORK {
             self.evaluator.overrun = Some(Overrun::RuleWork);
         }
-        self.evaluator.work <= MAX_WORK
+        effort::spend((bytes + STEP_COST) / 4) && self.evaluator.work <= MAX_WORK
     }
 
     /// Notes that later checks may now give other answers at the same places.
@@ -296,7 +299,8 @@ impl Walk<'_> {
             Ok(None) => text.len() - from,
             Err(TooCostly) => MAX_WORK,
         };
-        if self.charge(searched * 4) { found } else { Err(TooCostly) }
+        self.evaluator.work += searched * 4;
+        if self.charge(0) { found } else { Err(TooCostly) }
     }
 
     fn pcre(&mut self, pcre: &Pcre, index: usize, cursor: usize) -> Outcome {

@@ -1,5 +1,6 @@
 //! Judges each packet of a flow: reassembles, parses, tries the rules and gives the verdict.
 
+mod allowance;
 mod details;
 mod log;
 mod payload;
@@ -20,20 +21,25 @@ use super::compile::{Candidates, Interest, Need, RuleId};
 use super::eval::{Evaluator, Packet, Scene};
 use super::events::{self, Events};
 use super::rule::{Name, Traits};
+use super::shared::Overrun;
 use super::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, RuleSet, Subject};
 use crate::app::Phase;
-use crate::flow::tcp;
+use crate::config::WorkPolicy;
+use crate::flow::{effort, tcp};
 use crate::model::{Alert, Direction, DropReason, FlowSummary, Timestamp, Tuple, protocol};
 use crate::wire::tcp::{ACK, FIN, RST, SYN};
 use crate::wire::{Headers, tunnel};
 
 const ESP: u8 = 50;
+/// The effort of bringing up a rule, or of looking at one that waits.
+const RULE_EFFORT: usize = 40;
 
 /// One worker's means to inspect.
 pub struct Inspector {
     rules: Arc<RuleSet>,
     mode: Mode,
     work: Work,
+    lender: allowance::Lender,
     /// Of transactions that have finished, for the caller to take.
     pub records: Vec<crate::model::Event>,
 }
@@ -162,14 +168,60 @@ fn in_flow<'a>(mut packet: Packet<'a>, flow: &'a FlowSummary, known: &Known, pha
 
 impl Inspector {
     pub fn new(rules: Arc<RuleSet>, mode: Mode) -> Self {
-        Self { rules, mode, work: Work::default(), records: Vec::new() }
+        Self { rules, mode, work: Work::default(), lender: Default::default(), records: Vec::new() }
     }
 
     /// Does `work`, or returns nothing if that panics. The session that it worked on must then be dropped.
     #[inline]
     pub fn contain<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(self)));
-        outcome.inspect_err(|_| self.work = Work::default()).ok()
+        if outcome.is_err() {
+            self.work = Work::default();
+            effort::allow(effort::UNLIMITED);
+        }
+        outcome.ok()
+    }
+
+    /// Starts to meter the work on `len` bytes of a flow, and returns what is lent for it. A replay that only
+    /// alerts holds up no traffic, so it has no limit.
+    #[inline]
+    fn start_meter(&mut self, session: &Session, tuple: &Tuple, len: usize, now: Timestamp) -> Option<i64> {
+        let per_byte = i64::from(self.rules.extras.work.per_byte);
+        (per_byte > 0 && (self.mode.blocking || self.mode.live)).then(|| {
+            let (savings, loan) =
+                (session.0.as_ref().map_or(0, |state| state.savings), self.lender.offer(tuple, now));
+            effort::allow(i64::from(savings) + per_byte * len as i64 + loan);
+            loan
+        })
+    }
+
+    /// False if the work was cut short.
+    #[inline]
+    fn stop_meter(&mut self, session: &mut Session, tuple: &Tuple, loan: i64) -> bool {
+        let left = effort::allow(effort::UNLIMITED);
+        let savings = self.lender.settle(tuple, left - loan);
+        session.0.iter_mut().for_each(|state| state.savings = savings);
+        if left < 0 {
+            self.rules.shared.count(Overrun::FlowWork, 1);
+        }
+        left >= 0
+    }
+
+    /// For a packet whose inspection was cut short. What the rules did find still counts.
+    #[cold]
+    fn give_up(&self, judgement: Judgement) -> Judgement {
+        let drops = self.mode.blocking && self.rules.extras.work.policy == WorkPolicy::Drop;
+        Judgement {
+            packet: match judgement.packet {
+                PacketVerdict::Accept if drops => PacketVerdict::Drop(DropReason::InspectionLimit),
+                verdict => verdict,
+            },
+            flow: match judgement.flow {
+                verdict @ FlowVerdict::Drop { .. } => verdict,
+                _ if drops => FlowVerdict::Drop { sid: 0 },
+                _ => FlowVerdict::Bypass { sid: 0 },
+            },
+        }
     }
 
     /// Appends the packet's alerts. A session from another rule set starts afresh, as after a gap.
@@ -185,12 +237,20 @@ impl Inspector {
             events::survey_ip(&subject.frame[subject.headers.network..], tuple.ipv6, &mut self.work.events);
         }
         let has_flows = tuple.has_ports() || tuple.is_icmp() || tuple.protocol == ESP || self.mode.live;
+        let loan = self.start_meter(session, tuple, subject.frame.len(), subject.time);
         let mut judgement = match subject.flow.filter(|_| has_flows) {
             Some(flow) if !flow.related => self.inspect_in_flow(&mut subject, &flow, session, alerts),
             flow => self.inspect_alone(&subject, flow.as_ref(), session, alerts),
         };
         #[cfg(debug_assertions)]
         fail_if_asked(subject.frame);
+        if loan.is_some_and(|loan| !self.stop_meter(session, tuple, loan)) {
+            judgement = self.give_up(judgement);
+            // Whoever forges an ICMP error about a flow must not be able to end it.
+            if subject.flow.is_some_and(|flow| flow.related) {
+                judgement.flow = FlowVerdict::Inspect;
+            }
+        }
         if let Some(reason) = self.work.refusal.take()
             && self.mode.blocking
             && judgement.packet == PacketVerdict::Accept
@@ -332,9 +392,11 @@ impl Inspector {
         now: Timestamp,
         alerts: &mut Vec<Alert>,
     ) {
+        let loan = self.start_meter(session, tuple, 0, now);
         if let Some(mut state) = session.0.take().filter(|state| state.generation == self.rules.generation) {
             self.drain(&mut state, tuple, flow, now, alerts);
         }
+        loan.into_iter().for_each(|loan| _ = self.stop_meter(&mut Session::default(), tuple, loan));
         self.work.forget_packet();
     }
 

@@ -3,10 +3,11 @@
 //! Each stream byte is scanned for keys once. A rule whose key has been seen is then watched for as long
 //! as the key is in the look-back, and tried again only when something that it waits for arrives.
 
-use super::Trial;
+use super::{RULE_EFFORT, Trial};
 use crate::detect::compile::RuleId;
 use crate::detect::eval::{Awaited, Packet, Resume};
 use crate::detect::rule::{Check, Inspection, Kind, PayloadUse, ProtocolSet, Rule, Source, Traits};
+use crate::flow::effort;
 use crate::flow::stream::Chunk;
 use crate::wire::tcp::RST;
 
@@ -80,7 +81,7 @@ impl Trial<'_> {
     fn try_candidates(&mut self, mut stream: Option<&mut StreamView>) {
         self.candidates.rules.sort_unstable();
         self.candidates.rules.dedup();
-        for index in 0..self.candidates.rules.len() {
+        for index in (0..self.candidates.rules.len()).take_while(|_| effort::spend(RULE_EFFORT)) {
             let (id, started) = (self.candidates.rules[index], self.evaluator.sampler.start());
             self.try_rule(id, stream.as_deref_mut());
             self.rules.costs.charge(id, started);
@@ -135,6 +136,9 @@ impl Trial<'_> {
             if let Ok(place) = stream.watches.binary_search_by_key(rule, |watch| watch.rule) {
                 stream.watches[place].key_before = end;
             }
+        }
+        if !effort::spend(stream.watches.len() * (RULE_EFFORT + chunk.new_bytes().len() / 8)) {
+            return;
         }
         stream.watches.retain(|watch| watch.key_before.max(watch.matched_before) > chunk.offset);
         let is_due = |watch: &&Watch| {

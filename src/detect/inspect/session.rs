@@ -33,6 +33,8 @@ pub(super) struct State {
     /// By the flow's direction: address rules have yet to see a packet.
     pub awaits_first: [bool; 2],
     pub established: bool,
+    /// What it has not spent of its allowance of work.
+    pub savings: u32,
     /// The flow is TCP, and its handshake was seen or it was picked up.
     pub connected: bool,
     /// The sequence numbers before the first and after the newest, by the flow's direction.
@@ -97,6 +99,7 @@ impl State {
             interest: rules.interests.of_flow(tuple),
             awaits_first,
             established: false,
+            savings: 0,
             connected: false,
             sequences: [None; 2],
             known: Known::default(),

@@ -7,20 +7,23 @@ use std::mem;
 
 use smallvec::SmallVec;
 
-use super::Trial;
 use super::payload::{Found, StreamView};
+use super::{RULE_EFFORT, Trial};
 use crate::app::{App, COMPLETE, Field, FieldId, Kind, Transaction, Value};
 use crate::detect::compile::RuleId;
 use crate::detect::eval::Resume;
 use crate::detect::rule::{
     Absent, Action, Among, Check, DatasetUse, Demand, Inspection, MAGIC_BYTES, Source, Traits, Transform,
 };
+use crate::flow::effort;
 use crate::model::{Direction, protocol};
 
 /// Past this many attempts, those that only log wait for [`BATCH_BYTES`] more. Otherwise a body that holds
 /// every key, sent in tiny segments, would have each of them tried again for each segment.
 const CROWD: usize = 32;
 const BATCH_BYTES: usize = 1024;
+/// The effort that an open transaction costs each packet of its flow.
+const VISIT_EFFORT: usize = 15;
 
 /// The attempts on one side of one transaction, sorted by rule.
 pub struct Pending {
@@ -65,7 +68,7 @@ impl Trial<'_> {
         pending: &mut Vec<Pending>,
     ) {
         let direction = self.scene.packet.direction;
-        for transaction in app.transactions() {
+        for transaction in app.transactions().take_while(|_| effort::spend(VISIT_EFFORT)) {
             let side = transaction.side(direction);
             let prompted = !self.prompted.is_empty() && side.progress() != COMPLETE;
             if side.is_changed() || prompted {
@@ -105,6 +108,7 @@ impl Trial<'_> {
             attempts.dedup_by_key(|attempt| attempt.rule);
         }
         self.scene.transaction = Some(transaction.id);
+        effort::spend(attempts.len() * 4 + pending.len());
         attempts.retain_mut(|attempt| {
             attempt.spent || defers && attempt.patient || {
                 let started = self.evaluator.sampler.start();
@@ -144,7 +148,7 @@ impl Trial<'_> {
         let mut scanned = None;
         for view in index.views.iter().filter(|view| side.fresh() >> view.field & 1 != 0) {
             for value in side.values(view.field) {
-                let Some(fresh) = value.fresh else { continue };
+                let Some(fresh) = value.fresh.filter(|_| effort::spend(VISIT_EFFORT)) else { continue };
                 if fresh == 0 {
                     candidates.rules.extend(&view.keyless);
                 }
@@ -168,7 +172,7 @@ impl Trial<'_> {
         stream: Option<&StreamView>,
     ) -> bool {
         let (rule, packet) = (self.rules.rule(attempt.rule), self.scene.packet);
-        if attempt.dormant && !self.scene.is_marked() {
+        if attempt.dormant && !self.scene.is_marked() || !effort::spend(RULE_EFFORT) {
             return true;
         }
         if !self.concerns(rule) {

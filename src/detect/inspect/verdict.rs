@@ -12,8 +12,12 @@ use crate::detect::eval::{Memory, Packet};
 use crate::detect::rule::{Action, Effect, Kind, Limit, PayloadUse, Rate, Rule, Track, Traits};
 use crate::detect::shared::{Hosts, Overrun, Ruling};
 use crate::detect::{FlowVerdict, Judgement, PacketVerdict, Subject};
+use crate::flow::effort;
 use crate::model::{Alert, AlertAction, AlertSource, DropReason};
 use crate::wire::checksum;
+
+/// The effort of describing a transaction, of which one packet can hold many.
+const ALERT_EFFORT: usize = 2000;
 
 pub struct Match {
     rule: RuleId,
@@ -38,7 +42,8 @@ impl Trial<'_> {
                 *self.refusal = Some(DropReason::InspectionLimit);
             }
         }
-        if let Some(found) = found {
+        // A search that was cut short can make a negated check pass.
+        if let Some(found) = found.filter(|_| !effort::is_exhausted()) {
             self.record(id, found, transaction);
         }
     }
@@ -55,6 +60,7 @@ impl Trial<'_> {
         }
         let mut details = Map::new();
         if rule.alerts {
+            effort::spend(transaction.map_or(0, |transaction| ALERT_EFFORT + transaction.extent()));
             transaction
                 .into_iter()
                 .for_each(|transaction| transaction.describe(packet.direction, &mut details));

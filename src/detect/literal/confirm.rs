@@ -3,6 +3,7 @@
 use super::BUCKETS;
 use super::grams::WIDEST;
 use super::pattern::{FOLD, Pattern};
+use crate::flow::effort;
 
 /// With [`LONGEST_LITERAL`], the bound on the work at one position.
 const LONGEST_CHAIN: u32 = 32;
@@ -158,7 +159,11 @@ impl Confirm {
 
     #[inline(never)]
     fn check_slot(&self, search: &mut Search, window_end: usize, word: u64, slot: usize, bucket: u8) {
-        for entry in &self.entries[self.starts[slot] as usize..self.starts[slot + 1] as usize] {
+        let entries = &self.entries[self.starts[slot] as usize..self.starts[slot + 1] as usize];
+        if !effort::spend(8 + entries.len()) {
+            return;
+        }
+        for entry in entries {
             if (word ^ entry.word) & entry.mask != 0 || entry.bucket_and_case & !NOCASE != bucket {
                 continue;
             }
@@ -168,6 +173,7 @@ impl Confirm {
             }
             let is_all_in_word = len <= 8 && entry.tail == 0;
             let is_equal = || {
+                effort::spend(4 + len / 8);
                 let (text, literal) =
                     (&search.haystack[end - len..end], &self.bytes[entry.bytes as usize..][..len]);
                 if entry.bucket_and_case & NOCASE == 0 {

@@ -274,6 +274,7 @@ impl Loader {
             logged: logged_protocols(&config.eve)
                 .map_err(|cause| LoadError(format!("eve.types: {cause}")))?,
             logs_tagged: config.eve.has(EveType::Packet),
+            work: config.rules.work,
             stores: config.eve.has(EveType::Stored),
         };
         let rules = RuleSet::new(rules.into_iter().map(|(rule, _)| rule).collect(), &config.stream, extras);

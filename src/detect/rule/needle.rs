@@ -66,6 +66,7 @@ impl Needle {
     #[inline]
     fn is_at(&self, haystack: &[u8], at: usize) -> bool {
         let there = &haystack[at..at + self.bytes.len()];
+        crate::flow::effort::spend(4 + there.len() / 8);
         if self.nocase { there.eq_ignore_ascii_case(&self.bytes) } else { *there == *self.bytes }
     }
 

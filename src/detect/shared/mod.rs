@@ -25,6 +25,7 @@ use crate::model::{Address, Tuple};
 #[strum(serialize_all = "snake_case")]
 pub enum Overrun {
     RuleWork,
+    FlowWork,
     StreamMemory,
     StreamDepth,
     Parser,

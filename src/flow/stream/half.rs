@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::{Admission, Charge, Chunk, Limits};
+use crate::flow::effort;
 use crate::wire::checksum;
 
 /// The most unacknowledged bytes that are kept. An older retransmission cannot be checked.
@@ -14,6 +15,7 @@ const MAX_PIECES: usize = 16_384;
 const MAX_UNHEARD: usize = 2048;
 /// What a waiting piece costs besides its bytes.
 const PIECE_COST: usize = 64;
+const PIECE_EFFORT: usize = 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Half {
@@ -90,6 +92,8 @@ impl Half {
     fn forget(&mut self, look_back: usize) {
         let unchecked = self.acknowledged.max(self.end().saturating_sub(MAX_UNACKNOWLEDGED as u64));
         let keep_from = unchecked.min(self.shown.saturating_sub(look_back as u64)).max(self.base);
+        // What is kept is about to be moved.
+        effort::spend(self.run.len() / 32);
         self.run.drain(..(keep_from - self.base) as usize);
         self.base = keep_from;
     }
@@ -141,6 +145,7 @@ impl Half {
         let stop = start + part.len() as u64;
         let mut changed = false;
         for (at, known) in self.pieces(start..stop).chain([(self.base, &self.run[..])]) {
+            effort::spend(PIECE_EFFORT);
             let (from, to) = (at.max(start), stop.min(at + known.len() as u64));
             if from < to {
                 let first = &known[(from - at) as usize..(to - at) as usize];

@@ -1,0 +1,188 @@
+//! What input that is made to be costly costs, per byte on the wire, beside ordinary traffic. ET Open is loaded.
+
+use std::fs;
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use xskfw::model::Direction::{ToClient, ToServer};
+
+use crate::contender::Contender;
+use crate::made::{self, Capture, FULL_SEGMENT};
+use crate::replay::{bits_in, et_open, recorded, run};
+use crate::report::{Figure, Samples, rounds};
+
+const MEGABYTES: u64 = 60;
+const GET: &[u8] = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n";
+const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n";
+
+/// Text that brings rules up.
+struct Bait {
+    /// Each rule's contents but for its last, so that it waits and does not alert.
+    keys: Vec<Vec<u8>>,
+    /// All the contents of each rule that has a `pcre`.
+    preludes: Vec<Vec<u8>>,
+    random: fastrand::Rng,
+}
+
+fn contents(rule: &str) -> Vec<Vec<u8>> {
+    let decode = |(part, is_hex): (&str, bool)| match is_hex {
+        true => hex::decode(part.replace(' ', "")).unwrap_or_default(),
+        false => part.into(),
+    };
+    let texts = rule.split("content:\"").skip(1).filter_map(|rest| rest.split('"').next());
+    texts
+        .map(|text| text.split('|').zip([false, true].into_iter().cycle()).flat_map(decode).collect())
+        .collect()
+}
+
+impl Bait {
+    fn new(rules: &str) -> Self {
+        let of_bodies = |rule: &&str| {
+            rule.starts_with("alert")
+                && (rule.contains("file.data") || rule.contains("file_data") || !rule.contains("http"))
+        };
+        let rules = || {
+            rules
+                .lines()
+                .filter(of_bodies)
+                .filter(|rule| !rule.starts_with("alert dns") && !rule.starts_with("alert tls"))
+        };
+        let keys = rules().filter_map(|rule| contents(rule).split_last().map(|(_, others)| others.concat()));
+        let preludes = rules().filter(|rule| rule.contains("pcre:")).map(|rule| contents(rule).concat());
+        let filled = |text: &Vec<u8>| !text.is_empty();
+        Self {
+            keys: keys.filter(filled).collect(),
+            preludes: preludes.filter(filled).collect(),
+            random: fastrand::Rng::with_seed(1),
+        }
+    }
+
+    fn keys(&mut self, len: usize) -> Vec<u8> {
+        std::iter::repeat_with(|| &self.keys[self.random.usize(..self.keys.len())])
+            .flatten()
+            .copied()
+            .take(len)
+            .collect()
+    }
+
+    /// One rule's contents, again and again or followed by one letter.
+    fn prelude(&mut self, len: usize) -> Vec<u8> {
+        let prelude = &self.preludes[self.random.usize(..self.preludes.len())];
+        let filler = [&prelude[..], b"a", b" ", b"0"][self.random.usize(..4)];
+        prelude.iter().chain(filler.iter().cycle()).copied().take(len).collect()
+    }
+}
+
+fn at(capture: &mut Capture, place: u32, bytes: &[u8]) -> Result<()> {
+    capture.next[0] = 1001 + place;
+    capture.send(ToServer, bytes, FULL_SEGMENT).map(drop)
+}
+
+fn bomb(text: &[u8]) -> Result<Vec<u8>> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(&text.repeat((100 << 10) / text.len()))?;
+    let body = encoder.finish()?;
+    Ok([
+        format!("HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: {}\r\n\r\n", body.len()).into(),
+        body,
+    ]
+    .concat())
+}
+
+/// A long header enters the table, and every further byte repeats it.
+fn header_bomb() -> Vec<u8> {
+    let block = [&b"\x82\x84\x40\x01a\x7f\xf5\x02"[..], &[b'a'; 500], &[0xbe; 900]].concat();
+    [
+        &b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0"[..],
+        &(block.len() as u16).to_be_bytes(),
+        b"\x01\x05\0\0\0\x01",
+        &block,
+    ]
+    .concat()
+}
+
+/// Every question points to the first, which has many labels.
+fn name_bomb() -> Vec<u8> {
+    [
+        &b"\0\x01\x01\0\0\xc9\0\0\0\0\0\0"[..],
+        &b"\x01a".repeat(120),
+        b"\0\0\x01\0\x01",
+        &b"\xc0\x0c\0\x01\0\x01".repeat(200),
+    ]
+    .concat()
+}
+
+/// Its name, the server's port, and what writes one flow. Flows are short, since one that was dropped costs little.
+type Attack<'a> = (&'a str, u16, &'a dyn Fn(&mut Capture, &mut Bait) -> Result<()>);
+
+pub fn compare() -> Result<Vec<(String, Samples)>> {
+    let (text, work) = (et_open()?, tempfile::tempdir()?);
+    let (rules, capture, mut bait) =
+        (work.path().join("test.rules"), work.path().join("a.pcap"), Bait::new(&text));
+    fs::write(&rules, text)?;
+    let bombs: Vec<_> = (0..64).map(|_| bomb(&bait.keys(300))).collect::<Result<_>>()?;
+    let attacks: &[Attack] = &[
+        ("10-byte segments of rules' contents", 445, &|out, bait| {
+            out.connect()?.send(ToServer, &bait.keys(1000), 10).map(drop)
+        }),
+        ("10-byte segments of a body", 80, &|out, bait| {
+            out.connect()?
+                .send(ToServer, GET, 99)?
+                .send(ToClient, OK, 99)?
+                .send(ToClient, &bait.keys(1000), 10)
+                .map(drop)
+        }),
+        ("full segments of rules' contents", 80, &|out, bait| {
+            out.converse(&[GET, &[OK, &bait.keys(2800)].concat()])
+        }),
+        ("datagrams of rules' contents", 53, &|out, bait| out.datagram(ToServer, &bait.keys(200))),
+        ("bodies for regular expressions", 80, &|out, bait| {
+            out.converse(&[GET, &[OK, &bait.prelude(8000)].concat()])
+        }),
+        ("single bytes in reverse", 80, &|out, _| {
+            out.connect().and_then(|out| (0..16_000).rev().try_for_each(|place| at(out, place, b"a")))
+        }),
+        ("segments that overlap many others", 80, &|out, _| {
+            out.connect()?;
+            (1..700).try_for_each(|place| at(out, 2 * place, b"a"))?;
+            (0..100).try_for_each(|_| at(out, 1, &[b'b'; 1400]))
+        }),
+        ("8-byte fragments out of order", 0, &|out, _| {
+            let blocks = (0..4000).rev().map(|block| 2 * block).chain((0..4000).map(|block| 2 * block + 1));
+            blocks
+                .into_iter()
+                .try_for_each(|block| out.fragment(block, block < 7999, b"\0\x07\0\x07\xfa\0\0\0"))
+        }),
+        ("pipelined requests", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n".repeat(90)])),
+        ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
+        ("HPACK bombs", 80, &|out, _| out.converse(&[header_bomb()])),
+        ("DNS names that point to one", 53, &|out, _| out.datagram(ToServer, &name_bomb())),
+        ("a flow for each smallest datagram", 53, &|out, _| {
+            out.datagram(ToServer, b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\0\0\x01\0\x01")
+        }),
+    ];
+
+    made::write(&capture, 0, 0, |_| Ok(()))?;
+    let loading = run(Contender::Xskfw, &capture, &rules)?.seconds;
+    let measure = |capture: &std::path::Path| -> Result<(Vec<f64>, f64)> {
+        let bytes = bits_in(capture)? / 8.0;
+        let runs: Vec<_> =
+            (0..rounds(1)?).map(|_| run(Contender::Xskfw, capture, &rules)).collect::<Result<_>>()?;
+        Ok((runs.iter().map(|run| (run.seconds - loading) * 1e9 / bytes).collect(), runs[0].peak_megabytes))
+    };
+    let mut ordinary = 0.0;
+    for name in ["enterprise", "apps"] {
+        ordinary += measure(&recorded(name)?)?.0.into_iter().fold(f64::MAX, f64::min) / 2.0;
+    }
+    ensure!(ordinary > 0.0, "the ordinary mixes took no time");
+    let table = |&(name, port, flow): &Attack| {
+        made::write(&capture, MEGABYTES, port, |out| flow(out, &mut bait))?;
+        let (costs, megabytes) = measure(&capture)?;
+        let ratios = costs.iter().map(|cost| cost / ordinary).collect();
+        let title = format!("{name}, in {megabytes:.0} MiB; the two mixes cost {ordinary:.2} ns a byte");
+        Ok((title, Samples::new(Figure::cost("times as much"), vec![(Contender::Xskfw, ratios)])))
+    };
+    attacks.iter().map(table).collect()
+}
