@@ -128,7 +128,7 @@ fn main() -> ExitCode {
     let wanted: Vec<_> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let mut outcome = ExitCode::SUCCESS;
     for &(name, row) in ROWS.iter().filter(|(name, _)| wanted.iter().all(|word| name.contains(word))) {
-        if (name.starts_with("et-open") || name == "protocols") && !replay::has_data() {
+        if (name.starts_with("et-open") || matches!(name, "protocols" | "crafted")) && !replay::has_data() {
             println!("{name}: not run, because it needs ../shared/et-open and ../shared/traffic\n");
             continue;
         }
