@@ -155,6 +155,9 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
                 .into_iter()
                 .try_for_each(|block| out.fragment(block, block < 7999, b"\0\x07\0\x07\xfa\0\0\0"))
         }),
+        ("datagrams that each raise an alert", 7, &|out, _| {
+            (0..100).try_for_each(|_| out.datagram(ToClient, b"uid=0(root)"))
+        }),
         ("pipelined requests", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n".repeat(90)])),
         ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
         ("HPACK bombs", 80, &|out, _| out.converse(&[header_bomb()])),

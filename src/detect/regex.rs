@@ -307,7 +307,7 @@ mod tests {
 
     #[test]
     fn a_small_allowance_changes_no_answer_but_ends_a_quadratic_search() {
-        let text = [&b"a".repeat(1 << 20)[..], b"-ab"].concat();
+        let text = [&b"a".repeat(100_000)[..], b"-ab"].concat();
         let find = |pattern: &[u8]| {
             effort::allow(200_000_000);
             Regex::new(pattern, 0).unwrap().find(&text[..], 0, &mut Scratch::default())

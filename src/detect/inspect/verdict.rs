@@ -35,7 +35,7 @@ impl Trial<'_> {
         found: Option<Found>,
         transaction: Option<&Transaction>,
     ) {
-        if let Some(overrun) = self.evaluator.overrun.take() {
+        if let Some(overrun) = self.evaluator.overrun.take().filter(|_| !effort::is_exhausted()) {
             self.rules.shared.count(overrun, 1);
             // Padding that exhausts a rule must not get a packet past it.
             if found.is_none() && overrun == Overrun::RuleWork && self.rules.rule(id).action.blocks() {
