@@ -23,7 +23,8 @@ impl Entry<'_> {
     pub fn place(&self, at: usize) -> (usize, usize) {
         let (start, line) =
             self.breaks.iter().copied().rfind(|&(start, _)| start <= at).unwrap_or((0, self.line));
-        (line, self.text[start..at].chars().count() + 1)
+        // A continuation can fall inside a character.
+        (line, self.text.char_indices().filter(|(place, _)| (start..at).contains(place)).count() + 1)
     }
 }
 
@@ -37,11 +38,13 @@ pub fn entries(file: &[u8]) -> impl Iterator<Item = Entry<'_>> {
     std::iter::from_fn(move || {
         let (first, line) = lines.find(|(line, _)| !line.is_empty())?;
         let (mut bytes, mut breaks) = (Cow::Borrowed(first), Vec::new());
-        while bytes.ends_with(b"\\") {
+        let mut latest = first;
+        while latest.ends_with(b"\\") {
             bytes.to_mut().pop();
             let Some((more, number)) = lines.next() else { break };
             breaks.push((bytes.len(), number));
             bytes.to_mut().extend_from_slice(more);
+            latest = more;
         }
         let widened = |bytes: &[u8]| bytes.iter().copied().map(char::from).collect::<String>();
         let (text, bytewise) = match (&bytes, std::str::from_utf8(first)) {
@@ -71,4 +74,16 @@ pub fn expand(path: &Path) -> Result<Vec<PathBuf>, String> {
         glob::glob(&pattern).map_err(|error| format!("`{pattern}` is not a valid glob: {error}"))?;
     let files: Vec<_> = matches.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
     if files.is_empty() { Err(format!("no rule file matches {pattern}")) } else { Ok(files) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_line_that_ends_in_a_backslash_is_continued() {
+        let texts: Vec<_> = entries(b"\xff\\\\\\\n\n\nnext").map(|entry| entry.text.into_owned()).collect();
+        assert_eq!(texts, ["\u{ff}\\\\", "next"]);
+        assert_eq!(entries(b"\xc3\\\n\xa9x").next().unwrap().place(2), (2, 1));
+    }
 }
