@@ -37,8 +37,8 @@ const MADE_UP: &[(&str, u16, Turns, &[&str])] = &[
     ("mqtt", 1883, mqtt, &[r#"mqtt.publish.topic; content:"door/7";"#]),
     ("rdp", 3389, rdp, &[r#"flow:to_server; content:"mstshash=admin";"#]),
     ("websocket", 80, websocket, &[
-        r#"requires:version >= 8; websocket.payload; content:"price 7,";"#,
-        r#"requires:version < 8; flow:to_client; content:"price 7,";"#,
+        r#"requires:version >= 8; websocket.payload; content:"price 39,";"#,
+        r#"requires:version < 8; flow:to_client; content:"price 39,";"#,
     ]),
 ];
 
