@@ -55,7 +55,7 @@ fn fill(site: &Site) -> Result<()> {
         rounds: u32::MAX,
         window: 64,
         rate: OPENINGS_PER_SECOND,
-        duration: PATIENCE,
+        duration: 5 * PATIENCE,
     };
     let (mut server, mut opened) = (site.server.enter(|| tcp::Server::bind(plan.server))?, 0);
     let break_off = |_, counts: &tcp::Counts| {
@@ -78,10 +78,9 @@ fn one_round() -> Result<[Vec<f64>; 5]> {
     time_until("an election", || is_master(&first) && !is_master(&second))?;
     let behind = thread::scope(|scope| {
         let filling = scope.spawn(|| fill(&site));
-        time_until("the master's flows", || {
-            thread::sleep(Duration::from_millis(40));
-            flows(&master.0) >= FLOWS
-        })?;
+        while flows(&master.0) < FLOWS && !filling.is_finished() {
+            thread::sleep(Duration::from_millis(20));
+        }
         let behind = time_until("the standby's flows", || flows(&standby.0) >= FLOWS);
         filling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(behind)
     })?;

@@ -144,8 +144,8 @@ pub fn measure() -> Result<Vec<(String, Samples)>> {
         held.chain([&status["flows"]["active"], &status["failover"]["carried"]]).all(|count| count == 0)
     };
     // Fragments wait for as long as patience lasts.
-    (0..2).any(|_| wait_until(|| daemon.status().is_ok_and(|status| has_all_back(&status))));
-    let (status, entries) = (daemon.status()?, lab.firewall.run("conntrack --count")?);
+    (0..2).any(|_| wait_until(|| daemon.audit().is_ok_and(|status| has_all_back(&status))));
+    let (status, entries) = (daemon.audit()?, lab.firewall.run("conntrack --count")?);
     ensure!(
         has_all_back(&status) && entries.trim() == "0",
         "{entries} conntrack entries are left, and {status:#}"

@@ -72,7 +72,13 @@ pub struct Arguments {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Show what the running firewall is doing; exits 0 only while every queue is forwarding
-    Status(Listing),
+    Status {
+        #[command(flatten)]
+        listing: Listing,
+        /// Also count the entries of the flow index, which reads all of it
+        #[arg(long)]
+        audit: bool,
+    },
     /// List the flows
     Flows(Listing),
     /// Watch rates, fill, the busiest flows, alerts and the costliest rules

@@ -44,7 +44,7 @@ pub fn main() -> ExitCode {
 fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let config = arguments.config()?;
     match (&arguments.command, &arguments.replay) {
-        (Some(Command::Status(listing)), _) => status::run(&config, listing.json),
+        (Some(Command::Status { listing, audit }), _) => status::run(&config, listing.json, *audit),
         (Some(Command::Flows(listing)), _) => flows::run(&config, listing.json),
         (Some(Command::Doctor(listing)), _) => doctor::run(&config, listing.json),
         (Some(Command::Reload { confirm: true, .. }), _) => {

@@ -14,9 +14,9 @@ use crate::daemon::report::Status;
 use crate::model::printable;
 use crate::offload::Action;
 
-pub fn run(config: &Config, json: bool) -> Result<ExitCode> {
+pub fn run(config: &Config, json: bool, audit: bool) -> Result<ExitCode> {
     let mut healthy = false;
-    super::ask(config, &Request::Status, |line| {
+    super::ask(config, if audit { &Request::Audit } else { &Request::Status }, |line| {
         let status: Status = serde_json::from_str(line)?;
         healthy = status.healthy;
         Ok(if json { writeln!(io::stdout(), "{line}") } else { print(&mut io::stdout().lock(), &status) }?)

@@ -34,6 +34,8 @@ const LOT: usize = 512;
 #[serde(rename_all = "lowercase")]
 pub enum Request {
     Status,
+    /// The status, with what is costly to count.
+    Audit,
     Flows,
     /// With the milliseconds to measure over.
     Top(u16),
@@ -173,6 +175,11 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
     let mappings = firewall.network.load().mappings.clone();
     match serde_json::from_slice(&line) {
         Ok(Request::Status) => send(&mut out, &Status::of(firewall))?,
+        Ok(Request::Audit) => {
+            let mut status = Status::of(firewall);
+            status.held.index_entries = Some(firewall.maps.index.item_count());
+            send(&mut out, &status)?;
+        }
         Ok(Request::Flows) => list_flows(&mut out, firewall)?,
         Ok(Request::Top(millis)) => {
             send(&mut out, &Overview::of(firewall, Duration::from_millis(millis.into())))?

@@ -33,7 +33,8 @@ pub struct Held {
     pub frames: i64,
     /// Of the flow table.
     pub slots: u64,
-    pub index_entries: usize,
+    /// Only in an audit, since it takes a walk over the whole index.
+    pub index_entries: Option<usize>,
     /// Nothing while a worker hangs, since it may do so with the mappings locked.
     pub nat_ports: Option<usize>,
     pub stream_bytes: usize,
@@ -47,7 +48,7 @@ impl Held {
         Self {
             frames: crew.tallies.iter().map(|tally| tally.held.frames.get() as i64).sum(),
             slots: crew.total(|tally| &tally.held.slots),
-            index_entries: maps.index.item_count(),
+            index_entries: None,
             nat_ports: maps.is_alive().then(ports),
             stream_bytes: in_force.load().rules.stream_memory(),
             fragment_bytes: crew.total(|tally| &tally.held.fragment_bytes),
@@ -61,6 +62,9 @@ impl fmt::Display for Held {
             [self.stream_bytes as u64, self.fragment_bytes].map(|bytes| bytes.div_ceil(1024));
         write!(f, "Held: {streams} KiB of streams, {fragments} KiB of fragments")?;
         self.nat_ports.iter().try_for_each(|ports| write!(f, ", {ports} NAT ports"))?;
+        if let Some(entries) = self.index_entries {
+            write!(f, ", {} frames, {} flow slots, {entries} index entries", self.frames, self.slots)?;
+        }
         write!(f, ".")
     }
 }

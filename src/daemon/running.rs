@@ -9,6 +9,7 @@ use super::crew::Threads;
 use super::follow::Follower;
 use super::journal::Scribe;
 use super::logger::Logger;
+use super::mirror::Pair;
 use super::reload::{self, InForce, Order, Orders};
 use super::start::Helper;
 use super::{Firewall, capture, control, metrics, say};
@@ -113,6 +114,7 @@ impl Running {
         maps.settings().fail_open.set(fresh.config.fail_open.into());
         say(format_args!("reloaded: {} rules ({} skipped)", fresh.rules.len(), fresh.rules.skipped()));
         firewall.in_force.store(fresh);
+        firewall.pair.iter().for_each(Pair::read_again);
         ensure!(
             all_have_judged,
             "it is loaded, but a worker hangs, whose flows keep their verdicts until it runs"

@@ -46,7 +46,16 @@ impl<'a> Daemon<'a> {
 
     /// The status, healthy or not.
     pub fn status(&self) -> Result<Value> {
-        let mut process = self.command("status --json")?;
+        self.report("status --json")
+    }
+
+    /// The same, with all that it holds.
+    pub fn audit(&self) -> Result<Value> {
+        self.report("status --json --audit")
+    }
+
+    fn report(&self, command: &str) -> Result<Value> {
+        let mut process = self.command(command)?;
         process.wait()?;
         serde_json::from_str(&process.stdout()).with_context(|| process.transcript())
     }

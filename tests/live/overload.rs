@@ -101,11 +101,10 @@ fn a_full_table_can_refuse_instead_and_gives_everything_back() -> Result<()> {
     let wave =
         |wave: u32| forger.segments((0..6000).map(|number| segment(wave * 6000 + number, 0, SYN, &[])));
     siege.until_counted(["drops", "flow_table_full"], wave)?;
-    let is_calm =
-        |held: &serde_json::Value| ["slots", "index_entries"].iter().all(|what| number(&held[what]) < 40);
-    assert_eq!(
-        wait_for_status(&siege.daemon, |status| is_calm(&status["held"]))?["limits"]["flows_evicted"],
-        0
+    wait_for_status(&siege.daemon, |status| number(&status["held"]["slots"]) < 40)?;
+    let audit = siege.daemon.audit()?;
+    assert!(
+        (20..40).contains(&number(&audit["held"]["index_entries"])) && audit["limits"]["flows_evicted"] == 0
     );
     siege.end(&lab, 16.0)
 }

@@ -92,6 +92,11 @@ impl Pair {
         progress.standing
     }
 
+    /// After a reload, the entries may mean something else here.
+    pub(in crate::daemon) fn read_again(&self) {
+        self.progress().wishes_to_read = true;
+    }
+
     pub(super) fn take_wish_to_read(&self) -> bool {
         std::mem::take(&mut self.progress().wishes_to_read)
     }
