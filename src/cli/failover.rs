@@ -45,10 +45,7 @@ impl Failover {
                 self.conntrackd(&["-f", "internal"])?;
                 self.conntrackd(&["-R"])?;
             }
-            Hook::Notify { state, .. } if state == "BACKUP" => {
-                self.conntrackd(&["-f", "internal"])?;
-                self.conntrackd(&["-n"])?;
-            }
+            Hook::Notify { state, .. } if state == "BACKUP" => self.conntrackd(&["-f", "internal"])?,
             Hook::Notify { .. } => {}
         }
         Ok(ExitCode::SUCCESS)
@@ -61,7 +58,7 @@ impl Failover {
                 status.failover.context("it is not one of a pair; set `failover = true` and restart it")?;
             ensure!(status.healthy, "not ready: not every queue is forwarding; see `xskfw status`");
             // A request is lost if the link between the nodes is not up yet.
-            let is_unanswered = standing.state == Readiness::Resyncing && standing.standing_by == 0;
+            let is_unanswered = standing.state == Readiness::Resyncing && !standing.has_heard;
             if standing.state == Readiness::Unsynced || is_unanswered {
                 self.conntrackd(&["-n"])?;
                 tell(config, Notice::Resyncing)?;

@@ -109,7 +109,12 @@ impl Events {
     /// Forgets those that wait, before the whole table is read.
     pub fn discard(&mut self) {
         let is_overrun = |error: io::Error| error.raw_os_error() == Some(libc::ENOBUFS);
-        while self.socket.pending().map_or_else(is_overrun, |messages| messages.is_some()) {}
+        // More than the socket holds, but an end even if new ones come as fast as they are read.
+        for _ in 0..1 << 15 {
+            if !self.socket.pending().map_or_else(is_overrun, |messages| messages.is_some()) {
+                return;
+            }
+        }
     }
 }
 

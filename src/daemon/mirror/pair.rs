@@ -41,11 +41,13 @@ pub struct Standing {
     pub standing_by: u64,
     /// How often one of those found no place here.
     pub refused: u64,
+    /// Some entry has arrived since this process started.
+    pub has_heard: bool,
 }
 
 impl fmt::Display for Standing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { state, carried, standing_by, refused } = self;
+        let Self { state, carried, standing_by, refused, .. } = self;
         write!(
             f,
             "Failover: {state}, carrying {carried} flows and standing by for {standing_by}; {refused} refused."
@@ -99,6 +101,10 @@ impl Pair {
 
     pub(super) fn take_wish_to_read(&self) -> bool {
         std::mem::take(&mut self.progress().wishes_to_read)
+    }
+
+    pub(super) fn note_news(&self) {
+        self.progress().standing.has_heard = true;
     }
 
     pub(super) fn declare_ready(&self) {

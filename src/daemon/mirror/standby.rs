@@ -48,6 +48,9 @@ impl Standby {
             let Some(firewall) = firewall.upgrade() else { return Ok(()) };
             let Some(pair) = &firewall.pair else { return Ok(()) };
             self.has_missed_some |= pair.take_wish_to_read();
+            if !heard.as_ref().is_ok_and(Vec::is_empty) {
+                pair.note_news();
+            }
             match heard {
                 Ok(events) if !self.has_missed_some => {
                     let are_few = (1..LOT).contains(&events.len());
