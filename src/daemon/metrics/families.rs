@@ -51,8 +51,10 @@ pub fn text(firewall: &Firewall) -> String {
     add_health(&mut all, &status);
     add_traffic(&mut all, &status);
     add_inspection(&mut all, &status);
+    add_failover(&mut all, &status);
 
-    let usage = firewall.network.load().mappings.usage();
+    // A worker that hangs may hold the mappings' lock.
+    let usage = status.held.nat_ports.map(|_| firewall.network.load().mappings.usage()).unwrap_or_default();
     let used = usage.iter().flat_map(|of| {
         [("tcp", of.tcp), ("udp", of.udp), ("icmp", of.icmp)].map(|(proto, used)| {
             ([label("address", of.outside_ip), label("proto", proto)].concat(), used as f64)
@@ -119,6 +121,13 @@ fn add_traffic(all: &mut Families, status: &Status) {
 fn add_inspection(all: &mut Families, status: &Status) {
     all.gauge("rules_loaded", "Rules in force", alone(status.rules.loaded as f64));
     all.gauge("rules_skipped", "Rules that could not be loaded", alone(status.rules.skipped as f64));
+    let held =
+        [("streams", status.held.stream_bytes as f64), ("fragments", status.held.fragment_bytes as f64)];
+    all.gauge(
+        "reassembly_bytes",
+        "Memory that reassembly holds",
+        held.map(|(of, bytes)| (label("of", of), bytes)),
+    );
     all.counter("alerts", "Alerts raised", alone(status.alerts.raised));
     all.counter("alerts_lost", "Alerts that found the log's queue full", alone(status.alerts.lost));
     let limits = status.limits.iter().map(|(limit, &times)| (label("limit", limit), times));
@@ -127,4 +136,17 @@ fn add_inspection(all: &mut Families, status: &Status) {
         "Times that inspection reached a limit, since the rules were loaded",
         limits,
     );
+}
+
+fn add_failover(all: &mut Families, status: &Status) {
+    let Some(standing) = status.failover else { return };
+    all.gauge(
+        "failover_info",
+        "Whether the other node's flows are known",
+        [(label("state", standing.state), 1.0)],
+    );
+    let flows = [("carried", standing.carried), ("standing_by", standing.standing_by)];
+    let flows = flows.map(|(role, flows)| (label("role", role), flows as f64));
+    all.gauge("failover_flows", "Flows that this node forwards, and those that it holds ready", flows);
+    all.counter("failover_refused", "Flows of the other node that found no place", alone(standing.refused));
 }
