@@ -16,8 +16,11 @@ pub fn tag(draft: &mut Draft, value: &str) -> Parsed {
     let extent = match items[1..] {
         [] => Extent::Packets(TAGGED_PACKETS),
         [count, metric] | [count, metric, _] => {
-            let metrics: [(_, fn(u32) -> Extent); 3] =
-                [("packets", Extent::Packets), ("bytes", Extent::Bytes), ("seconds", Extent::Seconds)];
+            let metrics = [
+                ("packets", Extent::Packets as fn(_) -> _),
+                ("bytes", Extent::Bytes),
+                ("seconds", Extent::Seconds),
+            ];
             choice(&metrics, metric)?(integer(count)?)
         }
         _ => return Err("it is written session or host, then optionally COUNT, METRIC and src or dst".into()),
