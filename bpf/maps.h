@@ -157,7 +157,7 @@ struct flow_bucket {
 #define PORT_TAKES_REDIRECT 0x02
 #define PORT_TAKES_MULTI_BUFFER 0x04
 /* A virtual device, whose senders may leave checksums unfinished. */
-#define PORT_UNFINISHED_CHECKSUMS 0x08
+#define PORT_VIRTUAL 0x08
 /* The driver has no XDP, so the stack runs the program. */
 #define PORT_GENERIC_XDP 0x10
 /* Global IPv6 addresses are among those sources. */

@@ -62,7 +62,7 @@ static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *
 	needed = PORT_TAKES_REDIRECT | (len > end - start ? PORT_TAKES_MULTI_BUFFER : 0);
 	if ((departure->flags & needed) != needed)
 		return XDP_PASS;
-	if (port_at(shared, place)->flags & PORT_UNFINISHED_CHECKSUMS && has_unfinished_checksum(start, end, packet))
+	if (port_at(shared, place)->flags & PORT_VIRTUAL && has_unfinished_checksum(start, end, packet))
 		return XDP_PASS;
 
 	change = translate(start, end, packet, flow, translates_source(flow), translates_destination(flow));

@@ -95,6 +95,14 @@ const ROWS: &[Row] = &[
         let samples = sockets::ping_pong(&[SuricataAfPacket, SuricataNfqueue], Job::Inspect(TWO_RULES));
         table("512 bytes, two content rules", samples)
     }),
+    ("inspect-round-trip", || {
+        let samples = sockets::round_trip(INSPECTORS, Job::Inspect(TWO_RULES));
+        table("99th percentile of one client beside a TCP stream, two content rules", samples)
+    }),
+    ("worker-packets", || {
+        let samples = burst::compare(&[On(Routed, Local), On(Wire, Local), BareAfXdp], Job::Track, FLOWS);
+        table("64-byte UDP packets of 10,000 flows, no rules; the first line is offloaded", samples)
+    }),
     ("paths-routed", || paths(ROUTERS)),
     ("paths-wire", || paths(WIRES)),
     ("paths-bridged", || paths(BRIDGES)),
@@ -118,6 +126,10 @@ const ROWS: &[Row] = &[
         let samples =
             burst::compare(INSPECTORS, Job::Inspect(&(TWO_RULES.to_owned() + &replay::et_open()?)), FLOWS);
         table("64-byte UDP packets of 10,000 flows, ET Open", samples)
+    }),
+    ("et-open-iperf3", || {
+        let rules = TWO_RULES.to_owned() + &replay::et_open()?;
+        table("one TCP stream, ET Open", sockets::iperf3(INSPECTORS, Job::Inspect(&rules)))
     }),
     ("et-open-replay", replay::compare),
     ("protocols", protocols::compare),

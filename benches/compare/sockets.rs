@@ -68,6 +68,31 @@ pub fn ping_pong(peers: &[Contender], job: Job) -> Result<Samples> {
     })
 }
 
+/// Each round is one second, in the middle of a stream that takes all it can get.
+pub fn round_trip(peers: &[Contender], job: Job) -> Result<Samples> {
+    let plan =
+        udp::Plan { server: (SERVER.ipv4, 5002).into(), size: 64, clients: 1, ramp: false, seconds: 1 };
+    compare(Figure::cost("microseconds"), peers, (job, 5), |lab, firewall| {
+        let server = lab.server.enter(|| udp::Server::bind(plan.server))?;
+        let mut slowest = 0;
+        let ping = || {
+            thread::sleep(Duration::from_millis(500));
+            lab.client.enter(|| {
+                udp::run(&plan, |second| {
+                    slowest = second.p99_us;
+                    Ok(())
+                })
+            })
+        };
+        thread::scope(|scope| {
+            let load = scope.spawn(|| stream(lab, firewall, ""));
+            while_serving(|spell| assert!(server.serve(spell).is_ok()), ping)?;
+            load.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })?;
+        Ok(slowest as f64)
+    })
+}
+
 pub fn idle(peers: &[Contender], job: Job) -> Result<Samples> {
     compare(Figure::cost("% of a core"), peers, (job, 3), |_, firewall| {
         let threads = firewall.threads()?;

@@ -5,6 +5,7 @@ mod router;
 
 use std::hint::black_box;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput};
@@ -16,11 +17,13 @@ use xskfw::flow::stream::{Limits, Reassembler};
 use xskfw::flow::tcp::Tracker;
 use xskfw::flow::{FlowIndex, FlowTable};
 use xskfw::model::{Direction, Timestamp, Tuple};
+use xskfw::pipeline::{BATCH, Origin};
+use xskfw::ring::{Exchange, Packet};
 use xskfw::route::{Entry, Link, Routing};
 use xskfw::wire::rewrite::{self, End};
 use xskfw::wire::{Headers, checksum};
 
-use router::{Packet, Router};
+use router::Router;
 
 const FLOWS: u16 = 10_000;
 const REQUEST: &[u8] = b"GET /images/logo.png?size=large HTTP/1.1\r\nHost: www.example.com\r\n\
@@ -134,11 +137,38 @@ fn payloads(criterion: &mut Criterion) {
 
 fn inspection(criterion: &mut Criterion) {
     let mut router = Router::new("", "drop ip any any -> any any (content:\"forbidden\"; sid:1;)");
-    let opening = |port| Packet::opening(([10, 1, 0, 1], port).into(), ([203, 0, 113, 2], 5001).into());
+    let opening =
+        |port| router::Packet::opening(([10, 1, 0, 1], port).into(), ([203, 0, 113, 2], 5001).into());
     let data = router.connect(&(1024..1024 + FLOWS).map(opening).collect::<Vec<_>>());
     let mut group = criterion.benchmark_group("inspected");
     group.throughput(Throughput::Elements(FLOWS.into()));
     group.bench_function("10k-connections", |bencher| bencher.iter(|| router.forward(&data, |_| {})));
+}
+
+/// From one core to another, a batch at a time. An item is as large as a worker's.
+fn hand_over(criterion: &mut Criterion) {
+    type Item = (Packet, Origin);
+    let mut group = criterion.benchmark_group("stage");
+    group.throughput(Throughput::Elements(BATCH as u64)).bench_function("hand-over", |bencher| {
+        let [mut sender, mut receiver] = Exchange::<Item>::between(2).unwrap().try_into().ok().unwrap();
+        let done = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut batch = Vec::with_capacity(BATCH);
+                while !done.load(Relaxed) {
+                    receiver.receive(0, BATCH, &mut batch);
+                    black_box(&mut batch).clear();
+                }
+            });
+            bencher.iter(|| {
+                for _ in 0..BATCH {
+                    while sender.send(1, (Packet::Owned(Vec::new()), Origin::default())).is_err() {}
+                }
+                sender.announce();
+            });
+            done.store(true, Relaxed);
+        });
+    });
 }
 
 fn main() {
@@ -146,7 +176,7 @@ fn main() {
         .warm_up_time(Duration::from_millis(500))
         .measurement_time(Duration::from_secs(2));
     let mut criterion = brief.nresamples(5000).configure_from_args();
-    for measure in [headers, tables, payloads, inspection, connections::measure] {
+    for measure in [headers, tables, payloads, hand_over, inspection, connections::measure] {
         measure(&mut criterion);
     }
 }

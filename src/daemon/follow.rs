@@ -225,7 +225,7 @@ impl Follower {
                 (PORT_WIRE, matches!(standing.switching, Switching::Wire(_))),
                 (PORT_TAKES_REDIRECT, takes_redirect),
                 (PORT_TAKES_MULTI_BUFFER, features.contains(XdpFeatures::TAKES_MULTI_BUFFER_REDIRECT)),
-                (PORT_UNFINISHED_CHECKSUMS, port.is_virtual()),
+                (PORT_VIRTUAL, port.is_virtual()),
                 (PORT_GENERIC_XDP, port.xdp == Hook::GenericXdp),
             ];
             shared.flags.set(flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).sum());

@@ -244,7 +244,12 @@ impl Io {
             }
             Fate::Transmit(port) => (port, HANDBACK_PORT, Egress::default()),
             Fate::Resolve(ticket) => (0, HANDBACK_RESOLVE, with_ticket(ticket)),
-            Fate::Stack { ticket } => (origin.port, HANDBACK_STACK, with_ticket(ticket)),
+            Fate::Stack { ticket } => {
+                // The programs cannot read the mark of a flow in the overflow.
+                let index = &self.outlets.maps.index;
+                let mark = index.redeem(ticket).map_or(0, |found| index.record(found.slot).mark.get());
+                (origin.port, HANDBACK_STACK, Egress { mark, ..with_ticket(ticket) })
+            }
             Fate::Resume => (origin.port, HANDBACK_PORT, origin.egress.unwrap_or_default()),
             Fate::HandOver(owner) => return self.hand_over(owner, Item { packet, origin }),
             Fate::Drop(reason) => return self.discard(packet, reason),

@@ -20,6 +20,8 @@ const SLOT_MASK: u32 = (1 << ITEM_SLOT_BITS) - 1;
 /// With buckets at most two thirds full, so many full ones in a row do not occur.
 const SEARCHED_BUCKETS: usize = 16;
 const LOCKS: usize = 1024;
+/// The overflow has one record for so many. The buckets have room for no more.
+const PER_OVERFLOW: u32 = 4;
 
 /// A record's position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,11 +61,14 @@ struct Lock(Mutex<()>);
 
 pub struct FlowIndex {
     records: Region<FlowRecord>,
+    /// The slots after those: records that only this process has, for when the others are all in use.
+    overflow: Region<FlowRecord>,
     buckets: Region<FlowBucket>,
     pub hasher: TupleHasher,
     locks: Box<[Lock]>,
     /// No record from here on has been used.
     pub(super) used: AtomicU32,
+    pub(super) overflow_used: AtomicU32,
 }
 
 impl FlowIndex {
@@ -78,10 +83,17 @@ impl FlowIndex {
         (buckets - SEARCHED_BUCKETS) as u32
     }
 
-    pub fn new(records: Region<FlowRecord>, buckets: Region<FlowBucket>, hasher: TupleHasher) -> Self {
+    pub fn new(
+        records: Region<FlowRecord>,
+        buckets: Region<FlowBucket>,
+        hasher: TupleHasher,
+    ) -> io::Result<Self> {
         assert!(buckets.len() > SEARCHED_BUCKETS && records.len() <= MAX_FLOWS as usize);
         let used = AtomicU32::new(records.len() as u32);
-        Self { records, buckets, hasher, used, locks: (0..LOCKS).map(|_| Lock::default()).collect() }
+        let overflow = (records.len() as u32 / PER_OVERFLOW).min(MAX_FLOWS - records.len() as u32);
+        let (overflow, locks) =
+            (Region::anonymous(overflow as usize)?, (0..LOCKS).map(|_| Lock::default()).collect());
+        Ok(Self { records, overflow, buckets, hasher, used, overflow_used: AtomicU32::new(0), locks })
     }
 
     /// An index that no BPF program shares.
@@ -90,26 +102,44 @@ impl FlowIndex {
         let buckets = Region::anonymous(Self::buckets_for(flows) as usize)?;
         records.prefer_huge_pages();
         buckets.prefer_huge_pages();
-        Ok(Self::new(records, buckets, TupleHasher::random()))
+        Self::new(records, buckets, TupleHasher::random())
     }
 
     pub fn capacity(&self) -> u32 {
         self.records.len() as u32
     }
 
-    #[inline]
-    pub fn record(&self, slot: Slot) -> &FlowRecord {
-        &self.records[slot.index()]
+    /// With the overflow.
+    pub fn slot_count(&self) -> u32 {
+        self.capacity() + self.overflow.len() as u32
     }
 
-    /// The records that hold a flow or have held one, by slot.
+    /// Whether the BPF programs cannot see the record, which also ends with the process.
+    #[inline(always)]
+    pub fn overflows(&self, slot: Slot) -> bool {
+        slot.index() >= self.records.len()
+    }
+
+    #[inline(always)]
+    pub fn record(&self, slot: Slot) -> &FlowRecord {
+        self.records.get(slot.index()).unwrap_or_else(|| self.overflow_record(slot))
+    }
+
+    #[cold]
+    fn overflow_record(&self, slot: Slot) -> &FlowRecord {
+        &self.overflow[slot.index() - self.records.len()]
+    }
+
+    /// The records that hold a flow or have held one, by slot, without the overflow.
     pub fn used_records(&self) -> &[FlowRecord] {
         &self.records[..self.used.load(Relaxed) as usize]
     }
 
     /// Every flow. They may change while they are being read.
     pub fn flows(&self) -> impl Iterator<Item = (Slot, &FlowRecord)> {
-        (0..).map(Slot).zip(self.used_records()).filter(|(_, record)| record.has(FLOW_IN_USE))
+        let overflow =
+            (self.capacity()..).map(Slot).zip(&self.overflow[..self.overflow_used.load(Relaxed) as usize]);
+        (0..).map(Slot).zip(self.used_records()).chain(overflow).filter(|(_, record)| record.has(FLOW_IN_USE))
     }
 
     /// How many items lead to records. It reads the whole index.
@@ -120,7 +150,7 @@ impl FlowIndex {
     pub fn redeem(&self, ticket: u32) -> Option<Found> {
         let number = (ticket & !TICKET_RETURNS).checked_sub(1)?;
         let found = Found { slot: Slot(number / 2), direction: Direction::BOTH[number as usize % 2] };
-        self.records.get(found.slot.index())?.has(FLOW_IN_USE).then_some(found)
+        (found.slot.0 < self.slot_count() && self.record(found.slot).has(FLOW_IN_USE)).then_some(found)
     }
 
     #[inline]
@@ -320,7 +350,10 @@ impl FlowIndex {
     }
 
     /// Drops what a process that died half-way through a change left behind: a record that cannot be found.
+    /// The items of its overflow go too.
     pub(super) fn mend(&self) {
+        let items = self.buckets.iter().flat_map(|bucket| &bucket.items);
+        items.filter(|item| item.get() & SLOT_MASK > self.capacity()).for_each(|item| item.set(0));
         for (slot, record) in self.flows() {
             let zone = record.zone.get();
             let listed =

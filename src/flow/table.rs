@@ -13,10 +13,12 @@ const LOT: usize = 256;
 const PAGE: usize = 256;
 
 /// The slots that no worker holds.
+#[derive(Default)]
 struct Spare {
     /// No slot from here on was ever used.
     untouched: u32,
     returned: Vec<Slot>,
+    returned_overflow: Vec<Slot>,
 }
 
 pub struct FlowTable<State> {
@@ -47,7 +49,7 @@ impl<State: Default> FlowTable<State> {
     }
 
     fn empty(index: &Arc<FlowIndex>, workers: u16) -> Vec<Self> {
-        let spare = Arc::new(Mutex::new(Spare { untouched: 0, returned: Vec::new() }));
+        let spare = Arc::new(Mutex::new(Spare::default()));
         let table = |worker: u16| Self {
             index: index.clone(),
             spare: spare.clone(),
@@ -60,7 +62,7 @@ impl<State: Default> FlowTable<State> {
             cursor: 0,
             hand: 0,
             vacated: None,
-            states: (0..index.capacity().div_ceil(PAGE as u32)).map(|_| None).collect(),
+            states: (0..index.slot_count().div_ceil(PAGE as u32)).map(|_| None).collect(),
         };
         (0..workers).map(table).collect()
     }
@@ -69,7 +71,7 @@ impl<State: Default> FlowTable<State> {
     pub fn adopt(index: &Arc<FlowIndex>, workers: u16) -> Vec<Self> {
         index.mend();
         let mut tables = Self::empty(index, workers);
-        let mut spare = Spare { untouched: 0, returned: Vec::new() };
+        let mut spare = Spare::default();
         for (slot, record) in index.flows() {
             spare.returned.extend((spare.untouched..slot.0).map(Slot));
             spare.untouched = slot.0 + 1;
@@ -165,6 +167,31 @@ impl<State: Default> FlowTable<State> {
         self.vacated = Some(slot);
     }
 
+    /// The same with a slot of the overflow. Returns whether there is one.
+    pub fn overflow(&mut self) -> bool {
+        let (mut spare, used) = (self.spare(), &self.index.overflow_used);
+        let untouched = || {
+            let slot = self.index.capacity() + used.load(Relaxed);
+            (slot < self.index.slot_count()).then(|| used.fetch_add(1, Relaxed)).map(|_| Slot(slot))
+        };
+        let slot = spare.returned_overflow.pop().or_else(untouched);
+        drop(spare);
+        self.owned.extend(slot);
+        self.vacated = slot;
+        slot.is_some()
+    }
+
+    fn give_back(&mut self, slot: Slot) {
+        if self.index.overflows(slot) {
+            return self.spare().returned_overflow.push(slot);
+        }
+        self.free.push(slot);
+        if self.free.len() >= 2 * self.lot {
+            let surplus = self.free.split_off(self.lot);
+            self.spare().returned.extend(surplus);
+        }
+    }
+
     fn own(&mut self, slot: Slot) {
         self.owned.push(slot);
         self.live += 1;
@@ -179,7 +206,9 @@ impl<State: Default> FlowTable<State> {
 
     /// Frees at once the slot of the newest flow, which has ended before any program could follow it.
     pub fn take_back(&mut self, slot: Slot) {
-        self.free.extend(self.owned.pop_if(|newest| *newest == slot));
+        if self.owned.pop_if(|newest| *newest == slot).is_some() {
+            self.give_back(slot);
+        }
     }
 
     /// How many calls of [`Self::next_in_turn`] make a full round.
@@ -201,11 +230,7 @@ impl<State: Default> FlowTable<State> {
             return Some(slot);
         }
         self.owned.swap_remove(self.cursor);
-        self.free.push(slot);
-        if self.free.len() >= 2 * self.lot {
-            let surplus = self.free.split_off(self.lot);
-            self.spare().returned.extend(surplus);
-        }
+        self.give_back(slot);
         None
     }
 

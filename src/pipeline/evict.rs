@@ -45,14 +45,14 @@ impl Pipeline {
 impl Run<'_> {
     /// Returns whether the next flow to be opened has a slot now.
     #[cold]
-    pub(super) fn evict(&mut self, now: Timestamp) -> bool {
+    pub(super) fn make_room(&mut self, now: Timestamp) -> bool {
         if self.state.options.when_full == WhenFull::Drop {
             return false;
         }
         let (index, flows) = (self.index, &mut self.state.flows);
         let mut candidates = (0..SEARCH).map_while(|_| flows.next_to_evict());
         let can_go = |record: &FlowRecord| !record.has(FLOW_IN_USE) || is_expendable(record, now);
-        let Some(slot) = candidates.find(|&slot| can_go(index.record(slot))) else { return false };
+        let Some(slot) = candidates.find(|&slot| can_go(index.record(slot))) else { return flows.overflow() };
         if index.record(slot).has(FLOW_IN_USE) {
             self.end(slot, now);
             self.state.flows_evicted += 1;

@@ -184,7 +184,7 @@ impl Pipeline {
             network: None,
             state: State {
                 options,
-                notes: events::Notes::new(&options, flows.index().capacity()),
+                notes: events::Notes::new(&options, flows.index().slot_count()),
                 flows,
                 inspector: Inspector::new(rules, options.mode),
                 defragmenter: Defragmenter::new(options.defrag),

@@ -123,7 +123,9 @@ impl Run<'_> {
     }
 
     pub(super) fn enter(&mut self, network: &Network, flow: Flow, at: &Arrival, mut way: Way) -> Way {
-        let (record, bypass) = (flow.record, self.state.options.bypass);
+        let record = flow.record;
+        let bypass =
+            if self.index.overflows(flow.found.slot) { BypassPath::Local } else { self.state.options.bypass };
         if record.has(FLOW_HOST_NAT) {
             way = Way::Stack;
         }

@@ -109,7 +109,7 @@ impl<'a> Run<'a> {
         let mut may_evict = !is_nested(*zone);
         let opened = loop {
             match self.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time) {
-                Err(Refusal::Full) if may_evict && self.evict(frame.time) => may_evict = false,
+                Err(Refusal::Full) if may_evict && self.make_room(frame.time) => may_evict = false,
                 opened => break opened,
             }
         };

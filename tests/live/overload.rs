@@ -89,7 +89,7 @@ fn a_syn_flood_locks_nobody_out() -> Result<()> {
         }
         flood.join().unwrap()
     })?;
-    assert!(number(&siege.daemon.status()?["flows"]["active"]) <= 4096);
+    assert!(number(&siege.daemon.status()?["flows"]["active"]) <= 4096 + 1024);
     siege.end(&lab, 16.0)
 }
 

@@ -1,6 +1,7 @@
 //! What a connection's state lets through.
 
 use anyhow::Result;
+use xskfw::model::Path;
 use xskfw::wire::tcp::{ACK, FIN, RST, SYN};
 
 use super::packet::{Body, CLIENT, Connection, Packet, SERVER};
@@ -139,7 +140,7 @@ fn an_open_connection_is_picked_up_only_in_an_allowed_direction() -> Result<()> 
 }
 
 #[test]
-fn a_full_table_keeps_its_flows_and_refuses_new_ones() -> Result<()> {
+fn a_full_map_keeps_its_flows_offloaded_and_new_ones_work_in_the_worker() -> Result<()> {
     with_and_without_offload(&format!("flows.max = 64\n{OUTBOUND}"), |desk| {
         let mut first = connect(desk);
         for port in 1..1000 {
@@ -147,11 +148,24 @@ fn a_full_table_keeps_its_flows_and_refuses_new_ones() -> Result<()> {
         }
         assert_eq!(desk.pipeline.flow_count(), 32, "refusals take half of the table at most");
         desk.wait(11);
-        let opened =
-            (1..100).filter(|port| desk.udp("lan", format!("10.0.1.3:{port}"), "9.9.9.9:7").passed()).count();
-        assert_eq!(opened, 63);
+        let open = |desk: &mut Desk, host: u8, tries: u16| {
+            (1..=tries)
+                .filter(|port| desk.udp("lan", format!("10.0.1.{host}:{port}"), "9.9.9.9:7").passed())
+                .count()
+        };
+        assert_eq!(open(desk, 3, 63), 63);
+        let mut late = desk.connect("lan", "10.0.1.5:1000", "9.9.9.9:80").unwrap();
+        late.chat(desk);
+        assert!(!late.send(desk, SERVER, ACK, 10).by_xdp);
+        assert_eq!(first.send(desk, SERVER, ACK, 10).by_xdp, desk.offload);
+        let paths = desk.pipeline.index().flows().map(|(_, record)| record.path());
+        assert_eq!(paths.last(), Some(Path::Local));
+        assert_eq!(open(desk, 6, 100), 15, "the overflow has a quarter as many slots again");
         assert_eq!(desk.udp("lan", "10.0.1.4:1", "9.9.9.9:7"), "drop flow_table_full");
         first.chat(desk);
+        desk.wait(400);
+        late.chat(desk);
+        assert_eq!(open(desk, 7, 100), 63 + 15, "every slot comes back");
     })
 }
 
