@@ -16,6 +16,7 @@
 
 SHARED_ARRAY(settings, struct settings, 1);
 SHARED_ARRAY(egress_notes, struct egress_note, EGRESS_NOTES);
+SHARED_ARRAY(detained, struct detained, 1);
 /* The loader gives these two their real sizes. */
 SHARED_ARRAY(records, struct flow_record, 1);
 SHARED_ARRAY(buckets, struct flow_bucket, 1);
@@ -187,12 +188,10 @@ static __always_inline __u32 try_item(__u32 item, __u32 tag, const struct tuple 
 }
 
 /* Returns the ticket, or zero. */
-static __always_inline __u32 find_ticket(const struct settings *shared, const struct tuple *tuple)
+static __always_inline __u32 find_ticket(const struct settings *shared, const struct tuple *tuple, __u64 hash)
 {
 	__u32 home, tag, ticket, *recent;
-	__u64 hash;
 
-	hash = hash_tuple(shared, tuple);
 	home = (hash >> 32) * shared->bucket_count >> 32;
 	tag = (__u32)hash >> ITEM_SLOT_BITS;
 	recent = array_item(&recent_items, (hash >> 32) / RECENT_PER_PAGE % RECENT_PAGES);
@@ -223,23 +222,43 @@ static __always_inline __u32 find_ticket(const struct settings *shared, const st
 	return 0;
 }
 
+/* A process that dies loses its sockets at once; one that hangs stops extending `alive_until`. */
+static __always_inline bool workers_alive(const struct settings *shared)
+{
+	return bpf_ktime_get_coarse_ns() < shared->alive_until && array_item(&sockets, MAX_PORTS * MAX_QUEUES);
+}
+
+/* A value of `searches`, besides true and false. */
+#define SEARCH_UNLESS_DETAINED 2
+
+static __always_inline bool is_detained(const struct settings *shared, __u64 hash)
+{
+	const struct detained *flows = array_item(&detained, 0);
+
+	return flows && flows->hashes[(hash >> 32) % HASH_DETAINED] == ((__u32)hash | 1) && workers_alive(shared);
+}
+
 /*
  * It is global so that the verifier walks its loops only once. The verifier also forgets what it knew of the
  * packet, and so follows one way from here on instead of one for each kind of header.
  */
-__noinline __u32 place_packet(struct packet *packet, __u32 place, __u64 mac, bool searches)
+__noinline __u32 place_packet(struct packet *packet, __u32 place, __u64 mac, __u32 searches)
 {
 	const struct settings *shared = array_item(&settings, 0);
+	__u64 hash;
 
 	if (!shared || !packet)
 		return 0;
 	find_zone(shared, place, mac, packet);
-	return searches ? find_ticket(shared, &packet->tuple) : 0;
+	if (!searches)
+		return 0;
+	hash = hash_tuple(shared, &packet->tuple);
+	return searches == SEARCH_UNLESS_DETAINED && is_detained(shared, hash) ? 0 : find_ticket(shared, &packet->tuple, hash);
 }
 
 /* Finds the zone, and with `searches` returns the flow's ticket. The host's end's address lies at `at`. */
 static __always_inline __u32 locate(void *start, void *end, const __u32 at, __u8 place, struct packet *packet,
-				    bool searches)
+				    __u32 searches)
 {
 	return place_packet(packet, place, start + ETH_HLEN <= end ? mac_number(start + at) : 0, searches);
 }
@@ -266,12 +285,6 @@ static __always_inline bool translates_source(const struct flow *flow)
 static __always_inline bool translates_destination(const struct flow *flow)
 {
 	return flow->record->flags & (flow->to_client ? FLOW_NAT_CLIENT : FLOW_NAT_SERVER);
-}
-
-/* A process that dies loses its sockets at once; one that hangs stops extending `alive_until`. */
-static __always_inline bool workers_alive(const struct settings *shared)
-{
-	return bpf_ktime_get_coarse_ns() < shared->alive_until && array_item(&sockets, MAX_PORTS * MAX_QUEUES);
 }
 
 static __always_inline bool before(__u32 a, __u32 b)

@@ -152,6 +152,16 @@ struct flow_bucket {
 
 #define HASH_KEYS 7
 
+/*
+ * Some of the flows that stay in the workers, so that XDP need not wait for their records to learn that. The high
+ * half of a hash gives the place, and the low half, made odd, is stored. A wrong one costs a packet a detour.
+ */
+#define HASH_DETAINED 0x10000
+
+struct detained {
+	shared_u32 hashes[HASH_DETAINED];
+};
+
 /* Some sources are translated as they leave by it. */
 #define PORT_HIDES 0x01
 #define PORT_TAKES_REDIRECT 0x02

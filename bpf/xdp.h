@@ -111,7 +111,7 @@ int port_xdp(struct xdp_md *ctx)
 		if (packet.network + packet.ip_len > len && kind == KIND_PLAIN)
 			kind = KIND_UNUSUAL;
 	}
-	ticket = locate(XDP_START(ctx), XDP_END(ctx), 0, place, &packet, kind == KIND_PLAIN);
+	ticket = locate(XDP_START(ctx), XDP_END(ctx), 0, place, &packet, kind == KIND_PLAIN ? SEARCH_UNLESS_DETAINED : 0);
 	if (kind == KIND_LINK ||
 	    (kind == KIND_NEIGHBOURLY && (packet.tuple.zone || is_local(packet.tuple.dst, packet.tuple.ipv6)))) {
 		count(ACTION_PASS, 1, len);

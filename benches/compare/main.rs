@@ -88,12 +88,13 @@ const ROWS: &[Row] = &[
         let alone = burst::compare(&[], Job::Pool, Flows::Tcp(CONNECTIONS))?;
         Ok(vec![(title(tracked) + ", near conntrack's limit here", beside), (title(CONNECTIONS), alone)])
     }),
-    ("offload-ping-pong", || {
-        table("512 bytes, masqueraded", sockets::ping_pong(&[Nftables], Job::Masquerade))
-    }),
+    ("offload-ping-pong", || sockets::ping_pong("512 bytes, masqueraded", &[Nftables], Job::Masquerade)),
     ("inspect-ping-pong", || {
-        let samples = sockets::ping_pong(&[SuricataAfPacket, SuricataNfqueue], Job::Inspect(TWO_RULES));
-        table("512 bytes, two content rules", samples)
+        sockets::ping_pong(
+            "512 bytes, two content rules",
+            &[SuricataAfPacket, SuricataNfqueue],
+            Job::Inspect(TWO_RULES),
+        )
     }),
     ("inspect-round-trip", || {
         let samples = sockets::round_trip(INSPECTORS, Job::Inspect(TWO_RULES));

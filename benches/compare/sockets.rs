@@ -1,5 +1,6 @@
 //! Rows whose traffic comes from ordinary programs, free to use every core.
 
+use std::panic::resume_unwind;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use xskfw::load::udp;
 use crate::contender::Contender;
 use crate::firewall::{Firewall, Job};
 use crate::report::{Figure, Samples};
+use crate::threads::Threads;
 
 /// Starts each contender, and calls `measure` on them in turn.
 fn compare(
@@ -56,14 +58,28 @@ pub fn while_serving<T>(mut serve: impl FnMut(Duration) + Send, traffic: impl Fn
     })
 }
 
+/// With few cores, which threads happen to share one matters as much as what each costs. On one, only that does.
+pub fn ping_pong(title: &str, peers: &[Contender], job: Job) -> Result<Vec<(String, Samples)>> {
+    let ramp = |cpus, confined| anyhow::Ok((format!("{title}, on {cpus}"), ramp(peers, job, confined)?));
+    Ok(vec![ramp("all CPUs", false)?, ramp("one CPU", true)?])
+}
+
 /// The best second without a loss, as clients double from 1 to 4,096.
-pub fn ping_pong(peers: &[Contender], job: Job) -> Result<Samples> {
+fn ramp(peers: &[Contender], job: Job, confined: bool) -> Result<Samples> {
     let plan =
         udp::Plan { server: (SERVER.ipv4, 5001).into(), size: 512, clients: 4096, ramp: true, seconds: 13 };
     compare(Figure::rate("kpps, no loss"), peers, (job, 3), |lab, firewall| {
         let server = lab.server.enter(|| udp::Server::bind(plan.server))?;
         let ramp = || firewall.checking_path(|| lab.client.enter(|| udp::run(&plan, |_| Ok(()))));
-        let totals = while_serving(|spell| assert!(server.serve(spell).is_ok()), ramp)?;
+        let play = || {
+            if confined {
+                firewall.threads()?.confine(&lab.firewall)?;
+                Threads::this().confine(&lab.client)?;
+            }
+            while_serving(|spell| assert!(server.serve(spell).is_ok()), ramp)
+        };
+        let totals =
+            thread::scope(|scope| scope.spawn(play).join()).unwrap_or_else(|panic| resume_unwind(panic))?;
         Ok(totals.loss_free_pps as f64 / 1e3)
     })
 }
@@ -87,7 +103,7 @@ pub fn round_trip(peers: &[Contender], job: Job) -> Result<Samples> {
         thread::scope(|scope| {
             let load = scope.spawn(|| stream(lab, firewall, ""));
             while_serving(|spell| assert!(server.serve(spell).is_ok()), ping)?;
-            load.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            load.join().unwrap_or_else(|panic| resume_unwind(panic))
         })?;
         Ok(slowest as f64)
     })

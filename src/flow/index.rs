@@ -64,6 +64,7 @@ pub struct FlowIndex {
     /// The slots after those: records that only this process has, for when the others are all in use.
     overflow: Region<FlowRecord>,
     buckets: Region<FlowBucket>,
+    detained: Region<Detained>,
     pub hasher: TupleHasher,
     locks: Box<[Lock]>,
     /// No record from here on has been used.
@@ -86,6 +87,7 @@ impl FlowIndex {
     pub fn new(
         records: Region<FlowRecord>,
         buckets: Region<FlowBucket>,
+        detained: Region<Detained>,
         hasher: TupleHasher,
     ) -> io::Result<Self> {
         assert!(buckets.len() > SEARCHED_BUCKETS && records.len() <= MAX_FLOWS as usize);
@@ -93,7 +95,16 @@ impl FlowIndex {
         let overflow = (records.len() as u32 / PER_OVERFLOW).min(MAX_FLOWS - records.len() as u32);
         let (overflow, locks) =
             (Region::anonymous(overflow as usize)?, (0..LOCKS).map(|_| Lock::default()).collect());
-        Ok(Self { records, overflow, buckets, hasher, used, overflow_used: AtomicU32::new(0), locks })
+        Ok(Self {
+            records,
+            overflow,
+            buckets,
+            detained,
+            hasher,
+            used,
+            overflow_used: AtomicU32::new(0),
+            locks,
+        })
     }
 
     /// An index that no BPF program shares.
@@ -102,7 +113,7 @@ impl FlowIndex {
         let buckets = Region::anonymous(Self::buckets_for(flows) as usize)?;
         records.prefer_huge_pages();
         buckets.prefer_huge_pages();
-        Self::new(records, buckets, TupleHasher::random())
+        Self::new(records, buckets, Region::anonymous(1)?, TupleHasher::random())
     }
 
     pub fn capacity(&self) -> u32 {
@@ -199,6 +210,27 @@ impl FlowIndex {
         first
     }
 
+    #[inline(always)]
+    pub fn detained_place(&self, hash: u64) -> &SharedU32 {
+        &self.detained[0].hashes[(hash >> 32) as usize % HASH_DETAINED]
+    }
+
+    /// Has XDP send packets with this hash to the workers without a lookup.
+    #[inline(always)]
+    pub fn detain(&self, hash: u64) {
+        // Other processors keep their copy of what is not written.
+        if self.detained_place(hash).get() != hash as u32 | 1 {
+            self.detained_place(hash).set(hash as u32 | 1);
+        }
+    }
+
+    #[inline(always)]
+    pub fn release(&self, hash: u64) {
+        if self.detained_place(hash).get() == hash as u32 | 1 {
+            self.detained_place(hash).set(0);
+        }
+    }
+
     /// Whether the flow in `slot` has this tuple.
     #[inline(always)]
     pub fn confirm(&self, slot: Slot, tuple: &Tuple, zone: u32) -> Option<Found> {
@@ -285,11 +317,10 @@ impl FlowIndex {
         Ok(())
     }
 
-    /// Starts loading the buckets that list a flow.
-    pub fn prefetch_items(&self, record: &FlowRecord) {
-        for direction in &Direction::BOTH[..1 + usize::from(record.is_translated())] {
-            self.prefetch_bucket(self.hasher.hash(&record.tuple(*direction), record.zone.get()));
-        }
+    /// Those under which the flow is listed.
+    pub fn hashes(&self, record: &FlowRecord) -> impl Iterator<Item = u64> {
+        let directions = Direction::BOTH.into_iter().take(1 + usize::from(record.is_translated()));
+        directions.map(|direction| self.hasher.hash(&record.tuple(direction), record.zone.get()))
     }
 
     pub(super) fn remove(&self, slot: Slot) {

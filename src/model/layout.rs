@@ -32,7 +32,7 @@ macro_rules! plain {
     )*};
 }
 
-shareable!(FlowRecord, FlowBucket, Settings, EgressNote, Tap);
+shareable!(Detained, FlowRecord, FlowBucket, Settings, EgressNote, Tap);
 plain!(FlowEntry, FlowHop, ActionCount, LocalAddress, Handback, FrameCopy);
 
 impl Port {

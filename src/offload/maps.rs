@@ -65,7 +65,12 @@ impl Maps {
         }
         let hasher = TupleHasher { keys: shared.hash_keys.each_ref().map(|key| key.get()) };
         Ok(Self {
-            index: Arc::new(FlowIndex::new(region(map("records")?)?, buckets, hasher)?),
+            index: Arc::new(FlowIndex::new(
+                region(map("records")?)?,
+                buckets,
+                region(map("detained")?)?,
+                hasher,
+            )?),
             inherited,
             settings,
             egress_notes: region(map("egress_notes")?)?,

@@ -258,7 +258,7 @@ impl<'a> Run<'a> {
     /// Ends one of this worker's flows.
     pub(super) fn end(&mut self, slot: Slot, now: Timestamp) {
         let record = self.index.record(slot);
-        self.index.prefetch_items(record);
+        self.index.hashes(record).for_each(|hash| self.index.prefetch_bucket(hash));
         if let Some(network) = self.network {
             network.release_mappings(record, now);
             if let Some(policy) = &network.rulebook.policy {

@@ -340,7 +340,10 @@ impl Run<'_> {
     fn prefetch_flow(&self, sorted: &Sorted) {
         if let Some(slot) = sorted.likely {
             prefetch(self.index.record(slot));
-            self.state.flows.peek_state(slot).into_iter().for_each(Session::prefetch);
+            if let Some(session) = self.state.flows.peek_state(slot) {
+                session.prefetch();
+                prefetch_line(self.index.detained_place(sorted.hash));
+            }
         }
     }
 
@@ -498,6 +501,7 @@ impl Run<'_> {
             return self.pass_alone(frame, sorted, None);
         }
         let flow = self.flow_for(frame, sorted)?;
+        self.foretell(sorted.hash, flow);
         if let Some(fate) = self.express_first(network, frame, headers, flow) {
             return Ok(fate);
         }

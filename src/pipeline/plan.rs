@@ -94,6 +94,16 @@ impl Run<'_> {
         if entry.action == ENTRY_WORKER { self.promote(network, flow, way) } else { way }
     }
 
+    /// Tells XDP whether the packets that follow this one, which has `hash`, will all need a worker too.
+    #[inline(always)]
+    pub(super) fn foretell(&self, hash: u64, flow: Flow) {
+        match flow.record.path() {
+            Path::Inspect => self.index.detain(hash),
+            Path::Local if self.state.options.bypass == BypassPath::Local => self.index.detain(hash),
+            _ => self.index.release(hash),
+        }
+    }
+
     /// Plans both directions again, as far as it is known where they arrive.
     pub(super) fn replan(&mut self, network: &Network, slot: Slot) {
         let record = self.index.record(slot);
@@ -159,6 +169,9 @@ impl Run<'_> {
                 ENTRY_KERNEL => Path::Kernel,
                 _ => Path::Local,
             });
+        }
+        if entry.action != ENTRY_WORKER || record.path() == Path::Drop {
+            self.index.hashes(record).for_each(|hash| self.foretell(hash, flow));
         }
         way
     }
