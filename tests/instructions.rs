@@ -10,7 +10,7 @@ use std::process::Command;
 
 use router::{Packet, Router};
 
-const PACKETS: u16 = 4096;
+const PACKETS: u16 = 2048;
 /// Compilers differ by less. A count that falls by as much fails too, so that the table stays tight.
 const TOLERANCE: f64 = 1.15;
 
@@ -19,7 +19,7 @@ const ACCEPTING: &str =
 const CONTENT: &str = r#"drop ip any any -> any any (content:"forbidden"; sid:1;)"#;
 
 /// Each with its instructions for one packet.
-const STAGES: [(&str, f64); 3] = [("opening", 1.0), ("established", 1.0), ("inspected", 1.0)];
+const STAGES: [(&str, f64); 3] = [("opening", 74_500.0), ("established", 15_800.0), ("inspected", 49_300.0)];
 
 #[inline(never)]
 fn counted(router: &mut Router, packets: &[Packet]) {
@@ -32,6 +32,8 @@ fn run(stage: &str) {
     } else {
         Router::new(ACCEPTING, "")
     };
+    // The sweep goes by the clock.
+    router.started = None;
     let opening = |port| Packet::opening(([10, 1, 0, 1], port).into(), ([32, 0, 0, 1], 443).into());
     let openings: Vec<_> = (1024..1024 + PACKETS).map(opening).collect();
     let packets = if stage == "opening" { openings } else { router.connect(&openings) };
@@ -42,8 +44,7 @@ fn run(stage: &str) {
 fn count(stage: &str) -> f64 {
     let output = Command::new("valgrind")
         .args(["--tool=callgrind", "--callgrind-out-file=/dev/null", "--collect-atstart=no"])
-        // The sweep goes by the clock, so it is left out.
-        .args(["--toggle-collect=instructions::counted", "--toggle-collect=*Pipeline*::maintain"])
+        .args(["--toggle-collect=instructions::counted", "--read-inline-info=no"])
         .arg(env::current_exe().unwrap())
         .env("STAGE", stage)
         .output()

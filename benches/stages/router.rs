@@ -60,7 +60,8 @@ impl Packet {
 
 pub struct Router {
     pipeline: Pipeline,
-    started: Instant,
+    /// Without it, time stands still.
+    pub started: Option<Instant>,
     last_tick: Timestamp,
 }
 
@@ -86,11 +87,11 @@ impl Router {
         let mut pipeline = Pipeline::standalone(&config, MODE, rules).expect("there is memory for the flows");
         let rulebook = Rulebook::compile(&config, 1).expect("the policy is sound");
         pipeline.set_network(Arc::new(Network::new(routing, &[2, 3], Arc::new(rulebook))));
-        Self { pipeline, started: Instant::now(), last_tick: Timestamp(0) }
+        Self { pipeline, started: Some(Instant::now()), last_tick: Timestamp(0) }
     }
 
     fn now(&self) -> Timestamp {
-        Timestamp::from_secs(1 << 30) + self.started.elapsed()
+        Timestamp::from_secs(1 << 30) + self.started.map_or(Duration::ZERO, |started| started.elapsed())
     }
 
     /// Works as a worker does, sweeping included, and shows each batch as it leaves. None may be dropped.

@@ -360,12 +360,10 @@ impl FlowIndex {
     /// Returns how many buckets from home the item was.
     #[inline(always)]
     fn swap_item(&self, hash: u64, old: u32, new: u32) -> Option<usize> {
-        for step in 0..SEARCHED_BUCKETS {
-            if Self::items(self.bucket(hash, step), !0, old).any(|item| item.replace(old, new)) {
-                return Some(step);
-            }
-        }
-        None
+        (0..SEARCHED_BUCKETS).find(
+            #[inline(always)]
+            |&step| Self::items(self.bucket(hash, step), !0, old).any(|item| item.replace(old, new)),
+        )
     }
 
     /// Fills an empty index with the flows of another.

@@ -154,9 +154,15 @@ fn a_full_map_keeps_its_flows_offloaded_and_new_ones_work_in_the_worker() -> Res
                 .count()
         };
         assert_eq!(open(desk, 3, 63), 63);
-        let mut late = desk.connect("lan", "10.0.1.5:1000", "9.9.9.9:80").unwrap();
-        late.chat(desk);
-        assert!(!late.send(desk, SERVER, ACK, 10).by_xdp);
+        let mut late = Connection::new("lan", "10.0.1.5:1000", "9.9.9.9:80");
+        assert!(late.send(desk, CLIENT, SYN, 0).passed() && late.send(desk, SERVER, SYN | ACK, 0).passed());
+        let mut works_in_the_worker = |desk: &mut Desk| {
+            [CLIENT, SERVER]
+                .map(|side| late.send(desk, side, ACK, 10))
+                .iter()
+                .all(|left| left.passed() && !left.by_xdp)
+        };
+        assert!(works_in_the_worker(desk));
         assert_eq!(first.send(desk, SERVER, ACK, 10).by_xdp, desk.offload);
         let paths = desk.pipeline.index().flows().map(|(_, record)| record.path());
         assert_eq!(paths.last(), Some(Path::Local));
@@ -164,7 +170,7 @@ fn a_full_map_keeps_its_flows_offloaded_and_new_ones_work_in_the_worker() -> Res
         assert_eq!(desk.udp("lan", "10.0.1.4:1", "9.9.9.9:7"), "drop flow_table_full");
         first.chat(desk);
         desk.wait(400);
-        late.chat(desk);
+        assert!(works_in_the_worker(desk));
         assert_eq!(open(desk, 7, 100), 63 + 15, "every slot comes back");
     })
 }
