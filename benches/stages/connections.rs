@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use criterion::{Criterion, SamplingMode, Throughput};
 
@@ -80,10 +80,11 @@ fn established(
     let mut group = criterion.benchmark_group("established");
     group.throughput(Throughput::Elements(LOT as u64)).bench_function(name, |bencher| {
         let (router, data, at) = &mut *ready;
-        bencher.iter(|| {
+        let mut lot = || {
             *at = (*at + LOT) % data.len();
-            router.forward(&data[*at..*at + LOT], |_| {});
-        });
+            router.forward(&data[*at..*at + LOT], |_| {})
+        };
+        bencher.iter_custom(|times| (0..times).map(|_| lot()).sum::<Duration>());
     });
 }
 
@@ -99,9 +100,7 @@ fn opening(criterion: &mut Criterion, name: &str, make: impl FnOnce() -> Router,
         let (router, openings) = &mut *ready;
         let mut fill = || {
             router.end_all();
-            let start = Instant::now();
-            router.forward(openings, |_| {});
-            start.elapsed()
+            router.forward(openings, |_| {})
         };
         bencher.iter_custom(|times| (0..times).map(|_| fill()).sum::<Duration>());
     });

@@ -25,6 +25,10 @@ use xskfw::wire::{Headers, checksum};
 
 use router::Router;
 
+/// As in the product.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const FLOWS: u16 = 10_000;
 const REQUEST: &[u8] = b"GET /images/logo.png?size=large HTTP/1.1\r\nHost: www.example.com\r\n\
     User-Agent: Mozilla/5.0 (X11; Linux x86_64)\r\nAccept: image/png\r\nCookie: session=0123456789abcdef\r\n\r\n";

@@ -9,7 +9,6 @@ use xskfw::config::Config;
 use xskfw::detect::{self, LoadOptions, Mode};
 use xskfw::load::tcp::Segment;
 use xskfw::model::Timestamp;
-use xskfw::model::shared::prefetch;
 use xskfw::pipeline::{BATCH, Fate, Frame, Network, Origin, Pipeline, Rulebook};
 use xskfw::route::{Entry, Link, Routing};
 use xskfw::wire::tcp::{ACK, SYN};
@@ -95,27 +94,30 @@ impl Router {
     }
 
     /// Works as a worker does, sweeping included, and shows each batch as it leaves. None may be dropped.
-    pub fn forward(&mut self, packets: &[Packet], mut left: impl FnMut(&[Packet])) {
-        for (number, arriving) in packets.chunks(BATCH).enumerate() {
+    /// Returns the time spent in the pipeline, which leaves out making the frames and checking them.
+    pub fn forward(&mut self, packets: &[Packet], mut left: impl FnMut(&[Packet])) -> Duration {
+        let mut spent = Duration::ZERO;
+        for arriving in packets.chunks(BATCH) {
             let (now, mut batch) = (self.now(), SmallVec::<[Packet; BATCH]>::from_slice(arriving));
             let origin = |port| Origin { port, ..Origin::default() };
             let mut frames: SmallVec<[Frame; BATCH]> = batch
                 .iter_mut()
                 .map(|packet| Frame::new(&mut packet.bytes, origin(packet.port), now))
                 .collect();
+            let start = Instant::now();
             self.pipeline.process(&mut frames);
+            if now.since(self.last_tick) >= TICK && !self.pipeline.maintain(now) {
+                self.last_tick = now;
+            }
+            spent += start.elapsed();
             for frame in &frames {
                 assert_eq!(frame.fate, Fate::Transmit(1 - frame.origin.port));
             }
             drop(frames);
-            // A worker finds its frames in the cache, where the device or the kernel has just put them.
-            packets.chunks(BATCH).nth(number + 2).into_iter().for_each(prefetch);
             left(&batch);
-            if now.since(self.last_tick) >= TICK && !self.pipeline.maintain(now) {
-                self.last_tick = now;
-            }
             self.pipeline.output().requests.clear();
         }
+        spent
     }
 
     /// Completes each handshake. Returns a data segment for each connection, in a random order and direction.

@@ -129,14 +129,17 @@ impl App {
             return true;
         }
         self.route(direction, bytes, needs);
-        let parser = self.parser.as_ref().map_or(0, |parser| parser.held());
-        let undetected: usize = self.undetected.iter().map(Vec::capacity).sum();
-        let affordable = self.charge.set(&limits.budget, parser + undetected + self.ledger.held());
+        let affordable = self.charge.set(&limits.budget, self.held());
         if !affordable {
             self.ledger.limits_hit += 1;
             self.stop();
         }
         affordable
+    }
+
+    fn held(&self) -> usize {
+        let undetected: usize = self.undetected.iter().map(Vec::capacity).sum();
+        self.parser.as_ref().map_or(0, |parser| parser.held()) + undetected + self.ledger.held()
     }
 
     /// Bytes were lost before the next that are fed.
@@ -166,7 +169,12 @@ impl App {
     /// A packet can change the other direction too; that stays marked until it is settled in turn.
     #[inline]
     pub fn settle(&mut self, direction: Direction) {
+        let open = self.ledger.transactions.len();
         self.ledger.settle(self.orient(direction));
+        // An idle connection must not go on paying for its last body.
+        if self.ledger.transactions.len() < open {
+            self.charge.lower(self.held());
+        }
     }
 
     /// How often a parser met one of its limits since the last call.

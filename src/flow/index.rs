@@ -7,11 +7,10 @@
 use std::io;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::TupleHasher;
 use crate::model::layout::*;
-use crate::model::shared::{Region, SharedU32, prefetch, prefetch_line};
+use crate::model::shared::{BriefGuard, BriefLock, Region, SharedU32, prefetch, prefetch_line};
 use crate::model::{Direction, Tuple};
 
 /// The most flows that an item can name.
@@ -57,7 +56,7 @@ pub enum Refusal {
 
 #[repr(align(64))]
 #[derive(Default)]
-struct Lock(Mutex<()>);
+struct Lock(BriefLock<()>);
 
 pub struct FlowIndex {
     records: Region<FlowRecord>,
@@ -264,8 +263,8 @@ impl FlowIndex {
     }
 
     #[inline(always)]
-    fn lock(&self, hash: u64) -> MutexGuard<'_, ()> {
-        self.locks[(hash >> 32) as usize % LOCKS].0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self, hash: u64) -> BriefGuard<'_, ()> {
+        self.locks[(hash >> 32) as usize % LOCKS].0.lock()
     }
 
     /// Lists a record that a packet with `tuple` has just opened.
@@ -360,10 +359,16 @@ impl FlowIndex {
     /// Returns how many buckets from home the item was.
     #[inline(always)]
     fn swap_item(&self, hash: u64, old: u32, new: u32) -> Option<usize> {
-        (0..SEARCHED_BUCKETS).find(
-            #[inline(always)]
-            |&step| Self::items(self.bucket(hash, step), !0, old).any(|item| item.replace(old, new)),
-        )
+        let mut step = 0;
+        while step < SEARCHED_BUCKETS {
+            for item in Self::items(self.bucket(hash, step), !0, old) {
+                if item.replace(old, new) {
+                    return Some(step);
+                }
+            }
+            step += 1;
+        }
+        None
     }
 
     /// Fills an empty index with the flows of another.

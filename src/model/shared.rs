@@ -147,3 +147,8 @@ pub fn prefetch<T: ?Sized>(value: &T) {
         Hint::of(value).prefetch((64 * line).min(len.saturating_sub(1)));
     }
 }
+
+/// For what workers hold a fraction of a microsecond. Releasing it is a plain store, which unlike a mutex's does
+/// not wait for the holder's writes to reach the cache.
+pub type BriefLock<T> = spin::mutex::SpinMutex<T, spin::Yield>;
+pub type BriefGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::Yield>;

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use ahash::HashMap;
 use rand::rngs::StdRng;
@@ -18,7 +18,7 @@ use super::ports::{ByPort, draw};
 use super::{Entry, Event, Journal, Kind, Plan};
 use crate::classify::{address_number, number_address};
 use crate::config::Filtering;
-use crate::model::shared::Hint;
+use crate::model::shared::{BriefGuard, BriefLock, Hint};
 use crate::model::{DropReason, Timestamp};
 
 /// So many ports in use weigh as much as one subscriber when the least used address is chosen.
@@ -85,7 +85,7 @@ impl Outlook {
 }
 
 #[derive(Default)]
-pub struct Mappings(Mutex<Book>);
+pub struct Mappings(BriefLock<Book>);
 
 #[derive(Default)]
 struct Book {
@@ -181,8 +181,8 @@ impl Public {
 
 impl Mappings {
     #[inline(always)]
-    fn book(&self) -> MutexGuard<'_, Book> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn book(&self) -> BriefGuard<'_, Book> {
+        self.0.lock()
     }
 
     pub fn set_journal(&self, journal: Option<Journal>) {
@@ -200,7 +200,7 @@ impl Mappings {
     pub fn acquire<'a>(
         &self,
         plan: &Arc<Plan>,
-        wanted: Binding,
+        wanted: &Binding,
         busy: impl Fn(u128) -> &'a Bitmap,
         outlook: &mut Outlook,
         now: Timestamp,
@@ -209,9 +209,9 @@ impl Mappings {
         let own = plan.masquerades().then_some(wanted.outside.0);
         let subscriber = book.subscriber(plan, wanted.inside.0, own, outlook.subscriber)?;
         let address = book.publics[book.subscribers[subscriber].public].address;
-        match book.port_for(subscriber, &wanted, busy(address)) {
+        match book.port_for(subscriber, wanted, busy(address)) {
             Ok((port, is_new)) => {
-                book.bind(subscriber, &Binding { outside: (address, port), ..wanted }, is_new, now);
+                book.bind(subscriber, &Binding { outside: (address, port), ..*wanted }, is_new, now);
                 *outlook = Outlook { subscriber, ..book.subscribers[subscriber].next };
                 Ok((address, port))
             }

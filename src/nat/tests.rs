@@ -66,7 +66,7 @@ fn the_allocator_does_what_a_plain_list_allows() {
             let own: Vec<_> = known.iter().filter(|(_, theirs)| theirs.0 == inside.0).collect();
             let addresses = own.first().map_or(pool.clone(), |(outside, _)| vec![outside.0]);
             match (
-                mappings.acquire(&plan, wanted(inside), |_| busy.of(Some(Kind::Udp)), &mut outlook, now),
+                mappings.acquire(&plan, &wanted(inside), |_| busy.of(Some(Kind::Udp)), &mut outlook, now),
                 own.iter().find(|own| *own.1 == inside),
             ) {
                 (Ok(outside), existing) => {
@@ -108,7 +108,7 @@ fn an_address_gives_out_all_of_its_ports_once() {
     let plan = Arc::new(Plan { pool: vec![1], ..Plan::default() });
     let (mappings, host) = (Mappings::default(), 0x0a00_0001);
     let acquire = |port| {
-        mappings.acquire(&plan, wanted((host, port)), |_| &NONE_BUSY, &mut Outlook::default(), Timestamp(0))
+        mappings.acquire(&plan, &wanted((host, port)), |_| &NONE_BUSY, &mut Outlook::default(), Timestamp(0))
     };
     let given: Vec<_> = (0..=u16::MAX).map_while(|port| acquire(port).ok()).collect();
     assert!(given.iter().map(|outside| outside.1).collect::<BTreeSet<_>>().into_iter().eq(1024..=u16::MAX));

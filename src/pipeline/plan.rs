@@ -126,12 +126,14 @@ impl Run<'_> {
     /// Takes a direction whose way is planned out of the worker, if it is ready for that by now.
     #[inline(always)]
     pub(super) fn promote(&mut self, network: &Network, flow: Flow, way: Way) -> Way {
-        if flow.is_released() && flow.is_settled() {
-            return self.enter(network, flow, &flow.arrival(), way);
-        }
-        way
+        if flow.is_released() && flow.is_settled() { self.enter_again(network, flow, way) } else { way }
     }
 
+    fn enter_again(&mut self, network: &Network, flow: Flow, way: Way) -> Way {
+        self.enter(network, flow, &flow.arrival(), way)
+    }
+
+    #[inline(always)]
     pub(super) fn enter(&mut self, network: &Network, flow: Flow, at: &Arrival, mut way: Way) -> Way {
         let record = flow.record;
         let bypass =

@@ -418,7 +418,7 @@ impl Run<'_> {
         };
         for _ in 0..ATTEMPTS {
             let (address, outlook) = self.state.next_answers.of(answer.dst);
-            let outside = network.mappings.acquire(plan, wanted, busy, outlook, now)?;
+            let outside = network.mappings.acquire(plan, &wanted, busy, outlook, now)?;
             *address = Address::numbered(outside.0);
             if self.expect_answers(slot, &answering(outside), now).is_ok() {
                 record.raise(FLOW_NAT_CLIENT | FLOW_HOLDS_CLIENT);

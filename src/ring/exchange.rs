@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use rtrb::{Consumer, Producer, PushError, RingBuffer};
+use rtrb::{Consumer, Producer, RingBuffer};
 
 /// Room for what one worker is sent by all the others.
 const INBOX: usize = 4096;
@@ -35,7 +35,10 @@ struct Peer<T> {
     outbox: Producer<T>,
     inbox: Consumer<T>,
     bell: Arc<Bell>,
-    has_news: bool,
+    /// Sent since the last announcement. Putting them in the ring one by one would fight the receiver for its lines.
+    pending: Vec<T>,
+    /// How many the ring is known to take.
+    room: usize,
 }
 
 /// One worker's end.
@@ -62,7 +65,13 @@ impl<T> Exchange<T> {
         let outboxes: Vec<Vec<_>> = (0..workers).map(|_| (0..workers).map(&mut connect).collect()).collect();
         let end = |((outboxes, inboxes), own): ((Vec<_>, Vec<_>), &Arc<Bell>)| {
             let peers = outboxes.into_iter().zip(inboxes).zip(bells.iter().cloned());
-            let peers = peers.map(|((outbox, inbox), bell)| Peer { outbox, inbox, bell, has_news: false });
+            let peers = peers.map(|((outbox, inbox), bell)| Peer {
+                outbox,
+                inbox,
+                bell,
+                pending: Vec::new(),
+                room: 0,
+            });
             Self { peers: peers.collect(), bell: own.clone() }
         };
         Ok(outboxes.into_iter().zip(inboxes).zip(&bells).map(end).collect())
@@ -76,15 +85,22 @@ impl<T> Exchange<T> {
     #[inline]
     pub fn send(&mut self, worker: usize, item: T) -> Result<(), T> {
         let peer = &mut self.peers[worker];
-        peer.has_news = true;
-        peer.outbox.push(item).map_err(|PushError::Full(item)| item)
+        if peer.pending.len() == peer.room {
+            peer.room = peer.outbox.slots();
+            if peer.pending.len() == peer.room {
+                return Err(item);
+            }
+        }
+        peer.pending.push(item);
+        Ok(())
     }
 
-    /// Wakes those who were sent something.
+    /// Delivers what was sent, and wakes its receivers.
     #[inline]
     pub fn announce(&mut self) {
-        for peer in self.peers.iter_mut().filter(|peer| peer.has_news) {
-            peer.has_news = false;
+        for peer in self.peers.iter_mut().filter(|peer| !peer.pending.is_empty()) {
+            let chunk = peer.outbox.write_chunk_uninit(peer.pending.len()).expect("`send` saw to the room");
+            peer.room -= chunk.fill_from_iter(peer.pending.drain(..));
             peer.bell.ring();
         }
     }
