@@ -248,7 +248,7 @@ impl Scratch {
             pcre2_match_8(code.0.as_ptr(), text.as_ptr(), text.len(), starts.start, 0, data, context)
         };
         if status == PCRE2_ERROR_MATCHLIMIT && steps < MATCH_LIMIT {
-            effort::require(usize::MAX / 2);
+            effort::exhaust();
         }
         self.groups_set = if status == 0 { MAX_GROUPS + 1 } else { u32::try_from(status).unwrap_or(0) };
         match status {

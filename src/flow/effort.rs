@@ -9,6 +9,7 @@ pub const UNLIMITED: i64 = i64::MAX;
 
 thread_local! {
     static LEFT: Cell<i64> = const { Cell::new(UNLIMITED) };
+    static UNSPENT: Cell<i64> = const { Cell::new(0) };
 }
 
 /// Sets what may be spent from now on, and returns what was left.
@@ -35,8 +36,29 @@ pub fn spend(units: usize) -> bool {
     !is_exhausted()
 }
 
+pub fn exhaust() {
+    LEFT.set(left().min(-1));
+}
+
 /// For work that cannot be stopped once it has begun: exhausts the allowance unless it has this much left.
 pub fn require(units: usize) -> bool {
-    LEFT.set(if left() < units as i64 { left().min(-1) } else { left() });
+    if (0..units as i64).contains(&left()) {
+        UNSPENT.set(LEFT.replace(-1));
+    }
     !is_exhausted()
+}
+
+/// What [`require`] has cut off since the last call. It bought nothing, so nobody should pay for it.
+#[inline]
+pub fn take_unspent() -> i64 {
+    UNSPENT.take()
+}
+
+#[test]
+fn work_that_is_refused_is_not_paid_for() {
+    allow(100);
+    assert!(require(100) && spend(30));
+    assert!(!require(100) && is_exhausted());
+    assert_eq!(allow(UNLIMITED) + take_unspent(), 69);
+    assert_eq!(take_unspent(), 0);
 }

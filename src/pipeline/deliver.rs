@@ -141,6 +141,11 @@ impl<'a> Run<'a> {
         // The host has stopped translating it, so it starts again under xskfw's own rules.
         let stale = flow.filter(|flow| flow.record.has(FLOW_HOST_NAT)).filter(is_unchanged);
         stale.inspect(|flow| self.end(flow.found.slot, frame.time));
+        // The slot may have gone to another flow meanwhile, which must not vouch for this packet's source.
+        let is_foreign = |flow: &Flow| {
+            flow.own().source().0 != headers.tuple.src && network.must_hide(out, &headers.tuple)
+        };
+        let flow = flow.filter(|flow| flow.record.is_translated() || !is_foreign(flow));
         let Some(flow) = flow.filter(|&flow| stale.is_none() && self.recognise(flow, &headers.tuple)) else {
             return Ok((sorted.wrapped || !network.must_hide(out, &headers.tuple)).then_some(Fate::Resume));
         };

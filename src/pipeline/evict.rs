@@ -3,7 +3,7 @@
 use super::{Pipeline, Run, totals};
 use crate::config::WhenFull;
 use crate::flow::tcp::State;
-use crate::model::layout::{FLOW_IN_USE, FLOW_INTRODUCED, FLOW_REFUSED, FlowRecord};
+use crate::model::layout::{FLOW_IN_USE, FLOW_INTRODUCED, FLOW_REFUSED, FLOW_TUNNEL, FlowRecord};
 use crate::model::{Path, Timestamp};
 
 /// How many flows are looked at for one that is new.
@@ -43,15 +43,18 @@ impl Pipeline {
 }
 
 impl Run<'_> {
-    /// Returns whether the next flow to be opened has a slot now.
+    /// Returns whether the next flow to be opened has a slot now. One inside a tunnel must not end its carrier.
     #[cold]
-    pub(super) fn make_room(&mut self, now: Timestamp) -> bool {
+    pub(super) fn make_room(&mut self, spares_tunnels: bool, now: Timestamp) -> bool {
         if self.state.options.when_full == WhenFull::Drop {
             return false;
         }
         let (index, flows) = (self.index, &mut self.state.flows);
         let mut candidates = (0..SEARCH).map_while(|_| flows.next_to_evict());
-        let can_go = |record: &FlowRecord| !record.has(FLOW_IN_USE) || is_expendable(record, now);
+        let can_go = |record: &FlowRecord| {
+            !record.has(FLOW_IN_USE)
+                || (is_expendable(record, now) && !(spares_tunnels && record.has(FLOW_TUNNEL)))
+        };
         let Some(slot) = candidates.find(|&slot| can_go(index.record(slot))) else { return flows.overflow() };
         if index.record(slot).has(FLOW_IN_USE) {
             self.end(slot, now);

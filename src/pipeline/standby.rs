@@ -60,7 +60,7 @@ impl Pipeline {
         let slot = match run.index.find(asking, 0) {
             Some(found) => {
                 let record = run.claim(found).ok()?.record;
-                Some(found.slot).filter(|_| connection.is_held_in(record))
+                Some(found.slot).filter(|&slot| connection.is_held_in(record) && !run.index.overflows(slot))
             }
             None => {
                 run.claim_by_addresses(asking).ok()?;

@@ -105,11 +105,12 @@ impl<'a> Run<'a> {
             self.turn_away(network, frame, sorted, &admission)?;
         }
         let direction = self.guess_direction(frame, headers);
-        // A flow inside a tunnel must not end the one that carries it.
-        let mut may_evict = !is_nested(*zone);
+        let mut may_evict = true;
         let opened = loop {
             match self.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time) {
-                Err(Refusal::Full) if may_evict && self.make_room(frame.time) => may_evict = false,
+                Err(Refusal::Full) if may_evict && self.make_room(is_nested(*zone), frame.time) => {
+                    may_evict = false
+                }
                 opened => break opened,
             }
         };

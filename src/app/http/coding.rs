@@ -184,8 +184,15 @@ impl Method {
                 ))
             }
             Self::Brotli(state) => {
-                effort::require(MAX_WINDOW / 4).then_some(())?;
                 let window = state.ringbuffer_size;
+                if window == 0 {
+                    // The decoder may be about to clear a whole window, whose size the first bits state.
+                    let bits = match (state.window_bits, input.first()) {
+                        (0, Some(first)) if first & 1 == 1 => 17 + u32::from(first >> 1 & 7),
+                        (bits, _) => bits.max(16),
+                    };
+                    effort::require(MAX_WINDOW.min(1 << bits) / 4).then_some(())?;
+                }
                 let (mut left, mut used, mut room, mut made) = (input.len(), 0, out.len(), 0);
                 let result = BrotliDecompressStream(
                     &mut left, &mut used, input, &mut room, &mut made, out, &mut 0, state,

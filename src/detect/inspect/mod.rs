@@ -199,7 +199,7 @@ impl Inspector {
     #[inline]
     fn stop_meter(&mut self, session: &mut Session, tuple: &Tuple, loan: i64) -> bool {
         let left = effort::allow(effort::UNLIMITED);
-        let savings = self.lender.settle(tuple, left - loan);
+        let savings = self.lender.settle(tuple, left + effort::take_unspent() - loan);
         session.0.iter_mut().for_each(|state| state.savings = savings);
         if left < 0 {
             self.rules.shared.count(Overrun::FlowWork, 1);
@@ -246,8 +246,9 @@ impl Inspector {
         fail_if_asked(subject.frame);
         if loan.is_some_and(|loan| !self.stop_meter(session, tuple, loan)) {
             judgement = self.give_up(judgement);
-            // Whoever forges an ICMP error about a flow must not be able to end it.
-            if subject.flow.is_some_and(|flow| flow.related) {
+            // Whoever forges an ICMP error, or a packet that the ends would ignore, must not be able to end a flow.
+            let is_stray = |flow: FlowContext| flow.related || flow.tcp.is_some_and(|step| !step.fits);
+            if !subject.checksum_ok || subject.flow.is_some_and(is_stray) {
                 judgement.flow = FlowVerdict::Inspect;
             }
         }
