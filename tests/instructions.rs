@@ -19,7 +19,7 @@ const ACCEPTING: &str =
 const CONTENT: &str = r#"drop ip any any -> any any (content:"forbidden"; sid:1;)"#;
 
 /// Each with its instructions for one packet.
-const STAGES: [(&str, f64); 3] = [("opening", 74_500.0), ("established", 15_800.0), ("inspected", 49_300.0)];
+const STAGES: [(&str, f64); 3] = [("opening", 9_400.0), ("established", 1_440.0), ("inspected", 5_300.0)];
 
 #[inline(never)]
 fn counted(router: &mut Router, packets: &[Packet]) {
