@@ -187,9 +187,26 @@ static __always_inline __u32 try_item(__u32 item, __u32 tag, const struct tuple 
 	return arrives_on(&record->sides[1], tuple) ? slot * 2 + 2 : 0;
 }
 
-/* Returns the ticket, or zero. */
-static __always_inline __u32 find_ticket(const struct settings *shared, const struct tuple *tuple, __u64 hash)
+/* A process that dies loses its sockets at once; one that hangs stops extending `alive_until`. */
+static __always_inline bool workers_alive(const struct settings *shared)
 {
+	return bpf_ktime_get_coarse_ns() < shared->alive_until && array_item(&sockets, MAX_PORTS * MAX_QUEUES);
+}
+
+/* A value of `searches`, besides true and false. */
+#define SEARCH_UNLESS_DETAINED 2
+
+static __always_inline bool is_detained(const struct settings *shared, __u64 hash)
+{
+	const struct detained *flows = array_item(&detained, 0);
+
+	return flows && flows->hashes[(hash >> 32) % HASH_DETAINED] == ((__u32)hash | 1) && workers_alive(shared);
+}
+
+/* Returns the ticket, or zero. */
+static __always_inline __u32 find_ticket(const struct settings *shared, const struct tuple *tuple, __u32 searches)
+{
+	__u64 hash = hash_tuple(shared, tuple);
 	__u32 home, tag, ticket, *recent;
 
 	home = (hash >> 32) * shared->bucket_count >> 32;
@@ -199,7 +216,7 @@ static __always_inline __u32 find_ticket(const struct settings *shared, const st
 		return 0;
 	recent += (hash >> 32) % RECENT_PER_PAGE;
 	ticket = try_item(*recent, tag, tuple);
-	if (ticket)
+	if (ticket || (searches == SEARCH_UNLESS_DETAINED && is_detained(shared, hash)))
 		return ticket;
 	for (__u32 step = 0; step < SEARCHED_BUCKETS; step++) {
 		const struct flow_bucket *bucket = array_item(&buckets, home + step);
@@ -222,22 +239,6 @@ static __always_inline __u32 find_ticket(const struct settings *shared, const st
 	return 0;
 }
 
-/* A process that dies loses its sockets at once; one that hangs stops extending `alive_until`. */
-static __always_inline bool workers_alive(const struct settings *shared)
-{
-	return bpf_ktime_get_coarse_ns() < shared->alive_until && array_item(&sockets, MAX_PORTS * MAX_QUEUES);
-}
-
-/* A value of `searches`, besides true and false. */
-#define SEARCH_UNLESS_DETAINED 2
-
-static __always_inline bool is_detained(const struct settings *shared, __u64 hash)
-{
-	const struct detained *flows = array_item(&detained, 0);
-
-	return flows && flows->hashes[(hash >> 32) % HASH_DETAINED] == ((__u32)hash | 1) && workers_alive(shared);
-}
-
 /*
  * It is global so that the verifier walks its loops only once. The verifier also forgets what it knew of the
  * packet, and so follows one way from here on instead of one for each kind of header.
@@ -245,15 +246,11 @@ static __always_inline bool is_detained(const struct settings *shared, __u64 has
 __noinline __u32 place_packet(struct packet *packet, __u32 place, __u64 mac, __u32 searches)
 {
 	const struct settings *shared = array_item(&settings, 0);
-	__u64 hash;
 
 	if (!shared || !packet)
 		return 0;
 	find_zone(shared, place, mac, packet);
-	if (!searches)
-		return 0;
-	hash = hash_tuple(shared, &packet->tuple);
-	return searches == SEARCH_UNLESS_DETAINED && is_detained(shared, hash) ? 0 : find_ticket(shared, &packet->tuple, hash);
+	return searches ? find_ticket(shared, &packet->tuple, searches) : 0;
 }
 
 /* Finds the zone, and with `searches` returns the flow's ticket. The host's end's address lies at `at`. */

@@ -11,7 +11,6 @@ use strum::{EnumCount, IntoEnumIterator};
 
 use super::spans::Steps;
 use super::{Condition, Field, Point, Selector, Spans};
-use crate::model::Tuple;
 
 /// So few rules are quicker to check than to look up.
 const FEW: usize = 4;
@@ -76,13 +75,13 @@ impl Classifier {
         !self.large_sets.is_empty()
     }
 
-    /// Starts loading what a lookup will need of large sets. Call it twice, some time apart.
-    pub fn prefetch(&self, tuple: &Tuple, second: bool) {
+    /// Starts loading what lookups will need of large sets, given the numbers of their source and destination.
+    /// Call it twice, some time apart.
+    pub fn prefetch(&self, ends: &[[u32; 2]], second: bool) {
         for (field, set) in &self.large_sets {
-            set.prefetch(
-                if *field == Field::Source { tuple.src } else { tuple.dst }.number(tuple.ipv6),
-                second,
-            );
+            for ends in ends {
+                set.prefetch(ends[usize::from(*field != Field::Source)], second);
+            }
         }
     }
 

@@ -86,8 +86,8 @@ impl Spans {
 
     /// Starts the first of the two loads that looking up an IPv4 address takes, or once that is done the second.
     #[inline(always)]
-    pub(super) fn prefetch(&self, value: u128, second: bool) -> Option<()> {
-        let start = self.0.jumps.get(self.0.jump(value.try_into().ok()?)?)?;
+    pub(super) fn prefetch(&self, value: u32, second: bool) -> Option<()> {
+        let start = self.0.jumps.get(self.0.jump(value)?)?;
         if second {
             prefetch(self.0.narrow.get(*start as usize..)?.first_chunk::<{ 2 * STEPS_PER_JUMP }>()?);
         } else {

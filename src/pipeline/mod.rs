@@ -51,7 +51,7 @@ use crate::model::{Direction, DropReason, Path, Timestamp};
 use crate::policy::Ledger;
 use crate::route::Switching;
 use crate::wire::vlan::Tags;
-use crate::wire::{DecodeError, ETHERNET_LEN, Headers, checksum, tunnel};
+use crate::wire::{DecodeError, ETHERNET_LEN, Headers, be32, checksum, tunnel};
 
 /// The most frames that one call takes.
 pub const BATCH: usize = 64;
@@ -268,25 +268,26 @@ impl Pipeline {
         run.glance_at(&mut frames[groups(2, 3)], &mut sorted[groups(2, 3)]);
         run.guess_flows(&mut sorted[group(0)]);
         sorted[group(0)].iter().for_each(|sorted| run.prefetch_flow(sorted));
-        run.glance_at(&mut frames[groups(5, BATCH)], &mut sorted[groups(5, BATCH)]);
         let policy = run.network.and_then(|network| network.rulebook.policy.as_ref());
         let large_sets = policy.map(|policy| &policy.classifier).filter(|rules| rules.has_large_sets());
+        let prefetch_sets = |frames: &[Frame], sorted: &[Sorted], number, second| {
+            if let Some(classifier) = large_sets {
+                prefetch_policy(classifier, &frames[group(number)], &sorted[group(number)], second);
+            }
+        };
+        prefetch_sets(frames, sorted, 0, false);
+        run.glance_at(&mut frames[groups(5, BATCH)], &mut sorted[groups(5, BATCH)]);
+        prefetch_sets(frames, sorted, 0, true);
         for number in 0..len.div_ceil(GROUP) {
             run.guess_flows(&mut sorted[group(number + 1)]);
+            prefetch_sets(frames, sorted, number + 1, false);
             for at in group(number) {
                 if at % GROUP == GROUP / 4 {
                     run.prefetch_buckets(&sorted[group(number + 2)]);
+                } else if at % GROUP == GROUP - 2 {
+                    prefetch_sets(frames, sorted, number + 1, true);
                 }
                 sorted.get(at + GROUP).into_iter().for_each(|sorted| run.prefetch_flow(sorted));
-                if let Some(classifier) = large_sets {
-                    for (ahead, second) in [(GROUP, false), (GROUP / 2, true)] {
-                        prefetch_policy(
-                            classifier,
-                            frames.get(at + ahead).zip(sorted.get(at + ahead)),
-                            second,
-                        );
-                    }
-                }
                 run.settle(&mut frames[at], &sorted[at]);
             }
         }
@@ -305,13 +306,16 @@ impl Pipeline {
     }
 }
 
-#[inline(always)]
-fn prefetch_policy(classifier: &Classifier, packet: Option<(&Frame, &Sorted)>, second: bool) {
-    if let Some((frame, Sorted { likely: None, .. })) = packet
-        && let Some(headers) = Headers::decode_usual(frame.bytes)
+/// For those of a group of packets that seem to open a flow.
+#[inline(never)]
+fn prefetch_policy(classifier: &Classifier, frames: &[Frame], sorted: &[Sorted], second: bool) {
+    let (mut ends, mut count) = ([[0; 2]; GROUP], 0);
+    for (frame, _) in frames.iter().zip(sorted).filter(|(_, sorted)| sorted.usual && sorted.likely.is_none())
     {
-        classifier.prefetch(&headers.tuple, second);
+        ends[count] = [12, 16].map(|field| be32(frame.bytes, ETHERNET_LEN + field));
+        count += 1;
     }
+    classifier.prefetch(&ends[..count], second);
 }
 
 impl Run<'_> {
