@@ -1,11 +1,10 @@
 //! `xskfw flows`.
 
-use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::table::Table;
+use super::table::{Table, endpoint};
 use crate::config::Config;
 use crate::daemon::control::Request;
 use crate::daemon::report::{Counts, FlowReport};
@@ -27,8 +26,7 @@ pub fn run(config: &Config, json: bool) -> Result<ExitCode> {
 
 pub fn add(table: &mut Table<8>, flow: &FlowReport) {
     let has_ports = matches!(flow.proto.as_str(), "TCP" | "UDP" | "SCTP");
-    let end =
-        |ip: IpAddr, port| if has_ports { SocketAddr::new(ip, port).to_string() } else { ip.to_string() };
+    let end = |ip, port| endpoint(ip, has_ports.then_some(port));
     let packets = |counts: &Counts| format!("{}/{}", counts.worker_packets, counts.xdp_packets);
     let notes = [
         flow.nat.and_then(|nat| Some(format!("leaves as {}", end(nat.src_ip?, nat.src_port?)))),

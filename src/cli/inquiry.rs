@@ -1,6 +1,6 @@
 //! `xskfw drops` and `xskfw kill`.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -8,6 +8,7 @@ use clap::Args;
 use ipnet::IpNet;
 
 use super::flows;
+use super::table::endpoint;
 use crate::config::Config;
 use crate::daemon::control::Request;
 use crate::daemon::inquiry::{DropReport, Selection};
@@ -55,11 +56,7 @@ pub fn drops(config: &Config, filter: &Filter) -> Result<ExitCode> {
         filter.json,
         titles,
         |table, each: &DropReport| {
-            let end = |ip: Option<IpAddr>, port: Option<u16>| {
-                ip.map_or(String::new(), |ip| {
-                    port.map_or(ip.to_string(), |port| SocketAddr::new(ip, port).to_string())
-                })
-            };
+            let end = |ip: Option<IpAddr>, port| ip.map_or(String::new(), |ip| endpoint(ip, port));
             let line = each.line.map_or(String::new(), |line| format!(", line {line}"));
             let rule = each
                 .rule

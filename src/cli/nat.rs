@@ -1,7 +1,7 @@
 //! `xskfw nat`.
 
 use std::io::{self, Write};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -9,10 +9,10 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use jiff::Timestamp;
 
-use super::table::Table;
+use super::table::{Table, endpoint};
 use crate::config::Config;
 use crate::daemon::control::Request;
-use crate::nat::{Kind, Mapping, Usage};
+use crate::nat::{Grant, Kind, Mapping, Usage};
 use crate::output::mappings::{self, Holder, Question};
 
 #[derive(Debug, Args)]
@@ -107,13 +107,11 @@ fn search(config: &Config, nat: &Nat, end: SocketAddr) -> Result<ExitCode> {
 }
 
 fn add(table: &mut Table<6>, holder: &Holder) {
-    let end =
-        |ip: IpAddr| holder.inside_port.map_or(ip.to_string(), |port| SocketAddr::new(ip, port).to_string());
+    let Grant { proto, inside_ip, inside_port, outside_ports: [first, last], .. } = holder.grant;
     let shown = |time: Option<Timestamp>| time.map_or("-".into(), |time| time.to_string());
-    let [first, last] = holder.outside_ports;
     table.row([
-        &holder.proto.map_or("any".into(), |proto| proto.to_string()),
-        &end(holder.inside_ip),
+        &proto.map_or("any".into(), |proto| proto.to_string()),
+        &endpoint(inside_ip, inside_port),
         &if first == last { first.to_string() } else { format!("{first}-{last}") },
         &shown(holder.from),
         &shown(holder.until),

@@ -1,6 +1,7 @@
 //! Columns for a terminal.
 
 use std::fmt::{self, Display};
+use std::net::{IpAddr, SocketAddr};
 
 use crate::model::printable;
 
@@ -55,4 +56,9 @@ pub fn scaled(number: u64) -> String {
         .into_iter()
         .find(|(size, _)| number as f64 >= *size);
     prefix.map_or(number.to_string(), |(size, prefix)| format!("{:.2} {prefix}", number as f64 / size))
+}
+
+/// An address, with its port if it has one.
+pub fn endpoint(ip: IpAddr, port: Option<u16>) -> String {
+    port.map_or_else(|| ip.to_string(), |port| SocketAddr::new(ip, port).to_string())
 }

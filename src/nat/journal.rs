@@ -15,10 +15,15 @@ pub enum Event {
     Unmap,
 }
 
-/// One port of one protocol, or a block of every protocol's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub event: Event,
+    pub grant: Grant,
+}
+
+/// One port of one protocol, or a block of every protocol's, and whose it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proto: Option<Kind>,
     pub inside_ip: IpAddr,

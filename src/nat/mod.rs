@@ -12,7 +12,7 @@ mod tests;
 
 pub use book::{Binding, End, Inbound, Mapping, Mappings, Outlook, Usage};
 pub use busy::{BusyPorts, NONE_BUSY, PortSet};
-pub use journal::{Entry, Event, Journal};
+pub use journal::{Entry, Event, Grant, Journal};
 pub use plan::Plan;
 pub use ports::Kind;
 pub use rules::{Forward, Rules, Source};

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::LogFile;
 use crate::model::Timestamp;
-use crate::nat::{Entry, Event, Kind};
+use crate::nat::{Entry, Event, Grant, Kind};
 
 pub const FILE: &str = "nat.log";
 const FORMAT: u32 = 1;
@@ -25,8 +25,10 @@ struct Line {
     /// Only on the line that a process starts with. It lists again the mappings that still hold.
     #[serde(skip_serializing_if = "Option::is_none")]
     format: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    event: Option<Event>,
     #[serde(flatten)]
-    entry: Option<Entry>,
+    grant: Option<Grant>,
 }
 
 pub struct MappingLog(pub LogFile);
@@ -51,10 +53,11 @@ impl MappingLog {
     /// Without an entry, it is the line that a process starts with.
     pub fn write(&mut self, seq: u64, time: Timestamp, entry: Option<Entry>) -> io::Result<()> {
         let time = Time::from_microsecond((time.0 / 1000) as i64).map_err(io::Error::other)?;
+        let (event, grant) = entry.map(|entry| (entry.event, entry.grant)).unzip();
         self.0.add(|line| {
             serde_json::to_writer(
                 &mut *line,
-                &Line { seq, time, format: entry.is_none().then_some(FORMAT), entry },
+                &Line { seq, time, format: entry.is_none().then_some(FORMAT), event, grant },
             )?;
             line.push(b'\n');
             Ok(())
@@ -71,13 +74,8 @@ pub struct Question {
 
 #[derive(Debug, Serialize)]
 pub struct Holder {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub proto: Option<Kind>,
-    pub inside_ip: IpAddr,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub inside_port: Option<u16>,
-    pub outside_ip: IpAddr,
-    pub outside_ports: [u16; 2],
+    #[serde(flatten)]
+    pub grant: Grant,
     /// Absent where it lies outside the files.
     pub from: Option<Time>,
     pub until: Option<Time>,
@@ -143,7 +141,7 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    fn read(&mut self, Line { seq, time, format, entry }: Line) -> Result<()> {
+    fn read(&mut self, Line { seq, time, format, event, grant }: Line) -> Result<()> {
         ensure!(format.is_none_or(|format| format <= FORMAT), "a newer xskfw wrote this log");
         let missing = seq.saturating_sub(self.next.replace(seq + 1).unwrap_or(seq));
         self.answer.missing += missing;
@@ -153,9 +151,8 @@ impl Search<'_> {
         if format.is_some() {
             self.close(time, |_| true);
         }
-        let Some(Entry { event, proto, inside_ip, inside_port, outside_ip, outside_ports }) = entry else {
-            return Ok(());
-        };
+        let Some((event, grant)) = event.zip(grant) else { return Ok(()) };
+        let Grant { proto, outside_ip, outside_ports, .. } = grant;
         let Question { address, port, proto: asked, .. } = *self.question;
         let other_protocol = proto.zip(asked).is_some_and(|(proto, asked)| proto != asked);
         if outside_ip != address || !(outside_ports[0]..=outside_ports[1]).contains(&port) || other_protocol {
@@ -164,19 +161,18 @@ impl Search<'_> {
         let from = (event == Event::Map).then_some(time);
         let is_first = !self.seen.contains(&proto);
         let certain = from.is_some() || self.answer.missing == 0;
-        let holder =
-            Holder { proto, inside_ip, inside_port, outside_ip, outside_ports, from, until: None, certain };
+        let holder = Holder { grant, from, until: None, certain };
         if is_first {
             self.seen.push(proto);
         }
         match event {
             Event::Map => {
-                self.close(time, |holder| holder.proto == proto);
+                self.close(time, |holder| holder.grant.proto == proto);
                 self.open.push(holder);
             }
             Event::Unmap => {
                 self.open.extend(is_first.then_some(holder));
-                self.close(time, |holder| holder.proto == proto);
+                self.close(time, |holder| holder.grant.proto == proto);
             }
         }
         Ok(())

@@ -1,7 +1,6 @@
 //! The dashboard's layout. It is whole at 80 by 24, and a larger terminal gets longer lists.
 
 use std::cmp::Reverse;
-use std::net::SocketAddr;
 
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
@@ -11,7 +10,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 use strum::IntoEnumIterator;
 
-use crate::cli::table::scaled;
+use crate::cli::table::{endpoint, scaled};
 use crate::daemon::overview::Overview;
 use crate::model::printable;
 use crate::offload::Action;
@@ -37,10 +36,6 @@ fn table<const N: usize>(
     frame.render_widget(Table::new(rows.map(row), widths).header(header), area);
 }
 
-fn end(address: SocketAddr) -> String {
-    if address.port() == 0 { address.ip().to_string() } else { address.to_string() }
-}
-
 pub fn draw(frame: &mut Frame, overview: &Overview, trouble: Option<&str>) {
     let [summary, rates, flows, alerts, rules] =
         Layout::vertical([Length(2), Length(7), Fill(6), Fill(5), Fill(4)]).areas(frame.area());
@@ -51,8 +46,8 @@ pub fn draw(frame: &mut Frame, overview: &Overview, trouble: Option<&str>) {
     let columns = [("BUSIEST FLOWS", 0), ("TO", 0), ("PROTO", 5), ("PATH", 7), (">PKT/S", 8), (">BIT/S", 8)];
     let rows = overview.busiest_flows.iter().map(|busy| {
         let (flow, rate) = (&busy.flow, busy.rate);
-        let [from, to] =
-            [(flow.src_ip, flow.src_port), (flow.dest_ip, flow.dest_port)].map(|it| end(it.into()));
+        let [from, to] = [(flow.src_ip, flow.src_port), (flow.dest_ip, flow.dest_port)]
+            .map(|(ip, port)| endpoint(ip, (port != 0).then_some(port)));
         [from, to, flow.proto.clone(), flow.path.to_string(), scaled(rate.pps), scaled(rate.bps)]
     });
     table(frame, flows, columns, rows);

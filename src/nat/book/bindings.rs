@@ -9,7 +9,7 @@ use crate::config::Filtering;
 use crate::model::{DropReason, Timestamp};
 use crate::nat::busy::Bitmap;
 use crate::nat::ports::draw;
-use crate::nat::{Entry, Event};
+use crate::nat::{Entry, Event, Grant};
 
 impl Book {
     /// The outside port, and whether it is still to be given.
@@ -135,8 +135,7 @@ impl Book {
     fn note_fully(&mut self, number: usize, binding: &Binding, event: Event, now: Timestamp) {
         let Subscriber { plan, blocks, public, .. } = &mut self.subscribers[number];
         let ((inside_ip, inside_port), (outside_ip, port)) = (binding.inside, binding.outside);
-        let mut entry = Entry {
-            event,
+        let mut grant = Grant {
             proto: binding.kind,
             inside_ip: number_address(inside_ip),
             inside_port: Some(inside_port),
@@ -159,10 +158,10 @@ impl Book {
             }
             let ports = plan.block_ports(block);
             let outside_ports = [ports.start as u16, (ports.end - 1) as u16];
-            entry = Entry { proto: None, inside_port: None, outside_ports, ..entry };
+            grant = Grant { proto: None, inside_port: None, outside_ports, ..grant };
         }
         if let Some(journal) = self.journal.as_mut().filter(|_| plan.logs) {
-            journal.note(now, entry);
+            journal.note(now, Entry { event, grant });
         }
     }
 }
