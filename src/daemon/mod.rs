@@ -9,6 +9,7 @@ pub mod doctor;
 mod follow;
 mod forwarding;
 pub mod held;
+mod helper;
 pub mod inquiry;
 mod journal;
 mod logger;

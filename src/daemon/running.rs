@@ -7,11 +7,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::crew::Threads;
 use super::follow::Follower;
+use super::helper::Helper;
 use super::journal::Scribe;
 use super::logger::Logger;
 use super::mirror::Pair;
 use super::reload::{self, InForce, Order, Orders};
-use super::start::Helper;
 use super::{Firewall, capture, control, metrics, say};
 use crate::offload::Pins;
 use crate::pipeline::{Options, Pipeline};

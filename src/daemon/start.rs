@@ -9,6 +9,7 @@ use arc_swap::ArcSwap;
 use super::adjust::Adjustments;
 use super::crew::{Crew, Outlets};
 use super::follow::Follower;
+use super::helper::Helper;
 use super::journal::Scribe;
 use super::ports::{self, HELPER_MTU, Port};
 use super::reload::{self, InForce, Reloader, Reread};
@@ -16,41 +17,13 @@ use super::running::Running;
 use super::{Firewall, capture, clerk, control, logger, metrics, mirror, preflight, say};
 use crate::config::Config;
 use crate::flow::FlowTable;
+use crate::host::Monitor;
 use crate::host::conntrack::Conntrack;
-use crate::host::{Monitor, link};
 use crate::model::layout::MAX_PORTS;
 use crate::offload::{Maps, Pins, Programs};
 use crate::output::Logs;
 use crate::pipeline::{Options, Pipeline, revoke_verdict};
 use crate::ring::{self, Device, Rings};
-use crate::route::Link;
-
-/// The veth pair through which frames pass between the workers and the host's stack.
-pub struct Helper {
-    kernel_end: Link,
-    worker_end: Link,
-    _links: Option<Box<dyn std::any::Any>>,
-}
-
-impl Helper {
-    fn create(pins: &Pins, programs: &Programs, queues: u32) -> Result<Self> {
-        let [first, second] = &pins.helper_names();
-        link::delete(first)?;
-        let [kernel_end, worker_end] = link::create_veth([first, second], queues, HELPER_MTU)?;
-        let mut helper = Self { kernel_end, worker_end, _links: None };
-        let links = programs.attach_helper(helper.kernel_end.ifindex, helper.worker_end.ifindex)?;
-        helper._links = Some(Box::new(links));
-        Ok(helper)
-    }
-}
-
-impl Drop for Helper {
-    fn drop(&mut self) {
-        if let Err(error) = link::delete(&self.kernel_end.name) {
-            say(format_args!("cannot delete {}: {error}", self.kernel_end.name));
-        }
-    }
-}
 
 /// `earlier` is what was in force, if only the ports have changed.
 pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> Result<Running> {

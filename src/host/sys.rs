@@ -1,4 +1,6 @@
 //! The two system calls that have no safe wrapper.
+//!
+//! Invariant: the kernel is given only buffers that outlive the call, and are as long as it will write.
 #![allow(unsafe_code)]
 
 use std::io;

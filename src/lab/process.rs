@@ -1,4 +1,6 @@
 //! A child process that ends with its handle and keeps its output in memory.
+//!
+//! Invariant: no `unsafe` call here passes a pointer, or allocates between fork and exec.
 #![allow(unsafe_code)]
 
 use std::fs::{DirEntry, File, read_dir, read_to_string};

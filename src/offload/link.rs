@@ -24,7 +24,7 @@ pub enum Hook {
 }
 
 /// It detaches when it is dropped, unless it is pinned.
-pub(super) struct Link(OwnedFd);
+pub struct Link(OwnedFd);
 
 fn checked(code: i32) -> io::Result<i32> {
     if code < 0 { Err(io::Error::from_raw_os_error(-code)) } else { Ok(code) }
@@ -35,7 +35,7 @@ fn c_path(path: &Path) -> io::Result<CString> {
 }
 
 impl Link {
-    pub fn attach(program: BorrowedFd, ifindex: u32, hook: Hook) -> io::Result<Self> {
+    pub(super) fn attach(program: BorrowedFd, ifindex: u32, hook: Hook) -> io::Result<Self> {
         // First at ingress and last at egress, so that other tc programs see untranslated packets.
         let (kind, flags) = match hook {
             Hook::Xdp => (sys::BPF_XDP, sys::XDP_FLAGS_DRV_MODE),
@@ -52,20 +52,20 @@ impl Link {
         }
     }
 
-    pub fn open(pin: &Path) -> io::Result<Self> {
+    pub(super) fn open(pin: &Path) -> io::Result<Self> {
         let pin = c_path(pin)?;
         // SAFETY: see the invariant; the call returns a new descriptor, which nothing else owns.
         unsafe { Ok(Self(OwnedFd::from_raw_fd(checked(sys::bpf_obj_get(pin.as_ptr()))?))) }
     }
 
-    pub fn pin(&self, path: &Path) -> io::Result<()> {
+    pub(super) fn pin(&self, path: &Path) -> io::Result<()> {
         let path = c_path(path)?;
         // SAFETY: see the invariant.
         checked(unsafe { sys::bpf_obj_pin(self.0.as_raw_fd(), path.as_ptr()) }).map(drop)
     }
 
     /// The device that it is attached to; zero once that is gone.
-    pub fn ifindex(&self) -> io::Result<u32> {
+    pub(super) fn ifindex(&self) -> io::Result<u32> {
         let (mut info, mut len) = (sys::bpf_link_info::default(), size_of::<sys::bpf_link_info>() as u32);
         // SAFETY: see the invariant. The parts of the union for XDP and for tcx both start with the index.
         unsafe {
@@ -75,14 +75,14 @@ impl Link {
     }
 
     /// Swaps the program between two packets.
-    pub fn replace_program(&self, program: BorrowedFd) -> io::Result<()> {
+    pub(super) fn replace_program(&self, program: BorrowedFd) -> io::Result<()> {
         // SAFETY: see the invariant; the options may be null.
         checked(unsafe { sys::bpf_link_update(self.0.as_raw_fd(), program.as_raw_fd(), std::ptr::null()) })
             .map(drop)
     }
 
     /// Detaches at once, whoever else holds the link.
-    pub fn detach(&self) -> io::Result<()> {
+    pub(super) fn detach(&self) -> io::Result<()> {
         // SAFETY: see the invariant.
         checked(unsafe { sys::bpf_link_detach(self.0.as_raw_fd()) }).map(drop)
     }

@@ -6,7 +6,7 @@ mod pins;
 mod programs;
 mod tap;
 
-pub use link::Hook;
+pub use link::{Hook, Link as BpfLink};
 pub use maps::{Action, Maps, monotonic};
 pub use pins::Pins;
 pub use programs::{Attachment, Programs};

@@ -112,7 +112,7 @@ impl Programs {
     }
 
     /// Attaches the programs of the helper pair until the result is dropped.
-    pub fn attach_helper(&self, kernel_end: u32, worker_end: u32) -> io::Result<impl Sized + use<>> {
+    pub fn attach_helper(&self, kernel_end: u32, worker_end: u32) -> io::Result<[Link; 3]> {
         let attach = |name, ifindex, hook| Link::attach(self.program(name).as_fd(), ifindex, hook);
         Ok([
             attach("helper_ingress", kernel_end, Hook::Ingress)?,

@@ -61,7 +61,7 @@ impl Tapping {
     }
 
     /// Keeps all that arrives on a device from the host's stack, until the result is dropped.
-    pub fn seal(&self, ifindex: u32) -> io::Result<impl Send + use<>> {
+    pub fn seal(&self, ifindex: u32) -> io::Result<Link> {
         Link::attach(self.mirror_ingress.as_fd(), ifindex, Hook::Ingress)
     }
 }

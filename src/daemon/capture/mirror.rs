@@ -15,6 +15,7 @@ use super::{Hub, Wish};
 use crate::daemon::ports::HELPER_MTU;
 use crate::daemon::say;
 use crate::host::link;
+use crate::offload::BpfLink;
 
 /// Deletes its interfaces when it is dropped.
 pub struct Mirror {
@@ -27,7 +28,7 @@ struct Pair {
     port: u32,
     /// Bound to that end.
     socket: Option<OwnedFd>,
-    _seal: Option<Box<dyn Send>>,
+    _seal: Option<BpfLink>,
 }
 
 fn name_for(port: &str, ifindex: u32) -> String {
@@ -48,7 +49,7 @@ impl Pair {
         delete(port)?;
         let [feed, shown] = link::create_veth([&feed_name(port), name], 1, HELPER_MTU)?;
         let mut pair = Self { port, socket: None, _seal: None };
-        pair._seal = Some(Box::new(hub.tapping.seal(shown.ifindex)?));
+        pair._seal = Some(hub.tapping.seal(shown.ifindex)?);
         let addresses = getifaddrs()?.filter(|each| each.interface_name == feed.name);
         let address = addresses.filter_map(|each| each.address?.as_link_addr().copied()).next();
         let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_CLOEXEC, None)?;
