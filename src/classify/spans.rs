@@ -112,11 +112,4 @@ impl Spans {
     pub(super) fn next_change(&self, value: u128) -> Option<u128> {
         self.0.get(self.0.rank(value))
     }
-
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.ranges().any(|range| {
-            other.contains(*range.start())
-                || other.next_change(*range.start()).is_some_and(|start| range.contains(&start))
-        })
-    }
 }

@@ -259,28 +259,25 @@ fn source_nat_is_traced_to_its_interfaces() -> Result<()> {
             format!("{tool} -F; {tool} -X"),
         )
     };
-    for ((add, remove), applies, sources) in [
-        (nft("p masquerade"), [true, true], None),
-        (nft("p oifname wan ip saddr 10.0.0.0/8 snat ip to 203.0.113.1"), [false, true], Some("10.0.0.0/8")),
-        (nft("p oif != wan ip6 saddr fd00::/9 masquerade"), [true, false], Some("fd00::/9")),
-        (nft("p oifname \"w*\" jump mine; add rule inet t mine masquerade"), [false, true], None),
-        (xt("iptables-legacy", "POSTROUTING -o wa+ -j mine"), [false, true], None),
-        (xt("ip6tables-legacy", "POSTROUTING ! -o wan -j mine"), [true, false], None),
-        (xt("iptables-nft", "POSTROUTING -o wa -j mine"), [false, false], None),
+    for ((add, remove), applies) in [
+        (nft("p masquerade"), [true, true]),
+        (nft("p oifname wan ip saddr 10.0.0.0/8 snat ip to 203.0.113.1"), [false, true]),
+        (nft("p oif != wan ip6 saddr fd00::/9 masquerade"), [true, false]),
+        (nft("p oifname \"w*\" jump mine; add rule inet t mine masquerade"), [false, true]),
+        (xt("iptables-legacy", "POSTROUTING -o wa+ -j mine"), [false, true]),
+        (xt("ip6tables-legacy", "POSTROUTING ! -o wan -j mine"), [true, false]),
+        (xt("iptables-nft", "POSTROUTING -o wa -j mine"), [false, false]),
         (
             xt(
                 "iptables-legacy",
                 "POSTROUTING -j mine; iptables-legacy -t nat -R mine 1 -s 172.17.0.0/16 -j MASQUERADE",
             ),
             [true, true],
-            Some("172.17.0.0/16"),
         ),
     ] {
-        let expected = (applies, sources.map(|sources| sources.parse().unwrap()));
         host.after(&add, |state| {
-            let found =
-                state.source_nat.iter().map(|nat| (ports.map(|port| nat.applies_to(port)), nat.sources));
-            state.translates && found.eq([expected])
+            let found = state.source_nat.iter().map(|nat| ports.map(|port| nat.applies_to(port)));
+            state.translates && found.eq([applies])
         })?;
         host.after(&remove, |state| !state.translates && state.source_nat.is_empty())?;
     }

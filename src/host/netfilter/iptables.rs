@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use ahash::HashMap;
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 
-use super::{Action, Chain, Hook, Interface, OutputTest, Rule, Table, masked_prefix};
+use super::{Action, Chain, Hook, Interface, OutputTest, Rule, Table};
 use crate::host::netlink::{Bytes, optional};
 use crate::host::sys::query_option;
 
@@ -17,7 +17,6 @@ const NAME_LEN: usize = 32;
 const HOOKS: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 const VERDICT_ACCEPT: i32 = -libc::NF_ACCEPT - 1;
 const INVERT_OUTPUT: u8 = 0x02;
-const INVERT_SOURCE: u8 = 0x08;
 /// Copying a table of this size on every refresh would show in an idle daemon's CPU time.
 const LARGE_TABLE: usize = 64 << 10;
 
@@ -204,15 +203,12 @@ impl Family {
 
     fn parse_tests(&self, entry: Bytes) -> Rule {
         let inversions = entry.u8_at(self.inversions_at);
-        let address = |place| entry.skip(place * self.address_len).take(self.address_len).to_ip();
         // After four addresses come the input and output names, then their masks.
         let name = |place| entry.skip(4 * self.address_len + place * libc::IFNAMSIZ).take(libc::IFNAMSIZ);
         let compared = name(3).0.iter().take_while(|mask| **mask != 0).count();
         let interface = Interface::Name(name(1).take(compared).0.to_vec());
-        let sources = masked_prefix(address(0), address(2));
         Rule {
             outputs: vec![OutputTest { negated: inversions & INVERT_OUTPUT != 0, interface }],
-            sources: sources.filter(|sources| sources.prefix_len() > 0 && inversions & INVERT_SOURCE == 0),
             ..Rule::default()
         }
     }

@@ -4,10 +4,8 @@ mod iptables;
 mod nftables;
 
 use std::io;
-use std::net::IpAddr;
 
 use ahash::HashMap;
-use ipnet::IpNet;
 
 use super::Duty;
 use crate::model::printable;
@@ -18,8 +16,6 @@ use crate::route::{Link, Routing};
 pub struct HostNat {
     /// Names the rule so that its owner can find it. It is safe to print.
     pub description: String,
-    /// The sources that it is limited to, where the rule says so plainly.
-    pub sources: Option<IpNet>,
     outputs: Vec<u32>,
 }
 
@@ -68,7 +64,6 @@ struct Rule {
     /// How the firewall's own tool refers to it.
     label: String,
     outputs: Vec<OutputTest>,
-    sources: Option<IpNet>,
     action: Action,
 }
 
@@ -120,11 +115,6 @@ impl Rule {
     fn jump(&self) -> Option<&str> {
         if let Action::Jump(chain) = &self.action { Some(chain) } else { None }
     }
-}
-
-/// The prefix that an address and a mask of leading ones describe.
-fn masked_prefix(address: Option<IpAddr>, mask: Option<IpAddr>) -> Option<IpNet> {
-    IpNet::with_netmask(address?, mask?).ok()
 }
 
 impl Table {
@@ -182,7 +172,6 @@ impl Table {
                 let description = format!("{}, chain {}, {}", self.title, chain.name, rule.label);
                 found.push(HostNat {
                     description: printable(&description).into_owned(),
-                    sources: rule.sources,
                     outputs: outputs.map(|(link, _)| link.ifindex).collect(),
                 });
             }

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use ahash::HashMap;
 
-use super::{Action, Chain, Hook, Interface, OutputTest, Rule, Table, masked_prefix};
+use super::{Action, Chain, Hook, Interface, OutputTest, Rule, Table};
 use crate::host::kernel::Module;
 use crate::host::netlink::{Bytes, Request, Socket, optional};
 
@@ -26,9 +26,6 @@ mod attr {
     pub const EXPR_NAME: u16 = 1;
     pub const EXPR_DATA: u16 = 2;
     pub const META_KEY: u16 = 2;
-    pub const PAYLOAD_BASE: u16 = 2;
-    pub const PAYLOAD_OFFSET: u16 = 3;
-    pub const BITWISE_MASK: u16 = 4;
     pub const CMP_OP: u16 = 2;
     pub const CMP_DATA: u16 = 3;
     pub const DATA_VALUE: u16 = 1;
@@ -138,11 +135,10 @@ fn parse_hook(family: i32, hook: Bytes) -> Hook {
 
 /// What the last expression left for a comparison.
 #[derive(Clone, Copy)]
-enum Loaded<'a> {
+enum Loaded {
     Other,
     OutputIndex,
     OutputName,
-    Source { address_len: usize, mask: &'a [u8] },
 }
 
 fn parse_rule(attrs: Bytes) -> Rule {
@@ -156,26 +152,15 @@ fn parse_rule(attrs: Bytes) -> Rule {
         } else if let Some(action) = parse_action(&name, data) {
             rule.action = action;
         }
-        loaded = parse_load(&name, data, loaded);
+        loaded = parse_load(&name, data);
     }
     rule
 }
 
-fn parse_load<'a>(name: &str, data: Bytes<'a>, before: Loaded) -> Loaded<'a> {
-    let number = |kind| data.be32(kind).map(|number| number as i32);
-    match (name, before) {
-        ("meta", _) if number(attr::META_KEY) == Some(libc::NFT_META_OIF) => Loaded::OutputIndex,
-        ("meta", _) if number(attr::META_KEY) == Some(libc::NFT_META_OIFNAME) => Loaded::OutputName,
-        ("payload", _) if number(attr::PAYLOAD_BASE) == Some(libc::NFT_PAYLOAD_NETWORK_HEADER) => {
-            match number(attr::PAYLOAD_OFFSET) {
-                Some(12) => Loaded::Source { address_len: 4, mask: &[0xff; 4] },
-                Some(8) => Loaded::Source { address_len: 16, mask: &[0xff; 16] },
-                _ => Loaded::Other,
-            }
-        }
-        ("bitwise", Loaded::Source { address_len, .. }) => {
-            Loaded::Source { address_len, mask: data.nested(attr::BITWISE_MASK).nested(attr::DATA_VALUE).0 }
-        }
+fn parse_load(name: &str, data: Bytes) -> Loaded {
+    match (name, data.be32(attr::META_KEY).map(|key| key as i32)) {
+        ("meta", Some(libc::NFT_META_OIF)) => Loaded::OutputIndex,
+        ("meta", Some(libc::NFT_META_OIFNAME)) => Loaded::OutputName,
         _ => Loaded::Other,
     }
 }
@@ -187,21 +172,12 @@ fn note_comparison(rule: &mut Rule, loaded: Loaded, data: Bytes) {
         _ => return,
     };
     let value = data.nested(attr::CMP_DATA).nested(attr::DATA_VALUE);
-    let mut test = |interface| rule.outputs.push(OutputTest { negated, interface });
-    match loaded {
-        Loaded::OutputIndex => test(Interface::Index(value.u32_at(0))),
-        Loaded::OutputName => test(Interface::Name(value.0.to_vec())),
-        Loaded::Source { address_len, mask } if !negated => {
-            // A prefix of whole bytes is compared over those bytes alone.
-            let padded = |bytes: &[u8]| {
-                let mut address = Bytes(bytes).take(value.0.len()).0.to_vec();
-                address.resize(address_len, 0);
-                Bytes(&address).to_ip()
-            };
-            rule.sources = masked_prefix(padded(value.0), padded(mask));
-        }
-        _ => {}
-    }
+    let interface = match loaded {
+        Loaded::OutputIndex => Interface::Index(value.u32_at(0)),
+        Loaded::OutputName => Interface::Name(value.0.to_vec()),
+        Loaded::Other => return,
+    };
+    rule.outputs.push(OutputTest { negated, interface });
 }
 
 fn parse_action(name: &str, data: Bytes) -> Option<Action> {
