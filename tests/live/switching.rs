@@ -183,6 +183,36 @@ fn a_bridge_has_a_policy_for_each_port_and_follows_its_state() -> Result<()> {
 }
 
 #[test]
+fn a_bridge_that_is_made_later_is_filtered_and_keeps_its_own_rules() -> Result<()> {
+    let lab = one_link(Layout::new(Wiring::Tuned, 1))?;
+    let daemon = configured(&lab, "policy.rule = [{ in = 'lan', action = 'accept' }]", BOTH_PORTS, NO_RULES)?;
+    let forwards = |kind: &str| wait_for_status(&daemon, |status| status["forwarding"]["kind"] == kind);
+    lab.firewall
+        .run("ip link add br0 up type bridge; ip link set lan master br0; ip link set wan master br0")?;
+    assert!(pings(&lab.client, on_link(2).ipv4)? && is_silent(&lab.server, on_link(1).ipv4)?);
+    let datagrams = Datagrams::connect(&lab.client, &lab.server, on_link(2).ipv4, 7)?;
+    assert!(wait_until(|| {
+        datagrams.round_trip(b"hello").unwrap();
+        flow_to(&daemon, "UDP", on_link(2).ipv4, 7).is_ok_and(|flow| flow["path"] == "offload")
+    }));
+
+    lab.firewall.run(
+        "nft 'table bridge t { chain f { type filter hook forward priority 0; udp dport 7 drop; }; }'",
+    )?;
+    assert!(forwards("kernel")?.to_string().contains("nftables table bridge t, chain f"));
+    assert!(wait_until(|| datagrams.client.send(b"denied").is_ok() && datagrams.server_hears_nothing()));
+    assert!(pings(&lab.client, on_link(2).ipv4)?);
+    lab.firewall.run("nft flush ruleset")?;
+    forwards("direct")?;
+    datagrams.round_trip(b"again")?;
+
+    // Few kernels have the module, so a folder stands in for it.
+    lab.firewall.run("mount -t tmpfs none /sys/module; mkdir /sys/module/ebtable_filter")?;
+    assert!(forwards("kernel")?.to_string().contains("ebtables-legacy"));
+    Ok(())
+}
+
+#[test]
 fn another_address_does_not_take_a_flow_to_another_port() -> Result<()> {
     for forwarding in ["auto", "kernel"] {
         let lab = one_link(Layout::new(Wiring::Tuned, 1))?;

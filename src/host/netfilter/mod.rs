@@ -4,6 +4,7 @@ mod iptables;
 mod nftables;
 
 use std::io;
+use std::path::Path;
 
 use ahash::HashMap;
 
@@ -46,6 +47,8 @@ enum Hook {
     /// Only the host's own packets cross it.
     Local,
     Transit,
+    /// What a bridge switches crosses it.
+    Bridges,
     /// Ingress or egress of the named interfaces.
     Devices(Vec<String>),
 }
@@ -117,6 +120,17 @@ impl Rule {
     }
 }
 
+fn bridges(routing: &Routing) -> impl Iterator<Item = u32> {
+    routing.links.values().filter(|link| link.kind == "bridge").map(|link| link.ifindex)
+}
+
+/// The tables of ebtables-legacy are listed nowhere, so any whose module is loaded is taken to have rules.
+fn has_ebtables() -> bool {
+    ["filter", "nat", "broute"]
+        .iter()
+        .any(|table| Path::new(&format!("/sys/module/ebtable_{table}")).exists())
+}
+
 impl Table {
     fn rules(&self) -> impl Iterator<Item = &Rule> {
         self.chains.iter().flat_map(|chain| &chain.rules)
@@ -131,6 +145,7 @@ impl Table {
             match &chain.hook {
                 None | Some(Hook::Local) => {}
                 Some(Hook::Transit) => duties.push(duty(None)),
+                Some(Hook::Bridges) => duties.extend(bridges(routing).map(|ifindex| duty(Some(ifindex)))),
                 Some(Hook::Devices(names)) => {
                     let named = routing.links.values().filter(|link| names.contains(&link.name));
                     duties.extend(named.map(|link| duty(Some(link.ifindex))));
@@ -183,17 +198,19 @@ impl Table {
 pub(super) struct Netfilter {
     nftables: nftables::Reader,
     iptables: [iptables::Reader; 2],
+    ebtables: bool,
 }
 
 impl Netfilter {
     pub fn new() -> Self {
-        Self { nftables: nftables::Reader::new(), iptables: iptables::Reader::both() }
+        Self { nftables: nftables::Reader::new(), iptables: iptables::Reader::both(), ebtables: false }
     }
 
     /// Reads whatever has changed, and returns whether anything has.
     pub fn refresh(&mut self) -> io::Result<bool> {
         let [ipv4, ipv6] = &mut self.iptables;
-        Ok(self.nftables.refresh()? | ipv4.refresh()? | ipv6.refresh()?)
+        let changed = self.nftables.refresh()? | ipv4.refresh()? | ipv6.refresh()?;
+        Ok(std::mem::replace(&mut self.ebtables, has_ebtables()) != self.ebtables || changed)
     }
 
     fn tables(&self) -> impl Iterator<Item = &Table> {
@@ -201,7 +218,9 @@ impl Netfilter {
     }
 
     pub fn duties(&self, routing: &Routing) -> Vec<Duty> {
-        self.tables().flat_map(|table| table.duties(routing)).collect()
+        let unread = |ifindex| Duty { ifindex: Some(ifindex), reason: "ebtables-legacy loaded".into() };
+        let legacy = bridges(routing).filter(|_| self.ebtables).map(unread);
+        self.tables().flat_map(|table| table.duties(routing)).chain(legacy).collect()
     }
 
     pub fn source_nat(&self, routing: &Routing) -> Vec<HostNat> {

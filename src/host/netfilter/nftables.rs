@@ -85,12 +85,13 @@ fn dump<T>(
 ) -> io::Result<Vec<(String, T)>> {
     socket.ask(&Request::dump(message(command), &HEADER), |body| {
         let (family, attrs) = (body.u8_at(0).into(), body.skip(HEADER.len()));
-        // Routed packets cross no ARP hook, and a bridge's ports are left to the kernel anyway.
+        // ARP is always left to the kernel.
         let family_name = match family {
             libc::NFPROTO_INET => "inet",
             libc::NFPROTO_IPV4 => "ip",
             libc::NFPROTO_IPV6 => "ip6",
             libc::NFPROTO_NETDEV => "netdev",
+            libc::NFPROTO_BRIDGE => "bridge",
             _ => return None,
         };
         Some((format!("nftables table {family_name} {}", attrs.text(attr::TABLE_NAME)), read(family, attrs)))
@@ -125,7 +126,11 @@ fn parse_chain(family: i32, attrs: Bytes) -> Chain {
 fn parse_hook(family: i32, hook: Bytes) -> Hook {
     let number = hook.be32(attr::HOOK_NUMBER).unwrap_or(0);
     if family != libc::NFPROTO_NETDEV && number != libc::NF_INET_INGRESS as u32 {
-        return Hook::from_inet(number);
+        // A bridge numbers its hooks as IP does.
+        return match Hook::from_inet(number) {
+            Hook::Transit if family == libc::NFPROTO_BRIDGE => Hook::Bridges,
+            hook => hook,
+        };
     }
     // Anything but a plain name is a wildcard, which is taken to match every interface.
     let names = hook.nested(attr::HOOK_DEVICES).attrs();
