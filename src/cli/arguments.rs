@@ -29,8 +29,8 @@ pub struct Arguments {
     /// Pin a worker to each of these CPUs, such as 2,4-7
     #[arg(long, value_name = "LIST", value_parser = cpu_list)]
     cpus: Option<CpuList>,
-    /// Hide inside addresses behind this port's own
-    #[arg(long, value_name = "IFACE")]
+    /// Hide inside addresses behind this port's own; repeat for more
+    #[arg(long, value_name = "IFACE", value_delimiter = ',')]
     masquerade: Vec<String>,
     /// Join the two ports as a cable would, instead of routing or bridging
     #[arg(long)]

@@ -163,7 +163,7 @@ fn examine_host(findings: &mut Findings, config: &Config, held: &[Port], host: &
         false => findings.add("host", Level::Ok, choice),
     }
     let stray = forwarding::stray_nat(&network);
-    for warning in forwarding::warnings(config.forwarding, host, &network) {
+    for warning in forwarding::warnings(config, host, &network) {
         findings.add(
             "host",
             if stray.as_ref() == Some(&warning) { Level::Problem } else { Level::Note },

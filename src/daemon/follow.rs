@@ -158,7 +158,7 @@ impl Follower {
         shared.has_policy.set(rulebook.policy.is_some().into());
 
         let (direct, choice) = forwarding::choose(config, &self.ports, host, &network.topology);
-        let mut warnings = forwarding::warnings(config.forwarding, host, &network);
+        let mut warnings = forwarding::warnings(config, host, &network);
         if !self.pins_last {
             warnings.push(format!(
                 "{} goes with this process, so the ports will forward unfiltered once it ends. Mount the BPF file \

@@ -1,15 +1,16 @@
 //! Decides which ports may skip the host's stack, and what the operator should know about it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use super::ports::Port;
-use crate::classify::Interface;
+use crate::classify::{Interface, Selector};
 use crate::config::{Config, Forwarding};
 use crate::host::{Duty, HostState};
 use crate::pipeline::Network;
-use crate::route::Topology;
+use crate::route::{Link, Topology};
 
 /// How transit traffic is forwarded, and why.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,9 +75,10 @@ pub fn choose(config: &Config, ports: &[Port], host: &HostState, topology: &Topo
     (direct, choice)
 }
 
-pub fn warnings(configured: Forwarding, host: &HostState, network: &Network) -> Vec<String> {
+pub fn warnings(config: &Config, host: &HostState, network: &Network) -> Vec<String> {
     let mut warnings = Vec::new();
-    let (forced, routes_between) = (configured == Forwarding::Direct, network.topology.routed_count() > 1);
+    let (forced, routes_between) =
+        (config.forwarding == Forwarding::Direct, network.topology.routed_count() > 1);
     let mut links: Vec<_> =
         network.topology.covered().filter_map(|(ifindex, _)| host.routing.link(ifindex)).collect();
     links.sort_by_key(|link| link.ifindex);
@@ -100,19 +102,37 @@ pub fn warnings(configured: Forwarding, host: &HostState, network: &Network) -> 
         }
     }
     warnings.extend(stray_nat(network));
+    warnings.extend(idle_nat(config, network));
     warnings
+}
+
+fn selected<'a>(network: &'a Network, outside: &'a Selector) -> impl Iterator<Item = &'a Link> {
+    network.routing.links.values().filter(|link| outside.contains(Interface::named(&link.name).number()))
 }
 
 /// Names a NAT rule whose outside interface is there, but on no port that xskfw holds.
 pub fn stray_nat(network: &Network) -> Option<String> {
-    let mut links: Vec<_> = network
-        .routing
-        .links
-        .values()
-        .map(|link| (Interface::named(&link.name), network.holds(link.ifindex)))
-        .collect();
-    links.sort_by_key(|(name, _)| name.number());
-    let (name, line) = network.rulebook.nat.stray_rule(&links)?;
+    let mut rules = network.rulebook.nat.outsides();
+    let (name, line) = rules.find_map(|(outside, line)| {
+        let first = selected(network, outside).map(|link| &link.name).min()?;
+        selected(network, outside).all(|link| !network.holds(link.ifindex)).then_some((first, line))
+    })?;
     let rule = line.map_or("masquerade".into(), |line| format!("apply the NAT rule on line {line}"));
     Some(format!("cannot {rule} on {name}, which xskfw does not hold; add --iface {name}"))
+}
+
+/// Names the NAT rules whose outside interface is not there. That is no error, since it may be made later.
+fn idle_nat(config: &Config, network: &Network) -> impl Iterator<Item = String> {
+    let is_absent = |name: &&String| network.routing.links.values().all(|link| link.name != **name);
+    let masquerades = config.masquerade.iter().filter(is_absent).map(|name| {
+        format!(
+            "There is no interface {name} to masquerade on, so sources leave untranslated. Check its name."
+        )
+    });
+    let idle =
+        network.rulebook.nat.outsides().filter(|(outside, _)| selected(network, outside).next().is_none());
+    let lines: BTreeSet<_> = idle.filter_map(|(_, line)| line).collect();
+    masquerades.chain(lines.into_iter().map(|line| {
+        format!("The NAT rule on line {line} does nothing, since its outside interface is not there. Check its name.")
+    }))
 }

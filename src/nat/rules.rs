@@ -161,19 +161,10 @@ impl Rules {
         })
     }
 
-    /// The outside and the line of a rule that names some of these interfaces, but none that is held.
-    pub fn stray_rule(&self, interfaces: &[(Interface, bool)]) -> Option<(Interface, Option<usize>)> {
-        let sources = self.sources.iter().map(|rule| (&rule.out, rule.line));
-        sources.chain(self.destinations.iter().map(|rule| (&rule.outside, rule.line))).find_map(
-            |(outside, line)| {
-                let named =
-                    || interfaces.iter().filter(|(interface, _)| outside.contains(interface.number()));
-                named()
-                    .next()
-                    .filter(|_| named().all(|(_, held)| !held))
-                    .map(|&(interface, _)| (interface, line))
-            },
-        )
+    /// The outside interfaces of each rule, and its line.
+    pub fn outsides(&self) -> impl Iterator<Item = (&Selector, Option<usize>)> {
+        let sources = self.sources.iter().map(|rule| (&*rule.out, rule.line));
+        sources.chain(self.destinations.iter().map(|rule| (&*rule.outside, rule.line)))
     }
 
     pub fn plans(&self) -> impl Iterator<Item = &Arc<Plan>> {

@@ -63,3 +63,18 @@ fn a_mapping_ends_with_the_outside_address() -> Result<()> {
     assert_eq!(datagrams.round_trip(b"new")?.ip().to_string(), "203.0.113.9");
     Ok(())
 }
+
+#[test]
+fn an_outside_interface_that_is_not_there_is_warned_of_until_it_is() -> Result<()> {
+    let lab = plain_lab()?;
+    let settings = "\nnat.static = [{ out = 'late', inside = '10.0.1.9', outside = '192.0.2.9' }]";
+    let daemon = configured(&lab, settings, &format!("{BOTH_PORTS} --masquerade wan,late"), NO_RULES)?;
+    let warnings = daemon.status()?["warnings"].clone();
+    let says = |at: usize, text| warnings[at].as_str().is_some_and(|warning| warning.contains(text));
+    assert!(
+        says(0, "no interface late to") && says(1, "rule on line 2") && warnings[2].is_null(),
+        "{warnings}"
+    );
+    lab.firewall.run("ip link set lan down; ip link set lan name late; ip link set late up")?;
+    wait_for_status(&daemon, |status| status["warnings"] == serde_json::json!([])).map(drop)
+}
