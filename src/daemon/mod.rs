@@ -10,6 +10,7 @@ mod follow;
 mod forwarding;
 pub mod held;
 mod helper;
+mod home;
 pub mod inquiry;
 mod journal;
 mod logger;
@@ -80,7 +81,7 @@ pub fn run(config: &Config, reread: reload::Reread) -> Result<()> {
         let in_force = firewall.in_force.load_full();
         if turn.is_err() || stop.load(Ordering::Relaxed) {
             drop(running);
-            break (turn.and(in_force.rules.save_datasets()), in_force);
+            break (turn, in_force);
         }
         supervisor.reassure(firewall.maps.is_alive());
         if running.is_outgrown() {
@@ -98,7 +99,7 @@ pub fn run(config: &Config, reread: reload::Reread) -> Result<()> {
         }
     };
     say(format_args!("stopped. {}", while_stopped(in_force.config.fail_open)));
-    outcome
+    outcome.and(in_force.rules.save_datasets())
 }
 
 /// A port that has just been made may need a moment to become what it should be.

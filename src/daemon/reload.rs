@@ -8,11 +8,11 @@ use anyhow::{Context, Result, bail, ensure};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use ipnet::IpNet;
 
-use super::{Firewall, forwarding, say};
+use super::{Firewall, forwarding, home, say};
 use crate::config::Config;
-use crate::detect::{self, LoadOptions, Mode, Problem, RuleSet};
+use crate::detect::{self, LoadOptions, Loaded, Mode, Problem, RuleSet};
 use crate::pipeline::{Network, Rulebook};
-use crate::route::{Routing, Topology};
+use crate::route::Routing;
 
 /// Reads the same files and options as at the start.
 pub type Reread = Arc<dyn Fn() -> Result<Config> + Send + Sync>;
@@ -24,6 +24,8 @@ pub struct InForce {
     pub rulebook: Arc<Rulebook>,
     /// Tells this policy's counters from those of the one before.
     pub edition: u8,
+    /// What the default `HOME_NET` was widened by.
+    pub home: Vec<IpNet>,
     /// Why rules were skipped, without the lines, which an edit moves.
     faults: HashSet<String>,
 }
@@ -42,9 +44,8 @@ impl InForce {
         let network = Network::new(routing.clone(), held, Arc::new(rulebook));
         forwarding::stray_nat(&network).map_or(Ok(()), |problem| bail!(problem))?;
 
-        let options =
-            LoadOptions { mode: mode(&config), extra_home_net: inside_networks(&network.topology, routing) };
-        let loaded = detect::load(&config, &options)?;
+        let home = home::networks(&config, &network);
+        let loaded = load_rules(&config, &home)?;
         let is_new =
             |problem: &Problem| earlier.is_some_and(|earlier| !earlier.faults.contains(&problem.cause));
         let (refused, skipped): (Vec<_>, Vec<_>) =
@@ -61,13 +62,33 @@ impl InForce {
             .filter(|_| earlier.is_none())
             .for_each(|problem| say(format_args!("skipped: {problem}")));
         let faults = skipped.into_iter().map(|problem| problem.cause.clone()).collect();
-        Ok(Self { config, rules: loaded.rules, rulebook: network.rulebook, edition, faults })
+        Ok(Self { config, rules: loaded.rules, rulebook: network.rulebook, edition, home, faults })
+    }
+
+    /// The same rules with another `HOME_NET`. Nobody asked for this, so it takes up no edit.
+    fn with_home(&self, home: Vec<IpNet>) -> Result<Self> {
+        let is_unedited =
+            load_rules(&self.config, &self.home)?.rules.fingerprint() == self.rules.fingerprint();
+        ensure!(is_unedited, "the rule files have changed since they were loaded");
+        self.save_datasets();
+        let (rules, config) = (load_rules(&self.config, &home)?.rules, self.config.clone());
+        let (rulebook, faults) = (self.rulebook.clone(), self.faults.clone());
+        Ok(Self { config, rules, rulebook, edition: self.edition, home, faults })
+    }
+
+    /// For the rules that are loaded next. A full disk must not keep those out.
+    fn save_datasets(&self) {
+        self.rules.save_datasets().unwrap_or_else(|error| say(format_args!("warning: {error:#}")));
     }
 
     /// Changes whenever a signature's verdict on a flow may.
     pub fn fingerprint(&self) -> u64 {
         self.rules.fingerprint() ^ u64::from(mode(&self.config).blocking)
     }
+}
+
+fn load_rules(config: &Config, home: &[IpNet]) -> Result<Loaded> {
+    Ok(detect::load(config, &LoadOptions { mode: mode(config), extra_home_net: home.into() })?)
 }
 
 pub fn mode(config: &Config) -> Mode {
@@ -79,28 +100,16 @@ pub fn next_edition(edition: u8) -> u8 {
     edition % 254 + 1
 }
 
-/// The IPv6 prefixes of the interfaces that have a private address.
-fn inside_networks(topology: &Topology, routing: &Routing) -> Vec<IpNet> {
-    let is_private = |net: IpNet| match net {
-        IpNet::V4(net) => net.addr().is_private(),
-        IpNet::V6(net) => net.addr().is_unique_local(),
-    };
-    let inside = topology
-        .covered()
-        .map(|(ifindex, _)| ifindex)
-        .filter(|&ifindex| routing.prefixes(ifindex).any(is_private));
-    let prefixes = inside.flat_map(|ifindex| routing.prefixes(ifindex));
-    let mut networks: Vec<_> =
-        prefixes.filter(|net| matches!(net, IpNet::V6(net) if !net.addr().is_unicast_link_local())).collect();
-    networks.sort_unstable();
-    networks
-}
-
 /// What the main thread is asked to do. It answers once every flow has been judged again.
 pub enum Order {
     /// With how long it may stay unconfirmed.
     Apply(Arc<InForce>, Option<Duration>),
     Confirm,
+    /// Confirms nothing, and is ignored unless `stale` is still in force.
+    Renew {
+        stale: Arc<InForce>,
+        fresh: Arc<InForce>,
+    },
 }
 
 pub type Orders = Receiver<(Order, Sender<Result<()>>)>;
@@ -124,6 +133,7 @@ impl Reloader {
         let held: Vec<_> = network.ports.iter().map(|port| port.ifindex).collect();
         let load = |config| {
             check_reloadable(&earlier.config, &config)?;
+            earlier.save_datasets();
             InForce::load(
                 config,
                 next_edition(firewall.maps.settings().edition.get()),
@@ -135,6 +145,16 @@ impl Reloader {
         let fresh = reread().and_then(load).context("nothing was changed")?;
         let count = fresh.rules.len();
         self.order(Order::Apply(Arc::new(fresh), confirm_within)).map(|()| count)
+    }
+
+    /// Loads the rules again until `HOME_NET` lacks no inside network.
+    pub fn widen_home(&self, firewall: &Firewall) -> Result<()> {
+        let _alone = self.reread.lock().unwrap_or_else(PoisonError::into_inner);
+        loop {
+            let stale = firewall.in_force.load_full();
+            let Some(home) = home::outgrown(&stale, &firewall.network.load()) else { return Ok(()) };
+            self.order(Order::Renew { fresh: Arc::new(stale.with_home(home)?), stale })?;
+        }
     }
 
     pub fn order(&self, order: Order) -> Result<()> {

@@ -12,7 +12,7 @@ use super::journal::Scribe;
 use super::logger::Logger;
 use super::mirror::Pair;
 use super::reload::{self, InForce, Order, Orders};
-use super::{Firewall, capture, control, metrics, say};
+use super::{Firewall, capture, control, home, metrics, say};
 use crate::offload::Pins;
 use crate::pipeline::{Options, Pipeline};
 
@@ -29,6 +29,7 @@ pub struct Running {
     pub(super) scribe: Option<Scribe>,
     /// What comes back, and when, unless the latest reload is confirmed.
     pub(super) fallback: Option<(Arc<InForce>, Instant)>,
+    pub(super) home: home::Watch,
     pub(super) _metrics: Option<metrics::Endpoint>,
     pub(super) _collector: capture::Collector,
     pub(super) _logger: Logger,
@@ -49,6 +50,7 @@ impl Running {
             earlier.rulebook.policy.iter().for_each(|policy| policy.forget_sources());
             self.apply(earlier).unwrap_or_else(|error| say(format_args!("warning: {error:#}")));
         }
+        self.home.follow(&self.firewall);
         Ok(())
     }
 
@@ -62,8 +64,18 @@ impl Running {
     }
 
     fn carry_out(&mut self, order: Order) -> Result<()> {
-        let Order::Apply(fresh, confirm_within) = order else {
-            return self.fallback.take().map(drop).context("no reload is waiting to be confirmed");
+        let (fresh, confirm_within) = match order {
+            Order::Apply(fresh, confirm_within) => (fresh, confirm_within),
+            Order::Confirm => {
+                return self.fallback.take().map(drop).context("no reload is waiting to be confirmed");
+            }
+            Order::Renew { stale, fresh } => {
+                return if Arc::ptr_eq(&stale, &self.firewall.in_force.load()) {
+                    self.apply(fresh)
+                } else {
+                    Ok(())
+                };
+            }
         };
         let confirmed =
             self.fallback.take().map_or_else(|| self.firewall.in_force.load_full(), |(earlier, _)| earlier);

@@ -130,6 +130,7 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
         firewall,
         scribe,
         fallback: None,
+        home: Default::default(),
         _metrics: metrics,
         _collector: collector,
         _logger: logger,

@@ -1,5 +1,7 @@
 //! `xskfw reload`.
 
+use std::net::UdpSocket;
+
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use xskfw::lab::{Daemon, Lab, Layout, Reloads, SERVER, Wiring, early_and_late, wait_until};
@@ -81,6 +83,43 @@ fn an_unconfirmed_change_is_undone() -> Result<()> {
     lab.firewall.write("/run/lab.toml", OUTBOUND)?;
     daemon.process.signal(Signal::SIGUSR2)?;
     assert!(pings(&lab.client, SERVER.ipv4)?);
+    Ok(())
+}
+
+#[test]
+fn home_net_takes_in_a_later_ipv6_network_but_no_edit_and_confirms_nothing() -> Result<()> {
+    let lab = plain_lab()?;
+    let rule = r#"alert udp $HOME_NET any -> any 7 (msg:"from inside"; sid:1;)"#;
+    let daemon = start(&lab, BOTH_PORTS, rule)?;
+    let says =
+        |text: &str, times: usize| wait_until(|| daemon.process.stderr().matches(text).count() == times);
+    reload(&daemon, "--confirm-within 600")?;
+    lab.firewall.run("ip address add 2001:db8:7::1/64 dev lan nodad")?;
+    lab.client.run("ip address add 2001:db8:7::2/64 dev eth0 nodad")?;
+    assert!(says("reloaded", 2));
+    let socket = lab.client.enter(|| UdpSocket::bind("[2001:db8:7::2]:0"))?;
+    socket.send_to(b"hello", (SERVER.ipv6, 7))?;
+    assert!(alerts(&daemon, 1, 1)?[0].contains("2001:0db8:0007:"));
+    reload(&daemon, "--confirm")?;
+
+    daemon.write_rules(NO_RULES)?;
+    lab.firewall.run("ip address add 2001:db8:8::1/64 dev lan nodad")?;
+    assert!(says("the rule files have changed", 1));
+    assert_eq!(daemon.status()?["rules"]["loaded"], 1);
+    Ok(())
+}
+
+#[test]
+fn a_dataset_with_a_state_file_keeps_what_the_rules_added() -> Result<()> {
+    let lab = plain_lab()?;
+    let rule = "alert udp any any -> any any (ip.dst; dataset:set,seen,type ipv4,state seen.txt; sid:1;)";
+    let daemon = start(&lab, BOTH_PORTS, rule)?;
+    let datagrams = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    datagrams.round_trip(b"hello")?;
+    for _ in 0..2 {
+        reload(&daemon, "")?;
+        assert_eq!(lab.firewall.read("/run/seen.txt")?, "10.0.1.2\n203.0.113.2\n");
+    }
     Ok(())
 }
 
