@@ -209,9 +209,10 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
         Ok(Request::Drops(selection)) => {
             inquiry::drops(firewall, &selection).try_for_each(|each| send(&mut out, &each))?
         }
-        Ok(Request::Kill { selection, reset }) => {
-            inquiry::kill(firewall, &selection, reset).iter().try_for_each(|flow| send(&mut out, flow))?;
-        }
+        Ok(Request::Kill { selection, reset }) => match inquiry::kill(firewall, &selection, reset) {
+            Ok(flows) => flows.iter().try_for_each(|flow| send(&mut out, flow))?,
+            Err(error) => return refuse(&mut out, error),
+        },
         Ok(Request::Explain(packet)) => match inquiry::explain(firewall, packet) {
             Ok(decisions) => decisions.iter().try_for_each(|decision| send(&mut out, decision))?,
             Err(error) => return refuse(&mut out, error),

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -128,7 +128,7 @@ pub(super) fn drops(firewall: &Firewall, selection: &Selection) -> impl Iterator
 }
 
 /// Returns the flows that were ended.
-pub(super) fn kill(firewall: &Firewall, selection: &Selection, reset: bool) -> Vec<FlowReport> {
+pub(super) fn kill(firewall: &Firewall, selection: &Selection, reset: bool) -> Result<Vec<FlowReport>> {
     let (maps, network) = (&firewall.maps, firewall.network.load_full());
     let selected =
         maps.index.flows().filter(|(_, record)| selection.holds(&record.inside_tuple(Direction::ToServer)));
@@ -142,11 +142,12 @@ pub(super) fn kill(firewall: &Firewall, selection: &Selection, reset: bool) -> V
                 .map(|&(slot, _)| slot)
                 .collect::<Vec<_>>()
         });
+        ensure!(ended.len() == firewall.crew.cpus.len(), "a worker hangs, so some flows live on; try again");
         let report =
             |slot| FlowReport::of(maps.index.record(slot), None, network.rulebook.policy.as_ref(), now);
         killed.extend(ended.into_iter().flatten().map(report));
     }
-    killed
+    Ok(killed)
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -176,10 +177,7 @@ pub(super) fn explain(
         ipv6,
     };
     let is_known = [protocol::TCP, protocol::UDP].contains(&protocol) || tuple.is_icmp();
-    anyhow::ensure!(
-        is_known && ipv6 == to.is_ipv6(),
-        "only TCP, UDP and ping within one family can be explained"
-    );
+    ensure!(is_known && ipv6 == to.is_ipv6(), "only TCP, UDP and ping within one family can be explained");
     let answers = firewall.crew.ask_all(move |pipeline| pipeline.explain(ingress, &tuple, now));
     answers.into_iter().flatten().next().context("the flow's worker does not answer")
 }

@@ -131,6 +131,7 @@ fn one_hung_worker_is_a_failure_until_it_runs_again(fail_open: bool) -> Result<(
     let [mut offloaded, mut inspected] =
         [5001, 7].map(|port| Echo::connect(&lab.client, &lab.server, SERVER.ipv4, port).unwrap());
     offloaded.chat(3).and(inspected.chat(3))?;
+    assert!(pings(&lab.client, SERVER.ipv4)?);
     daemon.process.with_thread_stopped("worker-0", || {
         // No slowness can fail this: a heartbeat only lapses.
         std::thread::sleep(std::time::Duration::from_secs(3));
@@ -145,8 +146,10 @@ fn one_hung_worker_is_a_failure_until_it_runs_again(fail_open: bool) -> Result<(
                 is_silent(&lab.client, server)?
             });
         }
-        let reload = daemon.command("reload")?.finish();
-        assert!(reload.is_err_and(|error| error.to_string().contains("a worker hangs")));
+        for command in ["reload", "kill --proto icmp"] {
+            let outcome = daemon.command(command)?.finish();
+            assert!(outcome.is_err_and(|error| error.to_string().contains("a worker hangs")), "{command}");
+        }
         anyhow::Ok(())
     })??;
     wait_for_status(&daemon, |status| status["healthy"] == true)?;
