@@ -58,6 +58,7 @@ fn a_mistake_is_reported_with_its_line() {
             source("to = '198.51.100.1'\nsrc = '10.0.0.0/16'\ndeterministic = true"),
             "x.toml:4: each address has 65536 subscribers",
         ),
+        ("[bypass]\nmask = 1\ndrop-mark = 4".into(), "x.toml:3: the mark 0x4 has bits outside its mask"),
         (source(""), "x.toml:4: this rule needs `to`"),
         (
             "[[nat.static]]\nout = 'a'\ninside = '10.0.0.0/24'\noutside = '192.0.2.0/25'".into(),
@@ -83,10 +84,12 @@ fn a_set_loads_as_people_save_it() {
     let plain = "192.0.2.1\n198.51.100.0/24\n2001:db8::/32";
     let utf16: Vec<u8> = format!("\u{feff}{plain}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let typed = b"\xef\xbb\xbf# caf\xe9\r\n  192.0.2.1 ; one\r\n\r\n\"198.51.100.1 - 198.51.100.9\",2001:DB8::1,\t\r\n";
-    for set in [plain.as_bytes(), &utf16, typed] {
+    let old_mac = format!("# hosts\n{plain}").replace('\n', "\r");
+    for set in [plain.as_bytes(), &utf16, typed, old_mac.as_bytes()] {
         assert!(check(settings, set).contains("x.toml:3: this rule is shadowed"), "{}", check(settings, set));
     }
     assert_eq!(check(settings, b"192.0.2.1"), "");
+    assert!(check(settings, b"").contains("a set is empty"));
     assert!(check(settings, b"192.0.2.1\n192.0.2\x1b.300").contains("set.txt:2: `192.0.2\\"));
 }
 

@@ -230,8 +230,9 @@ fn interface_range(text: &str) -> Result<RangeInclusive<u128>, String> {
 
 /// Entries are separated by commas or line ends, and `#` or `;` starts a comment.
 fn read_set(path: &Path, ranges: &mut Ranges) -> Result<(), ConfigError> {
-    for (number, line) in read_text(path, MAX_SET_MIB)?.split(['\n']).enumerate() {
-        for entry in line.split(['#', ';']).take(1).flat_map(|entries| entries.split([',', '\r'])) {
+    let text = read_text(path, MAX_SET_MIB)?;
+    for (number, line) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
+        for entry in line.split(['#', ';']).take(1).flat_map(|entries| entries.split(',')) {
             let entry = entry.trim().trim_matches('"');
             if !entry.is_empty() {
                 ranges.push(

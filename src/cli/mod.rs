@@ -42,6 +42,10 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    ensure!(
+        arguments.command.is_none() || (!arguments.test && arguments.replay.is_none()),
+        "-T and -r take no command; leave out one or the other"
+    );
     let config = arguments.config()?;
     match (&arguments.command, &arguments.replay) {
         (Some(Command::Status { listing, audit }), _) => status::run(&config, listing.json, *audit),

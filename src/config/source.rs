@@ -89,6 +89,12 @@ impl Config {
         source.offset(spot).map(|offset| source.line_at(offset))
     }
 
+    /// Nothing for a key that the file leaves out.
+    pub fn own_line(&self, spot: &Spot) -> Option<usize> {
+        let source = self.source.as_ref()?;
+        source.offsets.get(spot).map(|&offset| source.line_at(offset))
+    }
+
     /// Says where `spot` is, to follow a noun: "on line 12".
     pub fn whereabouts(&self, spot: &Spot) -> String {
         self.line(spot).map_or_else(|| format!("at {}", spot.0), |line| format!("on line {line}"))

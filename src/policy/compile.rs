@@ -25,7 +25,7 @@ impl Policy {
             rules.push(self::rule(rule, index, config)?);
         }
         let endings = [
-            ("(default)", Some(settings.default), config.line(&section.key("default"))),
+            ("(default)", Some(settings.default), config.own_line(&section.key("default"))),
             ("(host)", Some(Action::Inspect), None),
             ("(nat)", None, None),
             ("(skip)", Some(Action::Accept), config.line(&section.key("skip"))),
@@ -58,7 +58,10 @@ impl Policy {
     pub fn idle_rules(&self, config: &Config) -> Vec<ConfigError> {
         let problem = |index: usize| {
             let Some(example) = self.classifier.example(index) else {
-                return Some("this rule can never match, since its conditions exclude each other".into());
+                return Some(
+                    "this rule can never match, since its conditions exclude each other or a set is empty"
+                        .into(),
+                );
             };
             let mut earlier = self.classifier.all(&example).take_while(|&earlier| earlier < index);
             let shadow = earlier.find(|&earlier| {

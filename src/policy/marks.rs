@@ -96,7 +96,8 @@ impl Marking {
         for (extra, text) in bypassed.extra.iter_mut().zip(bypass.extra_marks.iter()) {
             *extra = Masked::parse(text).map_err(complain("extra-marks"))?.value;
         }
-        Ok(Self { bypassed, dropped: Marks { mark: bypass.drop_mark, ..Marks::default() }, mask })
+        let mark = Masked::new(bypass.drop_mark, mask).map_err(complain("drop-mark"))?.value;
+        Ok(Self { bypassed, dropped: Marks { mark, ..Marks::default() }, mask })
     }
 
     #[inline]

@@ -88,7 +88,7 @@ fn explain_gives_each_decision_with_its_line() -> Result<()> {
         ),
         (
             "tcp 203.0.113.2:5 203.0.113.1:80",
-            &["nat 3 forwarded to 10.0.1.2 port 8080", "(default) says drop"],
+            &["nat 3 forwarded to 10.0.1.2 port 8080", "policy null from wan to lan: (default) says drop"],
         ),
         ("icmp 203.0.113.9 203.0.113.2 --in lan", &["policy null dropped as spoofed"]),
         (

@@ -50,6 +50,7 @@ fn a_broken_configuration() -> Result<()> {
     lab.firewall.write("/run/x.toml", "interfaces = [\"lan\"]\nforwardng = \"direct\"\n")?;
     refused(&lab, &run("-c /run/x.toml"), &["x.toml:2", "`forwardng`", "`forwarding`"])?;
     refused(&lab, &run("-c /run/absent.toml"), &["cannot read", "absent.toml"])?;
+    refused(&lab, &run("-T detach"), &["take no command"])?;
     refused(&lab, &run("--set alert-only=true"), &["no port is named", "--iface"])?;
     refused(&lab, &run("--iface lan --set paths.pins=/run/pins"), &["not on a BPF file system"])?;
     refused(&lab, &format!("{BINARY} --iface lan -l /proc/logs"), &["/proc/logs"])
