@@ -1,7 +1,9 @@
 //! The service, and the programs that drive xskfw where it is installed.
 
+use std::os::unix::net::UnixDatagram;
+
 use anyhow::Result;
-use xskfw::lab::{Daemon, Host, SERVER};
+use xskfw::lab::{Daemon, Host, PATIENCE, SERVER};
 
 use crate::support::*;
 
@@ -32,6 +34,43 @@ fn the_units_capabilities_are_enough() -> Result<()> {
     alerts(&daemon, 1, 1)?;
     wait_for_status(&daemon, |status| number(&status["copies"]["made"]) > 0)?;
     daemon.command("reload")?.finish().map(drop)
+}
+
+#[test]
+fn systemd_is_told_of_readiness_and_then_reassured() -> Result<()> {
+    let (lab, folder) = (plain_lab()?, tempfile::tempdir()?);
+    let path = folder.path().join("notify");
+    let systemd = UnixDatagram::bind(&path)?;
+    systemd.set_read_timeout(Some(PATIENCE))?;
+    let environment = format!("NOTIFY_SOCKET={} WATCHDOG_USEC=400000 WATCHDOG_PID=$$", path.display());
+    lab.firewall.write("/run/service", &format!("#!/bin/sh\nexec env {environment} {BINARY} \"$@\"\n"))?;
+    lab.firewall.run("chmod +x /run/service")?;
+    let options = format!("{BOTH_PORTS} --set flows.max=4096");
+    let daemon = Daemon::launch(&lab.firewall, "/run/service".as_ref(), &options, WATCH)?;
+    for expected in ["READY=1", "WATCHDOG=1", "WATCHDOG=1"] {
+        let mut message = [0; 64];
+        let len = systemd.recv(&mut message)?;
+        assert_eq!(str::from_utf8(&message[..len])?.trim(), expected);
+        assert_eq!(daemon.status()?["workers"][0]["alive"], true);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_manual_page_and_the_completions_name_every_command() -> Result<()> {
+    let host = Host::new()?;
+    let help = host.run(&format!("{BINARY} --help"))?;
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let commands: Vec<_> = listed.map_while(|line| line.split_whitespace().next()).collect();
+    assert!(commands.contains(&"status"), "{help}");
+    let page = host.run(&format!("{BINARY} manual"))?;
+    host.run(&format!("{BINARY} completions bash >/run/xskfw.bash; bash -n /run/xskfw.bash"))?;
+    let completions = host.read("/run/xskfw.bash")?;
+    for command in commands.into_iter().filter(|&command| command != "help") {
+        assert!(page.contains(&format!(".SS \"xskfw {command}\"")), "{command}");
+        assert!(completions.contains(&format!("xskfw,{command})")), "{command}");
+    }
+    Ok(())
 }
 
 #[test]
