@@ -4,10 +4,9 @@ mod iptables;
 mod nftables;
 
 use std::io;
-use std::net::IpAddr;
+use std::path::Path;
 
 use ahash::HashMap;
-use ipnet::IpNet;
 
 use super::Duty;
 use crate::model::printable;
@@ -18,8 +17,6 @@ use crate::route::{Link, Routing};
 pub struct HostNat {
     /// Names the rule so that its owner can find it. It is safe to print.
     pub description: String,
-    /// The sources that it is limited to, where the rule says so plainly.
-    pub sources: Option<IpNet>,
     outputs: Vec<u32>,
 }
 
@@ -50,6 +47,8 @@ enum Hook {
     /// Only the host's own packets cross it.
     Local,
     Transit,
+    /// What a bridge switches crosses it.
+    Bridges,
     /// Ingress or egress of the named interfaces.
     Devices(Vec<String>),
 }
@@ -68,7 +67,6 @@ struct Rule {
     /// How the firewall's own tool refers to it.
     label: String,
     outputs: Vec<OutputTest>,
-    sources: Option<IpNet>,
     action: Action,
 }
 
@@ -122,9 +120,15 @@ impl Rule {
     }
 }
 
-/// The prefix that an address and a mask of leading ones describe.
-fn masked_prefix(address: Option<IpAddr>, mask: Option<IpAddr>) -> Option<IpNet> {
-    IpNet::with_netmask(address?, mask?).ok()
+fn bridges(routing: &Routing) -> impl Iterator<Item = u32> {
+    routing.links.values().filter(|link| link.kind == "bridge").map(|link| link.ifindex)
+}
+
+/// The tables of ebtables-legacy are listed nowhere, so any whose module is loaded is taken to have rules.
+fn has_ebtables() -> bool {
+    ["filter", "nat", "broute"]
+        .iter()
+        .any(|table| Path::new(&format!("/sys/module/ebtable_{table}")).exists())
 }
 
 impl Table {
@@ -141,6 +145,7 @@ impl Table {
             match &chain.hook {
                 None | Some(Hook::Local) => {}
                 Some(Hook::Transit) => duties.push(duty(None)),
+                Some(Hook::Bridges) => duties.extend(bridges(routing).map(|ifindex| duty(Some(ifindex)))),
                 Some(Hook::Devices(names)) => {
                     let named = routing.links.values().filter(|link| names.contains(&link.name));
                     duties.extend(named.map(|link| duty(Some(link.ifindex))));
@@ -182,7 +187,6 @@ impl Table {
                 let description = format!("{}, chain {}, {}", self.title, chain.name, rule.label);
                 found.push(HostNat {
                     description: printable(&description).into_owned(),
-                    sources: rule.sources,
                     outputs: outputs.map(|(link, _)| link.ifindex).collect(),
                 });
             }
@@ -194,17 +198,19 @@ impl Table {
 pub(super) struct Netfilter {
     nftables: nftables::Reader,
     iptables: [iptables::Reader; 2],
+    ebtables: bool,
 }
 
 impl Netfilter {
     pub fn new() -> Self {
-        Self { nftables: nftables::Reader::new(), iptables: iptables::Reader::both() }
+        Self { nftables: nftables::Reader::new(), iptables: iptables::Reader::both(), ebtables: false }
     }
 
     /// Reads whatever has changed, and returns whether anything has.
     pub fn refresh(&mut self) -> io::Result<bool> {
         let [ipv4, ipv6] = &mut self.iptables;
-        Ok(self.nftables.refresh()? | ipv4.refresh()? | ipv6.refresh()?)
+        let changed = self.nftables.refresh()? | ipv4.refresh()? | ipv6.refresh()?;
+        Ok(std::mem::replace(&mut self.ebtables, has_ebtables()) != self.ebtables || changed)
     }
 
     fn tables(&self) -> impl Iterator<Item = &Table> {
@@ -212,7 +218,9 @@ impl Netfilter {
     }
 
     pub fn duties(&self, routing: &Routing) -> Vec<Duty> {
-        self.tables().flat_map(|table| table.duties(routing)).collect()
+        let unread = |ifindex| Duty { ifindex: Some(ifindex), reason: "ebtables-legacy loaded".into() };
+        let legacy = bridges(routing).filter(|_| self.ebtables).map(unread);
+        self.tables().flat_map(|table| table.duties(routing)).chain(legacy).collect()
     }
 
     pub fn source_nat(&self, routing: &Routing) -> Vec<HostNat> {
