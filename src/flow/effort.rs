@@ -6,10 +6,11 @@
 use std::cell::Cell;
 
 pub const UNLIMITED: i64 = i64::MAX;
+/// The flag that [`require`] sets, by taking this off what is left. One sign test then covers both ways to run out.
+const REFUSED: i64 = 1 << 62;
 
 thread_local! {
     static LEFT: Cell<i64> = const { Cell::new(UNLIMITED) };
-    static UNSPENT: Cell<i64> = const { Cell::new(0) };
 }
 
 /// Sets what may be spent from now on, and returns what was left.
@@ -43,22 +44,23 @@ pub fn exhaust() {
 /// For work that cannot be stopped once it has begun: exhausts the allowance unless it has this much left.
 pub fn require(units: usize) -> bool {
     if (0..units as i64).contains(&left()) {
-        UNSPENT.set(LEFT.replace(-1));
+        LEFT.set(left() - REFUSED);
     }
     !is_exhausted()
 }
 
-/// What [`require`] has cut off since the last call. It bought nothing, so nobody should pay for it.
+/// What is left, without the flag of [`require`]: refused work bought nothing, so nobody should pay for it.
 #[inline]
-pub fn take_unspent() -> i64 {
-    UNSPENT.take()
+pub fn unspent(left: i64) -> i64 {
+    if left < -REFUSED / 2 { left + REFUSED } else { left }
 }
 
 #[test]
 fn work_that_is_refused_is_not_paid_for() {
     allow(100);
     assert!(require(100) && spend(30));
-    assert!(!require(100) && is_exhausted());
-    assert_eq!(allow(UNLIMITED) + take_unspent(), 69);
-    assert_eq!(take_unspent(), 0);
+    assert!(!require(100) && !require(100) && is_exhausted());
+    assert_eq!(unspent(allow(100)), 70);
+    assert!(!spend(130));
+    assert_eq!(unspent(allow(UNLIMITED)), -30);
 }

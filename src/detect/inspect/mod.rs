@@ -199,7 +199,7 @@ impl Inspector {
     #[inline]
     fn stop_meter(&mut self, session: &mut Session, tuple: &Tuple, loan: i64) -> bool {
         let left = effort::allow(effort::UNLIMITED);
-        let savings = self.lender.settle(tuple, left + effort::take_unspent() - loan);
+        let savings = self.lender.settle(tuple, effort::unspent(left) - loan);
         session.0.iter_mut().for_each(|state| state.savings = savings);
         if left < 0 {
             self.rules.shared.count(Overrun::FlowWork, 1);
