@@ -67,7 +67,6 @@ impl Known {
 }
 
 /// The state of a flow whose streams or protocol are needed.
-#[derive(Default)]
 pub(super) struct Deep {
     pub streams: Reassembler,
     pub app: App,

@@ -11,7 +11,7 @@ use crate::detect::events::{DETECTION, Events, STREAM};
 use crate::detect::rule::Traits;
 use crate::detect::shared::Overrun;
 use crate::detect::{FlowContext, FlowVerdict, Judgement, PacketVerdict, Subject};
-use crate::flow::stream::Admission;
+use crate::flow::stream::{Admission, Reassembler};
 use crate::flow::tcp;
 use crate::model::{Alert, Direction, DropReason, FlowSummary, Timestamp, Tuple};
 use crate::wire::tcp::{ACK, SYN, URG};
@@ -58,7 +58,8 @@ impl Inspector {
         if flow.tcp.is_some_and(|step| step.midstream || step.before >= tcp::State::Established) {
             app.picked_up();
         }
-        state.deep = Some(Box::new(Deep { app, ..Deep::default() }));
+        let streams = Reassembler::new(&subject.headers.tuple);
+        state.deep = Some(Box::new(Deep { streams, app, progress: Default::default(), closed: [false; 2] }));
         true
     }
 
@@ -86,12 +87,18 @@ impl Inspector {
         packet.stream_sizes = state.stream_sizes();
         self.work.refusal = match admission {
             Some(Admission::Refused) => Some(DropReason::Rule),
+            Some(Admission::Contrary) => Some(DropReason::InvalidSegment),
             Some(Admission::OverLimit) => {
                 self.rules.shared.count(Overrun::StreamMemory, 1);
                 Some(DropReason::InspectionLimit)
             }
             Some(Admission::Unassembled) if !subject.checksum_ok => Some(DropReason::BadChecksum),
             Some(Admission::Unassembled) if flow.tcp.is_some_and(|step| !step.fits) => {
+                Some(DropReason::InvalidSegment)
+            }
+            Some(Admission::InOrder)
+                if state.deep.as_ref().is_some_and(|deep| deep.streams.has_overrun(direction)) =>
+            {
                 Some(DropReason::InvalidSegment)
             }
             _ => None,
@@ -194,10 +201,12 @@ impl Inspector {
         let at_depth = admission.is_some() && streams.reached_depth(direction, &rules.limits);
         if ending || !closed[direction.index()] && (at_depth || streams.has_ended(direction)) {
             if !std::mem::replace(&mut closed[direction.index()], true) {
-                app.close(direction);
                 if at_depth {
+                    // What the depth cuts in two must not be judged as a whole message or file.
+                    app.gap(direction, 0);
                     rules.shared.count(Overrun::StreamDepth, 1);
                 }
+                app.close(direction);
             }
             *known = Known::of(app);
             let packet = in_flow(bare, flow, known, known.phase);

@@ -29,6 +29,8 @@ pub(super) struct Half {
     acknowledged: u64,
     /// The receiver has acknowledged something, so the sender is not talking to nobody.
     is_heard: bool,
+    /// The sender's SYNs disagree on where it starts.
+    is_contested: bool,
     fin: Option<u64>,
     /// Disjoint pieces past the end of the run, by position.
     waiting: BTreeMap<u64, Box<[u8]>>,
@@ -40,6 +42,11 @@ pub(super) struct Half {
 }
 
 impl Half {
+    #[inline]
+    pub(super) fn new(charge: Charge) -> Self {
+        Self { charge, ..Self::default() }
+    }
+
     #[inline]
     pub(super) fn depth(&self, limits: &Limits) -> u64 {
         if self.endless { u64::MAX } else { limits.depth }
@@ -57,22 +64,42 @@ impl Half {
         self.end() as i64 + i64::from(seq.wrapping_sub(expected) as i32)
     }
 
-    /// Fixes position zero. Until the handshake is over, a SYN may move it.
+    /// Fixes position zero. A later SYN moves it only if the receiver has not answered an earlier one.
     #[inline]
     pub(super) fn start_at(&mut self, seq: u32, opening: bool) {
         if self.origin.is_none() {
             self.origin = Some(seq);
         } else if opening && self.origin != Some(seq) {
-            *self = Self { origin: Some(seq), ..Self::default() };
+            if !self.is_heard {
+                self.restart(seq);
+            }
+            self.is_contested = true;
         }
     }
 
-    pub(super) fn end_at(&mut self, seq: u32) {
-        self.fin = u64::try_from(self.locate(seq)).ok().filter(|&at| at >= self.end()).or(self.fin);
+    /// Whether a SYN would disown data that has been yielded. No parser can take that back.
+    #[inline]
+    pub(super) fn is_disowned_by(&self, seq: u32) -> bool {
+        self.shown > 0 && self.origin != Some(seq)
     }
 
+    #[cold]
+    fn restart(&mut self, seq: u32) {
+        *self = Self { origin: Some(seq), is_contested: true, ..Self::new(self.charge.sibling()) };
+    }
+
+    pub(super) fn end_at(&mut self, seq: u32) {
+        if !self.has_ended() {
+            self.fin = u64::try_from(self.locate(seq)).ok().filter(|&at| at >= self.end()).or(self.fin);
+        }
+    }
+
+    /// While `opening`, it tells which SYN the receiver has taken.
     #[inline]
-    pub(super) fn acknowledge(&mut self, ack: u32) {
+    pub(super) fn acknowledge(&mut self, ack: u32, opening: bool) {
+        if opening && self.is_contested && !(0..=self.end() as i64).contains(&self.locate(ack)) {
+            self.restart(ack);
+        }
         self.origin.get_or_insert(ack);
         self.is_heard = true;
         self.acknowledged = self.acknowledged.max(self.locate(ack).max(0) as u64);
@@ -247,6 +274,8 @@ impl Half {
         let gap = if self.shown == self.end() { self.skip_gap()? } else { 0 };
         let offset = self.shown.saturating_sub(limits.look_back as u64).max(self.base);
         let fresh = (self.shown - offset) as usize;
+        // Data that runs across an early FIN shows that the sender did not send it.
+        self.fin = self.fin.filter(|&fin| fin <= self.shown || fin >= self.end());
         self.shown = self.end();
         Some(Chunk { bytes: &self.run[(offset - self.base) as usize..], fresh, offset, gap })
     }
@@ -273,6 +302,12 @@ impl Half {
 
     pub(super) fn has_ended(&self) -> bool {
         self.fin.is_some_and(|fin| self.shown >= fin)
+    }
+
+    #[inline]
+    pub(super) fn has_overrun(&self) -> bool {
+        // A keep-alive may carry one byte in the FIN's place.
+        self.fin.is_some_and(|fin| self.shown >= fin && self.end() > fin + 1)
     }
 
     pub(super) fn position(&self) -> u64 {

@@ -14,7 +14,7 @@ use half::Half;
 
 use super::tcp::{State, Step};
 use crate::config::Reassembly;
-use crate::model::Direction;
+use crate::model::{Direction, Tuple};
 use crate::wire::tcp::{ACK, FIN, RST, SYN};
 use crate::wire::{Headers, checksum};
 
@@ -57,6 +57,8 @@ pub enum Admission {
     Unassembled,
     /// It overlaps a segment that was refused, and must be dropped too.
     Refused,
+    /// It is a SYN that disowns the data of an earlier one, and must be dropped.
+    Contrary,
     /// Storing it would pass a limit on memory. Nothing was stored, so a retransmission may succeed.
     OverLimit,
 }
@@ -87,6 +89,13 @@ pub struct Reassembler {
 }
 
 impl Reassembler {
+    /// Takes the tuple of either direction.
+    #[inline]
+    pub fn new(tuple: &Tuple) -> Self {
+        let charge = Charge::between(tuple);
+        Self { halves: [charge.sibling(), charge].map(Half::new) }
+    }
+
     /// Takes in any segment of the connection, bare acknowledgements too. Where it contradicts
     /// earlier bytes, the frame is given those, and its checksum is mended.
     #[inline]
@@ -106,12 +115,17 @@ impl Reassembler {
             }
             return if len == 0 { Admission::Empty } else { Admission::Unassembled };
         }
+        let opening = step.before < State::Established;
         if segment.has(ACK) {
-            self.halves[direction.reverse().index()].acknowledge(segment.ack());
+            self.halves[direction.reverse().index()].acknowledge(segment.ack(), opening);
         }
         let half = &mut self.halves[direction.index()];
         let seq = segment.seq().wrapping_add(segment.has(SYN).into());
-        half.start_at(seq, segment.has(SYN) && step.before < State::Established);
+        let starts = segment.has(SYN) && opening;
+        if starts && half.is_disowned_by(seq) {
+            return Admission::Contrary;
+        }
+        half.start_at(seq, starts);
         if segment.has(FIN) {
             half.end_at(seq.wrapping_add(len as u32));
         }
@@ -147,6 +161,12 @@ impl Reassembler {
     /// Whether everything up to the sender's FIN has been yielded.
     pub fn has_ended(&self, direction: Direction) -> bool {
         self.halves[direction.index()].has_ended()
+    }
+
+    /// Whether the sender goes on after its FIN. Rules have judged its data as ended, so no more may pass.
+    #[inline]
+    pub fn has_overrun(&self, direction: Direction) -> bool {
+        self.halves[direction.index()].has_overrun()
     }
 
     pub fn reached_depth(&self, direction: Direction, limits: &Limits) -> bool {
