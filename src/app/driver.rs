@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::{Guess, Handover, Ledger, Needs, Opening, Parser, ProtocolId, Transaction};
+use super::{Guess, Handover, Ledger, Needs, Opening, Parser, ProtocolId, Transaction, http};
 use crate::flow::stream::{Charge, Limits};
 use crate::model::{Direction, Tuple, protocol};
 
@@ -58,6 +58,8 @@ pub struct App {
     reversed: bool,
     detection: Detection,
     by_direction: [Detection; 2],
+    /// By direction: its datagrams are unknown so far, but a protocol wants to see the next.
+    is_awaited: [bool; 2],
     original: Option<ProtocolId>,
     expects_tls: bool,
     events: u8,
@@ -72,7 +74,8 @@ impl App {
     pub fn new(tuple: &Tuple, direction: Direction) -> Self {
         let mut ports = [tuple.src_port, tuple.dst_port];
         ports.rotate_left(direction.index());
-        let mut app = Self { tcp: tuple.protocol == protocol::TCP, ports, ..Self::default() };
+        let (tcp, charge) = (tuple.protocol == protocol::TCP, Charge::between(tuple));
+        let mut app = Self { tcp, ports, charge, ..Self::default() };
         app.ledger.addresses = [tuple.src, tuple.dst];
         app.ledger.addresses.rotate_left(direction.index());
         app
@@ -182,6 +185,13 @@ impl App {
         mem::take(&mut self.ledger.limits_hit)
     }
 
+    /// Whether a limit that no ordinary traffic reaches has kept from the rules what they read. Known
+    /// once the direction is settled.
+    #[inline]
+    pub fn is_blinded(&self) -> bool {
+        self.ledger.is_blinded
+    }
+
     /// The [`DETECTION_EVENTS`] since the last call. See [`Needs::detection_events`].
     pub fn take_events(&mut self) -> u8 {
         mem::take(&mut self.events)
@@ -253,11 +263,18 @@ impl App {
         let index = direction.index();
         let mut waiting = mem::take(&mut self.undetected[index]);
         let earlier = waiting.len();
-        if self.by_direction[index] == Detection::Pending {
+        let is_pending = self.by_direction[index] == Detection::Pending;
+        // A line that was not recognised by its start may be by its end.
+        let ends_line =
+            || earlier > 0 && !waiting.trim_ascii_start().contains(&b'\n') && bytes.contains(&b'\n');
+        if is_pending || mem::take(&mut self.is_awaited[index]) || ends_line() {
             if earlier > 0 {
                 waiting.extend_from_slice(bytes);
             }
-            self.by_direction[index] = self.probe(direction, if earlier > 0 { &waiting } else { bytes });
+            let found = self.probe(direction, if earlier > 0 { &waiting } else { bytes });
+            if is_pending || found != Detection::Pending {
+                self.by_direction[index] = found;
+            }
             waiting.truncate(earlier);
         }
         if let Detection::Known(protocol) = self.by_direction[index] {
@@ -271,7 +288,7 @@ impl App {
             self.adopt(protocol, needs);
             return true;
         }
-        if self.by_direction == [Detection::Failed; 2] || earlier + bytes.len() > MAX_UNDETECTED {
+        if self.by_direction == [Detection::Failed; 2] || self.tcp && earlier + bytes.len() > MAX_UNDETECTED {
             self.events |= if self.by_direction.contains(&Detection::Pending) { SKIPPED } else { 0 };
             self.events |= if self.expects_tls { NO_TLS } else { 0 };
             self.stop();
@@ -291,8 +308,16 @@ impl App {
     fn probe(&mut self, direction: Direction, bytes: &[u8]) -> Detection {
         let opening = self.opening(direction, bytes);
         let mut outcome = Detection::Failed;
+        // A web server answers any method and reads on, so one must not pass for a later protocol's command.
+        let may_be_http = |id| {
+            opening.tcp
+                && opening.is_from_client()
+                && id > ProtocolId::of(&http::HTTP)
+                && http::may_become_request(bytes)
+        };
         for id in candidates(self.tcp) {
             match (id.get().probe)(&opening) {
+                Guess::Yes if may_be_http(id) => return Detection::Pending,
                 Guess::Yes => return Detection::Known(id),
                 Guess::Reversed if self.may_reverse() => {
                     self.reversed = true;
@@ -301,6 +326,7 @@ impl App {
                     return Detection::Known(id);
                 }
                 Guess::NeedMore if self.tcp => outcome = Detection::Pending,
+                Guess::NeedMore => self.is_awaited[direction.index()] = true,
                 _ => {}
             }
         }

@@ -70,6 +70,12 @@ impl File {
         Some(Self { index: side.file, body, whole: side.open_body(&[WHOLE]), size: 0, digests })
     }
 
+    /// Adds other readings of the name that it was just opened with.
+    pub fn also_named(self, names: &[Vec<u8>], side: &mut Side) -> Self {
+        names.iter().for_each(|name| side.keep(NAME, name));
+        self
+    }
+
     /// Whether further bytes would only add to its size.
     pub fn is_sated(&self) -> bool {
         self.body.is_none() && self.whole.is_none() && self.digests.is_none()
@@ -142,6 +148,10 @@ impl Transfer {
         offset < before
     }
 
+    pub fn skip(&mut self, len: u64) {
+        self.file.skip(len);
+    }
+
     pub fn close(self, whole: bool, ledger: &mut Ledger) {
         let side = self.side(ledger);
         self.file.close(side, whole);
@@ -151,7 +161,8 @@ impl Transfer {
 
 /// EVE's `files`.
 pub(super) fn describe(side: &Side) -> Vec<Record> {
-    let files = side.values(NAME).map(|name| {
+    let mut latest = None;
+    let files = side.values(NAME).filter(|name| latest.replace(name.file) != Some(name.file)).map(|name| {
         let of_file = |field| side.values(field).find(|value| value.file == name.file);
         Record::of(|record| {
             record.text("filename", name.bytes);

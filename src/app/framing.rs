@@ -14,6 +14,8 @@ const MESSAGE_EFFORT: usize = 30;
 pub(super) enum Extent {
     NeedMore,
     Invalid,
+    /// Malformed, but if a message does start here, the receiver passes over this many bytes and reads on.
+    Unreadable(usize),
     /// Gather this many bytes.
     Whole(usize),
     /// Gather `head` bytes, and pass the `rest` on as it comes. `head` covers all that was looked at.
@@ -76,6 +78,8 @@ pub(super) struct Cutter {
     /// The rest of this message is not passed on.
     skipping: bool,
     lost: bool,
+    /// The last message was sound, so the next starts where that one ends.
+    aligned: bool,
 }
 
 impl Cutter {
@@ -120,7 +124,14 @@ impl Cutter {
             Extent::Whole(len) => (len, 0),
             Extent::Streamed { head, rest } => (head, rest),
             Extent::NeedMore if bytes.len() < MAX_MESSAGE => (usize::MAX, 0),
-            Extent::NeedMore | Extent::Invalid => {
+            Extent::Unreadable(len) if self.aligned => {
+                messages.invalid(direction, ledger);
+                (self.left, self.skipping) = (len.saturating_sub(earlier) as u64, true);
+                self.gathered = Vec::new();
+                return true;
+            }
+            Extent::NeedMore | Extent::Invalid | Extent::Unreadable(_) => {
+                self.aligned = false;
                 if !mem::replace(&mut self.lost, true) {
                     messages.invalid(direction, ledger);
                 }
@@ -136,6 +147,7 @@ impl Cutter {
             return false;
         }
         (self.left, self.skipping, self.lost) = (rest + (head - kept) as u64, kept < head, false);
+        self.aligned = true;
         ledger.limits_hit += u32::from(self.skipping);
         messages.message(direction, &bytes[..kept], ledger);
         input.take_up_to(kept.saturating_sub(earlier));
@@ -145,6 +157,7 @@ impl Cutter {
 
     pub fn gap(&mut self, len: u64) {
         self.lost = len > self.left;
+        self.aligned &= !self.lost;
         (self.gathered, self.left, self.skipping) = (Vec::new(), self.left.saturating_sub(len), true);
     }
 

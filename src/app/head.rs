@@ -112,33 +112,38 @@ pub(super) fn hex_byte(text: &[u8]) -> Option<u8> {
     Some((digit(0)? << 4 | digit(1)?) as u8)
 }
 
-/// A parameter's value in a header such as `form-data; filename="a;b"`.
-pub(super) fn parameter<'a>(mut header: &'a [u8], name: &str) -> Option<&'a [u8]> {
-    loop {
-        let end = header.iter().position(|byte| b";=".contains(byte))?;
-        let (key, rest) = (trim(&header[..end]), &header[end + 1..]);
-        if header[end] == b';' {
-            header = rest;
-            continue;
-        }
-        let value;
-        (value, header) = match rest.trim_ascii_start() {
-            [b'"', quoted @ ..] => {
-                let mut escaped = false;
-                let closes = |&byte: &u8| {
-                    !mem::replace(&mut escaped, false) && {
-                        escaped = byte == b'\\';
-                        byte == b'"'
-                    }
-                };
-                quoted.split_at(quoted.iter().position(closes).unwrap_or(quoted.len()))
+/// A parameter's first value in a header such as `form-data; filename="a;b"`.
+pub(super) fn parameter<'a>(header: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    parameters(header).find(|(key, _)| is(key, name)).map(|(_, value)| value)
+}
+
+/// Each name and its value.
+pub(super) fn parameters(mut header: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    std::iter::from_fn(move || {
+        loop {
+            let end = header.iter().position(|byte| b";=".contains(byte))?;
+            let (key, rest) = (trim(&header[..end]), &header[end + 1..]);
+            if header[end] == b';' {
+                header = rest;
+                continue;
             }
-            bare => split(bare, b';').map_or((trim(bare), &[][..]), |(value, rest)| (trim(value), rest)),
-        };
-        if is(key, name) {
-            return Some(value);
+            let value;
+            (value, header) = match rest.trim_ascii_start() {
+                [b'"', quoted @ ..] => {
+                    let mut escaped = false;
+                    let closes = |&byte: &u8| {
+                        !mem::replace(&mut escaped, false) && {
+                            escaped = byte == b'\\';
+                            byte == b'"'
+                        }
+                    };
+                    quoted.split_at(quoted.iter().position(closes).unwrap_or(quoted.len()))
+                }
+                bare => split(bare, b';').map_or((trim(bare), &[][..]), |(value, rest)| (trim(value), rest)),
+            };
+            return Some((key, value));
         }
-    }
+    })
 }
 
 #[derive(Clone, Debug)]

@@ -45,6 +45,7 @@ pub(super) struct Ledger {
     /// An event that the protocol before a handover leaves for the next to raise.
     pub bequeathed: Option<&'static str>,
     pub limits_hit: u32,
+    pub is_blinded: bool,
     next_id: u64,
     frames: u64,
     /// Takes what is written to a transaction that is gone.
@@ -206,6 +207,7 @@ impl Ledger {
             let side = transaction.side_mut(direction);
             side.settle();
             self.limits_hit += mem::take(&mut side.limits_hit);
+            self.is_blinded |= side.is_blinded;
             !transaction.is_spent_after(direction)
         });
     }

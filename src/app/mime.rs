@@ -4,7 +4,7 @@ use std::mem;
 
 use super::file::File;
 use super::head::{self, Gather, Headers, MAX_HEAD};
-use super::{EVENT, Reader, Side};
+use super::{EVENT, Reader, Side, filename};
 use crate::flow::effort;
 
 /// The deepest nesting of multiparts; one below that is read as a single part.
@@ -42,7 +42,7 @@ pub(super) enum Flaw {
 }
 
 #[derive(Default)]
-enum Encoding {
+pub(super) enum Encoding {
     #[default]
     Plain,
     /// The bits that do not fill a byte yet, and their number.
@@ -54,14 +54,14 @@ enum Encoding {
 impl Encoding {
     fn named(name: &[u8]) -> Self {
         match name {
-            _ if head::is(name, "base64") => Self::Base64(0, 0),
-            _ if head::is(name, "quoted-printable") => Self::Quoted(Vec::new()),
+            _ if head::starts_with(name, "base64") => Self::Base64(0, 0),
+            _ if head::starts_with(name, "quoted-printable") => Self::Quoted(Vec::new()),
             _ => Self::Plain,
         }
     }
 
     /// Also tells whether the input was valid.
-    fn decode<'a>(&mut self, input: &'a [u8], out: &'a mut Vec<u8>) -> (&'a [u8], bool) {
+    pub fn decode<'a>(&mut self, input: &'a [u8], out: &'a mut Vec<u8>) -> (&'a [u8], bool) {
         out.clear();
         let mut valid = true;
         match self {
@@ -178,16 +178,22 @@ impl Mime {
     fn start_part(&mut self, headers: &Headers, side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
         let content_type = headers.get("content-type").unwrap_or_default();
         let disposition = headers.get("content-disposition").unwrap_or_default();
-        let name = head::parameter(disposition, "filename")
-            .or_else(|| head::parameter(disposition, "filename*"))
-            .or_else(|| head::parameter(disposition, "filename*0"))
-            .or_else(|| head::parameter(content_type, "name").filter(|_| !self.is_form));
+        let mut names = filename::readings(disposition, "filename");
+        if names.is_empty() && !self.is_form {
+            names = filename::readings(content_type, "name");
+        }
+        let name = names.first().map(Vec::as_slice);
         notice(Piece::Head(headers, name), side);
         let boundary = head::parameter(content_type, "boundary");
         match boundary {
             _ if !head::starts_with(content_type, "multipart/") => {}
+            // A server stores an upload whatever type the client claims for it.
+            _ if self.is_form && name.is_some() => {}
             None => notice(Piece::Flaw(Flaw::NoBoundary), side),
-            Some(_) if self.boundaries.len() == MAX_DEPTH => give_up(side, notice),
+            Some(_) if self.boundaries.len() == MAX_DEPTH => {
+                give_up(side, notice);
+                side.blind();
+            }
             Some(boundary) => {
                 if boundary.len() > MAX_BOUNDARY {
                     notice(Piece::Flaw(Flaw::LongBoundary), side);
@@ -201,7 +207,8 @@ impl Mime {
         }
         let encoding = headers.get("content-transfer-encoding").filter(|_| !self.is_form);
         self.encoding = Encoding::named(encoding.unwrap_or_default());
-        self.file = name.and_then(|name| File::open(side, name, None));
+        self.file =
+            name.and_then(|name| File::open(side, name, None)).map(|file| file.also_named(&names[1..], side));
         self.start_body(false);
     }
 

@@ -13,6 +13,7 @@ mod dnp3;
 mod dns;
 mod driver;
 mod file;
+mod filename;
 mod framing;
 pub mod ftp;
 mod head;
@@ -66,8 +67,8 @@ pub static PROTOCOLS: &[&Protocol] = &[
     &tls::TLS,
     &ftp::FTP_DATA,
     &http2::HTTP2,
-    &sip::SIP,
     &http::HTTP,
+    &sip::SIP,
     &ssh::SSH,
     &ftp::FTP,
     &smtp::SMTP,

@@ -18,6 +18,8 @@ const MAX_OFFER: usize = 64 << 10;
 const HEADER: usize = 6;
 const KEXINIT: u8 = 20;
 const NEWKEYS: u8 = 21;
+/// So many segments are searched for the start of a packet. What has none by then is ciphertext.
+const MAX_SEARCHED: u8 = 32;
 
 fields! {
     events ["invalid_banner" "long_banner" "invalid_record" "long_kex_record"];
@@ -42,6 +44,29 @@ enum State {
     },
     Records,
     Encrypted,
+    /// After a gap or a broken packet, with the segments that have been searched since.
+    Lost(u8),
+}
+
+impl State {
+    fn is_over(self) -> bool {
+        matches!(self, Self::Encrypted | Self::Lost(MAX_SEARCHED))
+    }
+
+    /// The state in which to read bytes that start a segment or follow a message.
+    fn before(self, bytes: &[u8]) -> Self {
+        match (self, bytes) {
+            (Self::Lost(..MAX_SEARCHED), [b'S', b'S', b'H', b'-', ..]) => Self::Banner,
+            // In the clear, a packet fills whole blocks of eight, and only the transport's messages are sent.
+            // The banner may have been lost before the protocol was known.
+            (Self::Banner | Self::Lost(..MAX_SEARCHED), [0, 0, _, low, 4..=255, 1..50, ..])
+                if low % 8 == 4 =>
+            {
+                Self::Records
+            }
+            _ => self,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -59,16 +84,16 @@ impl Ssh {
 
 impl Messages for Ssh {
     fn extent(&self, direction: Direction, bytes: &[u8], _: &Ledger) -> Extent {
-        match (self.states[direction.index()], Extent::counted(bytes, 4, 4)) {
+        match (self.states[direction.index()].before(bytes), Extent::counted(bytes, 4, 4)) {
             (State::Banner | State::Overflow { .. }, _) => Extent::line(bytes, MAX_BANNER),
-            (State::Encrypted, _) => Extent::Whole(bytes.len()),
+            (State::Encrypted | State::Lost(_), _) => Extent::Whole(bytes.len()),
             (State::Records, Extent::Whole(len)) if len < HEADER => Extent::Invalid,
             (State::Records, extent) => extent,
         }
     }
 
     fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
-        let state = self.states[direction.index()];
+        let state = self.states[direction.index()].before(bytes);
         let side = self.side(direction, ledger);
         self.states[direction.index()] = match state {
             State::Banner | State::Overflow { .. } => {
@@ -92,20 +117,25 @@ impl Messages for Ssh {
                 if header[HEADER - 1] == NEWKEYS { State::Encrypted } else { state }
             }
             State::Encrypted => state,
+            State::Lost(searched) => State::Lost(MAX_SEARCHED.min(searched + 1)),
         };
-        if self.states == [State::Encrypted; 2] {
-            ledger.phase = Phase::Encrypted;
+        // Payload rules stop reading only where both changes of keys were seen.
+        if self.states.iter().all(|state| state.is_over()) {
+            ledger.phase =
+                if self.states == [State::Encrypted; 2] { Phase::Encrypted } else { Phase::Finished };
         }
     }
 
     fn invalid(&mut self, direction: Direction, ledger: &mut Ledger) {
         self.side(direction, ledger).raise("invalid_record");
-        ledger.phase = Phase::Finished;
+        self.interrupt(direction, ledger);
     }
 
-    /// Nothing marks the start of a packet, so there is no way back in.
-    fn interrupt(&mut self, _: Direction, ledger: &mut Ledger) {
-        ledger.phase = Phase::Finished;
+    fn interrupt(&mut self, direction: Direction, _: &mut Ledger) {
+        let state = &mut self.states[direction.index()];
+        if !state.is_over() {
+            *state = State::Lost(0);
+        }
     }
 }
 
@@ -172,6 +202,25 @@ mod tests {
         assert_eq!(seen.response("ssh.hassh.server.string"), ["kex;enc2;mac2;zip2"]);
         assert_eq!(seen.records[&0]["ssh"]["server"]["software_version"], "Server");
         assert_eq!((seen.phase, seen.events()), (Phase::Encrypted, vec![]));
+    }
+
+    #[test]
+    fn resumes_after_a_gap_and_takes_nothing_for_encrypted_that_it_has_not_seen_to_be() {
+        let offer = counted(4, &[&[6, KEXINIT][..], &[0; 16], &counted(4, b"k1"), &[0; 44]].concat());
+        let keys = counted(4, &[&[10, NEWKEYS][..], &[0; 10]].concat());
+        let start = || {
+            let flow =
+                Flow::tcp(22).send(ToServer, b"SSH-2.0-a").lose(ToServer, 9).send(ToServer, b"tail\r\n");
+            flow.send(ToClient, b"SSH-2.0-b\n").send(ToServer, &offer).send(ToClient, &keys)
+        };
+        let seen = start().lose(ToClient, 9).play(&[(ToServer, &keys)]);
+        assert_eq!([seen.request("ssh.hassh.string"), seen.response("ssh.software")], [["k1;;;"], ["b"]]);
+        assert_eq!(seen.phase, Phase::Encrypted);
+        let flow = Flow::tcp(22).send(ToServer, b"SSH-2.0-a\n").send(ToServer, &offer[..9]).lose(ToServer, 9);
+        let seen = flow.play(&[(ToServer, &offer[18..]), (ToServer, &offer)]);
+        assert_eq!(seen.request("ssh.hassh.string"), ["k1;;;"]);
+        let ciphertext = [(ToServer, &b"\0\0\0\x10\x0a\x15ciphertext"[..]); MAX_SEARCHED as usize];
+        assert_eq!(start().lose(ToServer, 16).play(&ciphertext).phase, Phase::Finished);
     }
 
     #[test]

@@ -108,6 +108,7 @@ pub(super) struct Opening<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Guess {
     No,
+    /// For a datagram: this one is not, but the next may be.
     NeedMore,
     Yes,
     /// It is this protocol, but what the flow calls its client is the server.
@@ -121,6 +122,16 @@ impl Opening<'_> {
 
     pub fn uses_port(&self, ports: &[u16]) -> bool {
         ports.contains(&self.server_port) || ports.contains(&self.client_port)
+    }
+
+    /// The guess for bytes that are not recognised. A service ignores a datagram that it cannot read, so
+    /// one to its `port` must not hide those that follow.
+    pub fn unknown_unless_to(&self, port: u16) -> Guess {
+        if !self.tcp && self.is_from_client() && self.server_port == port {
+            Guess::NeedMore
+        } else {
+            Guess::No
+        }
     }
 
     /// The guess for bytes that are recognised, and that only `sender` sends.

@@ -111,6 +111,11 @@ impl Flow {
         self
     }
 
+    /// Its share of the memory cap.
+    pub fn charged(&self) -> usize {
+        self.limits.budget.used()
+    }
+
     pub fn play(self, conversation: &Conversation) -> Seen {
         let mut flow =
             conversation.iter().fold(self, |flow, (direction, bytes)| flow.send(*direction, bytes));

@@ -70,6 +70,7 @@ pub struct Side {
     /// Bytes of content on the wire, for the log.
     pub(super) length: u64,
     pub(super) limits_hit: u32,
+    pub(super) is_blinded: bool,
 }
 
 impl Drop for Side {
@@ -240,6 +241,11 @@ impl Side {
     pub(super) fn exceed(&mut self, event: &str) {
         self.limits_hit += 1;
         self.raise(event);
+    }
+
+    /// See [`super::App::is_blinded`].
+    pub(super) fn blind(&mut self) {
+        self.is_blinded = self.wanted != 0;
     }
 
     /// Starts a growing value that these fields share, if a rule reads any of them.

@@ -103,14 +103,17 @@ fn probe(opening: &Opening) -> Guess {
         None if bytes.len() < HEADER.min(len) && (usual_port || opening.bytes[0] == 0) => Guess::NeedMore,
         Some(message) if usual_port || ordinary(&message) && !opening.uses_port(&LOOKALIKE_PORTS) => {
             if usual_port || exact(&message) {
-                opening.sent(if message.is_response() { ToClient } else { ToServer })
+                // An answer sent to the service must not turn the flow round, and so hide the questions after it.
+                let is_to_service = opening.server_port == 53 && opening.client_port != 53;
+                let is_answer = message.is_response() && !(is_to_service && opening.is_from_client());
+                opening.sent(if is_answer { ToClient } else { ToServer })
             } else if bytes.len() < len {
                 Guess::NeedMore
             } else {
                 Guess::No
             }
         }
-        _ => Guess::No,
+        _ => opening.unknown_unless_to(53),
     }
 }
 
@@ -125,7 +128,7 @@ impl Messages for Dns {
                 if Message::parse(&bytes[2..]).is_some_and(fits) {
                     Extent::Whole(len)
                 } else {
-                    Extent::Invalid
+                    Extent::Unreadable(len)
                 }
             }
             extent => extent,

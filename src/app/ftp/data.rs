@@ -33,9 +33,9 @@ impl Parser for Data {
         bytes.len()
     }
 
-    fn gap(&mut self, direction: Direction, len: u64, ledger: &mut Ledger) {
+    fn gap(&mut self, direction: Direction, len: u64, _: &mut Ledger) {
         if let Some(transfer) = &mut self.0[direction.index()] {
-            transfer.write_at(transfer.position() + len, b"", ledger);
+            transfer.skip(len);
         }
     }
 

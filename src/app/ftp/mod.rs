@@ -54,11 +54,13 @@ static PURPOSES: Expected<Purpose> = Expected::none();
 fn probe(opening: &Opening) -> Guess {
     let on_own_port = opening.server_port == 21 && opening.is_from_client();
     let commands = ["USER ", "PASS ", "PORT ", "FEAT", "AUTH TLS", "AUTH SSL", "SYST", "OPTS ", "QUIT"];
+    // On its own port any greeting will do, since the client's first command may be any.
+    let greetings = if opening.server_port == 21 { &["220 ", "220-"][..] } else { &["220 ("] };
     match opening.server_port {
         110 => Guess::No,
         _ => opening
             .starts(ToServer, &commands[..if on_own_port { 9 } else { 6 }])
-            .or(opening.starts(ToClient, &["220 ("])),
+            .or(opening.starts(ToClient, greetings)),
     }
 }
 

@@ -68,6 +68,7 @@ impl Decoder {
             };
             if layers.len() == MAX_LAYERS {
                 side.exceed("too_many_encoding_layers");
+                side.blind();
                 break;
             }
             effort::spend(DECODER_EFFORT);

@@ -4,6 +4,7 @@ use super::coding::{Decoder, Fault};
 use super::uri::Target;
 use super::{METHOD, RAW_URI, REQUEST_BODY, RESPONSE_BODY};
 use crate::app::file::{self, File, MAX_CONTENT};
+use crate::app::filename;
 use crate::app::head::{Headers, parameter, starts_with};
 use crate::app::mime::{Flaw, Mime, Piece};
 use crate::app::{Direction, Side, ToClient, ToServer, Transaction};
@@ -13,10 +14,10 @@ const MAX_NAME: usize = 4096;
 
 #[derive(Default)]
 enum Sink {
-    /// No byte has come. The file will have this name, or else that of the request's path.
+    /// No byte has come. The file will have these names, or else that of the request's path.
     #[default]
     Unnamed,
-    Named(Vec<u8>),
+    Named(Vec<Vec<u8>>),
     File(File),
     Form(Box<Mime>, Option<u16>),
     /// The request's body without a file.
@@ -24,9 +25,16 @@ enum Sink {
     Closed,
 }
 
+/// An encoded request as it was sent, which is how most servers read it.
+struct Verbatim {
+    bytes: Vec<u8>,
+    form: Option<Mime>,
+}
+
 #[derive(Default)]
 pub struct Content {
     decoder: Decoder,
+    verbatim: Option<Box<Verbatim>>,
     sink: Sink,
     started: bool,
 }
@@ -35,16 +43,21 @@ impl Content {
     pub fn new(direction: Direction, headers: &Headers, side: &mut Side) -> Self {
         let decoder =
             headers.get("content-encoding").map(|header| Decoder::new(header, side)).unwrap_or_default();
+        let mut verbatim = None;
         let sink = if direction == ToClient {
-            let name = headers.get("content-disposition").and_then(|header| parameter(header, "filename"));
-            name.map(|name| Sink::Named(name.to_vec()))
+            let names =
+                headers.get("content-disposition").map(|header| filename::readings(header, "filename"));
+            names.filter(|names| !names.is_empty()).map(Sink::Named)
         } else {
             let form = headers.get("content-type").filter(|header| starts_with(header, "multipart/"));
             let boundary = form.and_then(|header| parameter(header, "boundary"));
             side.raise_if(form.is_some() && boundary.is_none(), "multipart_generic_error");
+            if !decoder.is_plain() {
+                verbatim = Some(Box::new(Verbatim { bytes: Vec::new(), form: boundary.map(Mime::form) }));
+            }
             boundary.map(|boundary| Sink::Form(Box::new(Mime::form(boundary)), None))
         };
-        Self { decoder, sink: sink.unwrap_or_default(), started: false }
+        Self { decoder, verbatim, sink: sink.unwrap_or_default(), started: false }
     }
 
     pub fn write(&mut self, direction: Direction, bytes: &[u8], transaction: &mut Transaction) {
@@ -63,6 +76,9 @@ impl Content {
             self.sink.write(bytes, side);
             return;
         }
+        if let Some(Verbatim { bytes: kept, .. }) = self.verbatim.as_deref_mut() {
+            kept.extend_from_slice(&bytes[..bytes.len().min(MAX_CONTENT - kept.len())]);
+        }
         match self.decoder.decode(bytes, &mut |decoded| self.sink.write(decoded, side)) {
             Some(Fault::Corrupt) => side.raise("gzip_decompression_failed"),
             Some(Fault::Bomb) => side.exceed("compression_bomb"),
@@ -79,10 +95,10 @@ impl Content {
         }
         let request = transaction.side(ToServer);
         let is_file = direction == ToClient || matches!(request.bytes(METHOD), Some(b"POST" | b"PUT"));
-        let mut name = Vec::new();
+        let (mut name, mut others) = (Vec::new(), Vec::new());
         match &mut self.sink {
             Sink::Form(_, handle) => return *handle = transaction.side_mut(direction).open_body(&[body]),
-            Sink::Named(given) => name = std::mem::take(given),
+            Sink::Named(given) => (name, others) = (given.remove(0), std::mem::take(given)),
             _ => Target::parse(request.bytes(RAW_URI).unwrap_or_default(), false).write_path(&mut name),
         }
         let side = transaction.side_mut(direction);
@@ -91,7 +107,7 @@ impl Content {
             name.truncate(MAX_NAME);
         }
         self.sink = match is_file.then(|| File::open(side, &name, Some(body))).flatten() {
-            Some(file) => Sink::File(file),
+            Some(file) => Sink::File(file.also_named(&others, side)),
             None => Sink::Body(side.open_body(&[body])),
         };
     }
@@ -109,10 +125,20 @@ impl Content {
             Sink::Form(mut form, _) => form.finish(false, side, &mut check_part),
             _ => {}
         }
+        if let Some(Verbatim { bytes, form }) =
+            self.verbatim.map(|kept| *kept).filter(|kept| !kept.bytes.is_empty())
+        {
+            side.put(REQUEST_BODY, &bytes);
+            if let Some(mut form) = form {
+                form.feed(&bytes, side, &mut check_part);
+                form.finish(false, side, &mut check_part);
+            }
+        }
     }
 
     pub fn held(&self) -> usize {
-        self.decoder.held() + if let Sink::Form(form, _) = &self.sink { form.held() } else { 0 }
+        let verbatim = self.verbatim.as_ref().map_or(0, |verbatim| verbatim.bytes.capacity());
+        self.decoder.held() + verbatim + if let Sink::Form(form, _) = &self.sink { form.held() } else { 0 }
     }
 }
 

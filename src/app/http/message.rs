@@ -203,11 +203,14 @@ pub fn check_headers(direction: Direction, headers: &Headers, server_port: u16, 
     let flaws = headers.flaws;
     if flaws.too_many {
         side.exceed(either(direction, "request_too_many_headers", "response_too_many_headers"));
+        // Without a version, these are only the lines of some other data.
+        if side.bytes(VERSION).is_some_and(|version| starts_with(version, "HTTP/")) {
+            side.blind();
+        }
     }
     if !side.wants(EVENT) {
         return;
     }
-    let is_token = |byte: &u8| matches!(byte, b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'!' | b'#'..=b'\'' | b'*' | b'+' | b'-' | b'.' | b'^'..=b'`' | b'|' | b'~');
     let bad_name = flaws.bad_name || !headers.list.iter().all(|header| header.name.iter().all(is_token));
     side.raise_if(bad_name, either(direction, "request_header_invalid", "response_header_invalid"));
     side.raise_if(

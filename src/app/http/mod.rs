@@ -8,7 +8,7 @@ mod parser;
 mod tests;
 mod uri;
 
-use super::head::{self, chomp, leading_number};
+use super::head::{self, leading_number};
 use super::{
     Field, Guess, Kind, Opening, Progress, Protocol, Record, ToClient, ToServer, Transaction, buffer, fields,
     frame, hidden, multi,
@@ -112,31 +112,51 @@ const METHODS: [&str; 28] = [
     "VERSION-CONTROL",
     "BASELINE-CONTROL",
 ];
-/// How long a request with another method may take to show its version.
-const MAX_UNKNOWN_LINE: usize = 8192;
+/// So many bytes of empty lines are taken for HTTP.
+const MAX_BLANK: usize = 1024;
 
 fn is_method(word: &[u8]) -> bool {
     METHODS.iter().any(|method| head::is(word, method))
 }
 
-/// Whether the bytes start a request; `None` if it is too early to say.
+fn is_token(byte: &u8) -> bool {
+    matches!(byte, b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'!' | b'#'..=b'\'' | b'*' | b'+' | b'-' | b'.' | b'^'..=b'`' | b'|' | b'~')
+}
+
+/// What may be a method, and the rest.
+fn split_method(bytes: &[u8]) -> (&[u8], &[u8]) {
+    bytes.split_at(bytes.iter().take_while(|byte| is_token(byte)).count())
+}
+
+/// Whether the bytes start a request; `None` if they look like one, but it is too early to say.
 fn starts_request(bytes: &[u8]) -> Option<bool> {
-    let is_token = |byte: &u8| byte.is_ascii_alphabetic() || b"-_".contains(byte);
-    let (method, rest) = bytes.split_at(bytes.iter().take(32).take_while(|byte| is_token(byte)).count());
+    let (method, rest) = split_method(bytes);
     match rest.first() {
         None => METHODS.iter().all(|known| !known.as_bytes().starts_with(method)).then_some(false),
-        Some(b' ' | b'\t') if is_method(method) => Some(true),
+        // SIP has some of the methods too, so there the version decides.
+        Some(b' ' | b'\t') if is_method(method) && !head::starts_with(rest, " sip") => Some(true),
         Some(b' ' | b'\t') if !method.is_empty() => match head::split(rest, b'\n') {
-            Some((line, _)) => Some(matches!(chomp(line), [.., b'H', b'T', b'T', b'P', b'/', b'1', b'.', _])),
-            None => (!rest.starts_with(b" /") || rest.len() > MAX_UNKNOWN_LINE).then_some(false),
+            Some((line, _)) => {
+                let mut words = line.trim_ascii_end().rsplit(u8::is_ascii_whitespace);
+                Some(words.next().is_some_and(|version| version.starts_with(b"HTTP/1.")))
+            }
+            None => (!rest.starts_with(b" /")).then_some(false),
         },
         Some(_) => Some(false),
     }
 }
 
+/// Whether the bytes are a line that is cut off, and that may be a request with any method.
+pub(super) fn may_become_request(bytes: &[u8]) -> bool {
+    matches!(split_method(bytes), ([_, ..], [] | [b' ' | b'\t', ..])) && !bytes.contains(&b'\n')
+}
+
 fn probe(opening: &Opening) -> Guess {
-    // Servers skip empty lines before a request.
+    // Servers skip empty lines before a request, more of them than detection waits for.
     let blank = opening.bytes.iter().take_while(|byte| b"\r\n".contains(byte)).count();
+    if blank > MAX_BLANK && opening.is_from_client() {
+        return Guess::Yes;
+    }
     let request = match starts_request(&opening.bytes[blank..]) {
         Some(true) => return opening.sent(ToServer),
         Some(false) => Guess::No,

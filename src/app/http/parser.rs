@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::content::Content;
 use super::message::{self, either};
 use super::*;
-use crate::app::head::{Gather, Headers, MAX_HEAD, contains, is, starts_with};
+use crate::app::head::{Gather, Headers, MAX_HEAD, chomp, contains, is, starts_with};
 use crate::app::ledger::{MAX_OPEN, OpenFrame};
 use crate::app::{
     COMPLETE, Direction, EVENT, Handover, Ledger, Parser, Phase, Reader, Side, http2, websocket,
@@ -202,7 +202,7 @@ impl Half {
 
     /// Takes what follows a message in the same segment.
     fn excess(&mut self, direction: Direction, input: &mut Reader, ledger: &mut Ledger) {
-        if starts_message(direction, input.0) {
+        if starts_message(direction, input.0) || direction == ToServer && may_become_request(input.0) {
             return self.finish(direction, true, ledger);
         }
         ledger.side(self.transaction, direction).raise(either(

@@ -7,6 +7,7 @@ use serde_json::json;
 use crate::app::file::MAX_CONTENT;
 use crate::app::testing::{Flow, Seen, tcp};
 use crate::app::{Phase, ToClient, ToServer, tls};
+use crate::flow::effort;
 
 const GET: &[u8] = b"GET /dir/a.bin HTTP/1.1\r\nHost: example.test\r\n\r\n";
 
@@ -202,4 +203,29 @@ fn reads_every_member_of_a_gzip_body() {
     let body = [gzip(b"harmless, "), gzip(b"then not"), b"junk".into()].concat();
     let seen = tcp(80, &[(ToServer, GET), (ToClient, &encoded("gzip", &body))]);
     assert_eq!((seen.response("file.data"), seen.events()), (vec!["harmless, then not".into()], vec![]));
+}
+
+#[test]
+fn brotli_needs_work_for_its_own_window_and_a_refused_one_costs_nothing() {
+    const ALLOWED: i64 = 1_000_000;
+    let run = |start: &[u8]| {
+        effort::allow(ALLOWED);
+        let seen = Flow::tcp(80)
+            .play(&[(ToServer, GET), (ToClient, &encoded("br", &[start, b"hello\x03"].concat()))]);
+        let left = effort::allow(effort::UNLIMITED);
+        assert!(effort::unspent(left) > ALLOWED / 10 * 9);
+        (seen.response("file.data").concat(), left < 0)
+    };
+    // An uncompressed meta-block, after a window of 64 KiB and after one of 16 MiB.
+    assert_eq!(run(b"\x40\0\x10"), ("hello".into(), false));
+    assert_eq!(run(b"\x0f\x02\x80"), ("".into(), true));
+}
+
+#[test]
+fn an_idle_connection_is_not_charged_for_its_last_body() {
+    let response = encoded("identity", &[b'a'; 50_000]);
+    let (start, end) = response.split_at(40_000);
+    let flow = Flow::tcp(80).send(ToServer, GET).send(ToClient, start);
+    assert!(flow.charged() > 39_000);
+    assert!(flow.send(ToClient, end).charged() <= 2048);
 }

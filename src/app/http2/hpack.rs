@@ -41,7 +41,10 @@ pub struct Block {
     /// It ends in bytes that are no whole instruction.
     pub unfinished: bool,
     pub overflowed: bool,
+    /// The table has lost an entry that the sender still has.
     pub limited: bool,
+    /// Headers past the limit are left out.
+    pub truncated: bool,
 }
 
 impl Block {
@@ -128,7 +131,7 @@ impl Table {
         }
         let is_full = block.bounds.len() == MAX_HEADERS || start > MAX_HEAD;
         if is_full && first >= 0x80 {
-            block.limited = true;
+            block.truncated = true;
             return Some(());
         }
         let known = self.get(index);
@@ -149,7 +152,7 @@ impl Table {
             block.limited |= self.evict();
         }
         if is_full {
-            block.limited = true;
+            block.truncated = true;
             block.text.truncate(start);
         } else if block.text.len() > start {
             block.bounds.push([start, middle, block.text.len()]);

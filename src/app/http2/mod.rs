@@ -332,7 +332,11 @@ impl Http2 {
         let block = half.table.decode(if is_whole { fragment } else { &gathered });
         let Some(stream) = self.streams.get_mut(&frame.stream) else { return };
         let side = ledger.side(stream.transaction, direction);
-        if block.limited || gathered.len() == MAX_HEAD {
+        let is_cut = block.truncated || gathered.len() == MAX_HEAD;
+        if is_cut {
+            side.blind();
+        }
+        if is_cut || block.limited {
             side.exceed("reassembly_limit_reached");
         }
         side.raise_if(block.invalid, "invalid_header");

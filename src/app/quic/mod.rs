@@ -43,10 +43,11 @@ fn version_of(packet: &[u8]) -> Option<u32> {
 }
 
 fn probe(opening: &Opening) -> Guess {
-    let Some(version) = version_of(opening.bytes) else { return Guess::No };
+    let Some(version) = version_of(opening.bytes) else { return opening.unknown_unless_to(443) };
     let is_known = matches!(version, 1 | VERSION_2 | 0xff00_0000..=0xff00_00ff | 0xface_b000..=0xface_b0ff);
     let is_whole = || Packet::parse(&mut Reader(opening.bytes), version).is_some();
     Guess::when(google::is_google(version) || (is_known || opening.uses_port(&[80, 443])) && is_whole())
+        .or(opening.unknown_unless_to(443))
 }
 
 fn variable(reader: &mut Reader) -> Option<usize> {

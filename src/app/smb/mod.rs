@@ -125,7 +125,7 @@ impl Messages for Smb {
             [0, _, _, _, 0xff, b'S', b'M', b'B', ..] => one::carries_data(&bytes[NETBIOS..]),
             [0, _, _, _, 0xfe, b'S', b'M', b'B', ..] => two::carries_data(&bytes[NETBIOS..]),
             [0, _, _, _, 0xfc | 0xfd, b'S', b'M', b'B', ..] => true,
-            _ => return Extent::Invalid,
+            _ => return Extent::Unreadable(len),
         };
         match len.checked_sub(TRANSFER_HEAD).filter(|_| streams) {
             Some(rest) => Extent::Streamed { head: TRANSFER_HEAD, rest: rest as u64 },

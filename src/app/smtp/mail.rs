@@ -24,6 +24,8 @@ enum Ending {
     LineStart,
     Dot,
     DotReturn,
+    /// All of it, but with a bare line feed. Only the server can say whether that ends the message.
+    Doubtful,
     Nothing,
 }
 
@@ -32,6 +34,10 @@ pub struct Mail {
     mime: Mime,
     text: Text,
     ending: Ending,
+    /// The last byte that was written is a carriage return.
+    after_return: bool,
+    /// The latest line ended without one.
+    is_bare: bool,
 }
 
 #[derive(Default)]
@@ -51,7 +57,16 @@ impl Mail {
     pub fn write_dotted(&mut self, input: &mut Reader, side: &mut Side) -> bool {
         while let Some(&byte) = input.0.first() {
             self.ending = match (self.ending, byte) {
-                (Ending::Dot | Ending::DotReturn, b'\n') => return input.u8().is_some(),
+                (Ending::DotReturn, b'\n') if !self.is_bare => return input.u8().is_some(),
+                (Ending::Dot | Ending::DotReturn, b'\n') => {
+                    self.is_bare = self.ending == Ending::Dot;
+                    Ending::Doubtful
+                }
+                (Ending::Doubtful, _) => {
+                    self.write(if self.is_bare { b"\n" } else { b"\r\n" }, side);
+                    self.ending = Ending::LineStart;
+                    continue;
+                }
                 (Ending::LineStart, b'.') => Ending::Dot,
                 (Ending::Dot, b'\r') => Ending::DotReturn,
                 (ending, _) => {
@@ -59,6 +74,8 @@ impl Mail {
                         .take_up_to(memchr::memmem::find(input.0, b"\n.").map_or(usize::MAX, |at| at + 1));
                     self.write(if ending == Ending::DotReturn { b"\r" } else { b"" }, side);
                     self.write(text, side);
+                    self.is_bare = !(text.ends_with(b"\r\n") || self.after_return && text == b"\n");
+                    self.after_return = text.ends_with(b"\r");
                     self.ending = if text.ends_with(b"\n") { Ending::LineStart } else { Ending::Nothing };
                     continue;
                 }
@@ -66,6 +83,10 @@ impl Mail {
             input.u8();
         }
         false
+    }
+
+    pub fn may_be_over(&self) -> bool {
+        self.ending == Ending::Doubtful
     }
 
     pub fn finish(mut self, whole: bool, side: &mut Side) {

@@ -158,7 +158,7 @@ impl Smtp {
     }
 
     fn command(&mut self, line: &[u8], ledger: &mut Ledger) {
-        let (verb, argument) = word(line);
+        let (verb, argument) = word(line.trim_ascii_start());
         let address = word(trim(split(argument, b':').unwrap_or_default().1)).0;
         let mut asked = Asked::Other;
         let side = self.side(ledger);
@@ -238,6 +238,14 @@ impl Smtp {
         }
     }
 
+    /// What was read as a message is none to the server.
+    fn leave_content(&mut self, ledger: &mut Ledger) {
+        if self.mail.is_some() {
+            self.end(false, ledger);
+        }
+        self.state = State::Commands;
+    }
+
     fn reply(&mut self, line: &[u8], ledger: &mut Ledger) {
         let code = leading_number(line, 10).filter(|code| (100..600).contains(code));
         let Some(code) = code else { return ledger.raise(ToClient, "invalid_reply") };
@@ -260,8 +268,16 @@ impl Smtp {
             (Some(Asked::StartTls), _) => ledger.raise(ToClient, "tls_rejected"),
             (Some(Asked::Data), 400..) => {
                 ledger.raise(ToClient, "data_command_rejected");
-                self.state = State::Commands;
+                self.leave_content(ledger);
             }
+            (Some(Asked::Data), _) => {}
+            // The server has taken a DATA where this parser saw something else.
+            (_, 354) => {
+                self.leave_content(ledger);
+                self.asked.clear();
+                self.state = State::Data;
+            }
+            (None, _) if self.mail.as_ref().is_some_and(|mail| mail.may_be_over()) => self.end(true, ledger),
             (None, ..400) => ledger.raise(ToClient, "unable_to_match_reply_with_request"),
             _ => {}
         }

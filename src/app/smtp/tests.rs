@@ -88,3 +88,16 @@ fn reports_a_chunk_that_ends_inside_a_line_and_a_second_change_of_protocol() {
         [(ToServer, &b"HELO a\r\nSTARTTLS\r\nSTARTTLS\r\n"[..]), (ToClient, b"220 a\r\n250 b\r\n220 c\r\n")];
     assert_eq!(tcp(25, &twice).events(), ["invalid_pipelined_sequence", "failed_protocol_change"]);
 }
+
+#[test]
+fn the_server_decides_whether_a_dot_between_bare_line_feeds_ends_a_mail() {
+    let start = b"HELO a\nDATA\nContent-Type: a/b; name=c\n\none\n.\n";
+    let begun = [(ToServer, &start[..]), (ToClient, b"220 a\r\n250 b\r\n354 c\r\n")];
+    let ended = tcp(25, &[&begun[..], &[(ToClient, b"250 d\r\n"), (ToServer, b"MAIL FROM:<e>\n")]].concat());
+    assert_eq!([ended.request("file.data"), ended.request("smtp.mail_from")], [["one"], ["<e>"]]);
+    let longer = tcp(25, &[&begun[..], &[(ToServer, b"two\n.\r\nthree\r\n.\r\n")]].concat());
+    assert_eq!(
+        [longer.request("file.data"), longer.request("filesize")],
+        [["one\n\ntwo\n\r\nthree"], ["16"]]
+    );
+}

@@ -1,5 +1,7 @@
 //! Client and server hellos, and their JA3 and JA4 fingerprints.
 
+use std::sync::LazyLock;
+
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
@@ -90,6 +92,12 @@ impl<'a> Hello<'a> {
     /// The list that fills an extension, after a length of `width` bytes.
     fn list(&self, kind: u16, width: usize) -> &'a [u8] {
         self.extension(kind).and_then(|mut data| data.counted(width)).unwrap_or_default()
+    }
+
+    /// Whether a server asks for another hello (RFC 8446).
+    pub fn is_retry_request(&self) -> bool {
+        static MARK: LazyLock<[u8; 32]> = LazyLock::new(|| Sha256::digest("HelloRetryRequest").into());
+        !self.is_client && self.random == *MARK
     }
 
     /// The version that a server chose, or the best that a client offers.

@@ -105,6 +105,8 @@ struct Handshake {
     messages: [u8; 2],
     /// The client may send data before the server has answered.
     early_data: bool,
+    /// The server has asked for a second hello, which may name another host.
+    is_retried: bool,
 }
 
 impl Handshake {
@@ -138,8 +140,18 @@ impl Messages for Handshake {
                 let Some(hello) = Hello::parse(body, kind == CLIENT_HELLO) else {
                     return side.raise("handshake_invalid_length");
                 };
-                self.early_data = kind == CLIENT_HELLO && hello.extension(hello::EARLY_DATA).is_some();
+                self.is_retried = hello.is_retry_request();
+                if !self.is_retried {
+                    self.early_data = kind == CLIENT_HELLO && hello.extension(hello::EARLY_DATA).is_some();
+                }
                 read_hello(direction, &hello, side);
+            }
+            CLIENT_HELLO if self.is_retried => {
+                self.early_data = false;
+                let name = Hello::parse(body, true).and_then(|hello| hello.server_name());
+                if let Some((_, name)) = name.filter(|(_, name)| side.bytes(SNI) != Some(name)) {
+                    side.keep(SNI, name);
+                }
             }
             CERTIFICATE if side.progress() < CERTIFIED => {
                 certificate::read_chain(body, side);
@@ -204,6 +216,8 @@ impl Messages for Tls {
                 Extent::Streamed { head: HEADER, rest: (len - HEADER) as u64 }
             }
             ([CHANGE_CIPHER_SPEC..=HEARTBEAT, 3 | 0x7f, ..], extent) => extent,
+            // Servers ignore the version on the records of the first hello (RFC 8446).
+            ([HANDSHAKE, ..], extent) if direction == ToServer && self.handshake.messages[0] == 0 => extent,
             _ => Extent::Invalid,
         }
     }
@@ -214,9 +228,10 @@ impl Messages for Tls {
         }
         let (header, data) = bytes.split_at(HEADER);
         let half = &mut self.halves[direction.index()];
-        half.in_handshake = header[0] == HANDSHAKE && !half.ciphered;
+        // Only TLS 1.3 retries, and its change of ciphers is for show.
+        half.in_handshake = header[0] == HANDSHAKE && (!half.ciphered || self.handshake.is_retried);
         let side = self.handshake.side(direction, ledger);
-        side.raise_if(header[1] == 3 && header[2] > 4, "invalid_record_version");
+        side.raise_if(!matches!(header[1..3], [3, 0..=4] | [0x7f, _]), "invalid_record_version");
         side.raise_if(u16::from_be_bytes([header[3], header[4]]) > (1 << 14) + 2048, "invalid_record_length");
         match header[0] {
             CHANGE_CIPHER_SPEC => half.ciphered = true,

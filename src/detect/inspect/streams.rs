@@ -140,7 +140,7 @@ impl Inspector {
         judgement
     }
 
-    /// Parses the direction's new data and tries the rules. False if the parser ran out of memory.
+    /// Parses the direction's new data and tries the rules. False if the parser ran out of memory or was blinded.
     fn advance(
         &mut self,
         bare: Packet,
@@ -218,7 +218,7 @@ impl Inspector {
             0 => {}
             times => rules.shared.count(Overrun::Parser, times.into()),
         }
-        affordable
+        affordable && !app.is_blinded()
     }
 
     /// Judges what a flow that has ended still holds.
