@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::traffic::{Engine, INLINE, Talk, datagram, fires};
+use crate::traffic::{CLIENT, Engine, INLINE, Talk, datagram, fires};
 
 #[test]
 fn payload_keywords_tell_a_match_from_a_near_miss() {
@@ -97,7 +97,7 @@ fn buffers_and_transforms_tell_a_match_from_a_near_miss() {
 
 #[test]
 fn data_in_the_handshake_is_shown_to_payload_rules_for_established_flows() {
-    let frames = Talk { frames: Vec::new(), next: [1, 2] }.send(0, "S", b"early").frames;
+    let frames = Talk::new(CLIENT, 40000, 80).send(0, "S", b"early").frames;
     assert!(fires("tcp", r#"flow:established; content:"early";"#, &frames));
     assert!(!fires("tcp", "flow:established;", &frames));
 }

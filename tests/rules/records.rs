@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use xskfw::output::Logs;
 
-use crate::traffic::{Engine, INLINE, Talk, datagram, settings};
+use crate::traffic::{Engine, INLINE, Talk, counted, datagram, handshake, settings};
 
 /// What eve.json holds once the frames have passed and their flows have ended.
 fn records(types: &str, rules: &str, frames: &[Vec<u8>]) -> Vec<Value> {
@@ -143,4 +143,36 @@ fn any_protocol_can_be_logged_with_fields_that_no_rule_reads() {
     let refusal =
         xskfw::detect::load_text(b"", &settings(&["eve.types=['mqt']"]), &crate::traffic::options(INLINE));
     assert!(refusal.err().unwrap().to_string().contains("the nearest known one is `mqtt`"));
+}
+
+#[test]
+fn tls_store_keeps_the_chain_that_matched_if_the_store_is_on() {
+    let rule =
+        r#"alert tls any any -> any any (tls.cert_subject; content:"kept"; tls.store; noalert; sid:1;)"#;
+    let der = |tag: u8, parts: &[&[u8]]| [&[tag], &counted(1, &parts.concat())[..]].concat();
+    let certificate = |name: &[u8]| {
+        let name = der(0x30, &[&der(0x31, &[&der(0x30, &[b"\x06\x03\x55\x04\x03", &der(12, &[name])])])]);
+        let (algorithm, bits) = (der(0x30, &[b"\x06\x03\x2b\x65\x70"]), b"\x03\x02\0\x01");
+        let validity = der(0x30, &[&b"\x17\x0d200101000000Z".repeat(2)]);
+        let key = der(0x30, &[&algorithm, bits]);
+        der(
+            0x30,
+            &[&der(0x30, &[b"\x02\x01\x01", &algorithm, &name, &validity, &name, &key]), &algorithm, bits],
+        )
+    };
+    let chain = |leaf: &[u8]| [certificate(leaf), certificate(b"root")];
+    let frames = |leaf: &[u8]| {
+        let list = counted(3, &chain(leaf).map(|one| counted(3, &one)).concat());
+        Talk::open().answer(handshake(11, &list)).frames
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let stored = records_in(folder.path(), "['stored']", rule, &frames(b"kept"));
+    assert_eq!(stored.len(), 1);
+    let path = stored[0]["fileinfo"]["path"].as_str().unwrap();
+    assert!(path.starts_with("certs/") && path.ends_with(".pem"), "{path}");
+    let text = std::fs::read(folder.path().join(path)).unwrap();
+    let blocks = x509_parser::pem::Pem::iter_from_buffer(&text).map(|block| block.unwrap().contents);
+    assert_eq!(Vec::from_iter(blocks), chain(b"kept"));
+    assert!(records("['stored']", rule, &frames(b"else")).is_empty());
+    assert!(records("['alert']", rule, &frames(b"kept")).is_empty());
 }

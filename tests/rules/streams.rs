@@ -5,7 +5,7 @@ use xskfw::model::Timestamp;
 use xskfw::pipeline::{Frame, Origin};
 use xskfw::wire::{Headers, checksum, fragment};
 
-use crate::traffic::{Engine, INLINE, Talk};
+use crate::traffic::{CLIENT, Engine, INLINE, Talk};
 
 const RULE: &str = r#"drop tcp any any -> any any (content:"attack"; sid:1;)"#;
 
@@ -79,7 +79,7 @@ fn a_match_does_not_span_a_gap_and_inspection_resumes_after_it() {
 
 #[test]
 fn data_in_a_syn_belongs_to_the_stream() {
-    let open = |text: &str| Talk { frames: Vec::new(), next: [7, 9] }.send(0, "S", text.as_bytes());
+    let open = |text: &str| Talk::new(CLIENT, 40000, 80).send(0, "S", text.as_bytes());
     assert_eq!(dropped(&[], &open("attack").frames), [0]);
     assert_eq!(dropped(&[], &open("att").send(1, "SA", b"").ask("ack").frames), [2]);
 }

@@ -23,32 +23,67 @@ pub fn options(mode: Mode) -> LoadOptions {
 
 /// From the client's port to the server's port 53000.
 pub fn datagram(port: u16, payload: &[u8]) -> Vec<u8> {
+    datagram_to([port, 53000], payload)
+}
+
+/// Takes the client's port and the server's.
+pub fn datagram_to(ports: [u16; 2], payload: &[u8]) -> Vec<u8> {
     let mut frame = Vec::new();
-    let builder = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4(CLIENT, SERVER, 64).udp(port, 53000);
+    let builder = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4(CLIENT, SERVER, 64).udp(ports[0], ports[1]);
     builder.write(&mut frame, payload).unwrap();
     frame
 }
 
-/// The frames of one TCP connection to port 80.
+/// The bytes after their big-endian length.
+pub fn counted(width: usize, bytes: &[u8]) -> Vec<u8> {
+    [&bytes.len().to_be_bytes()[size_of::<usize>() - width..], bytes].concat()
+}
+
+/// A TLS record with one handshake message.
+pub fn handshake(kind: u8, body: &[u8]) -> Vec<u8> {
+    [&[22, 3, 3], &counted(2, &[&[kind], &counted(3, body)[..]].concat())[..]].concat()
+}
+
+/// The frames of one TCP connection.
 #[derive(Clone)]
 pub struct Talk {
     pub frames: Vec<Vec<u8>>,
     /// The client's next sequence number, then the server's.
     pub next: [u32; 2],
+    ends: [([u8; 4], u16); 2],
 }
 
 impl Talk {
-    /// The client's numbers wrap around soon.
+    /// Before its SYN. The client's numbers wrap around soon.
+    pub fn new(client: [u8; 4], client_port: u16, port: u16) -> Self {
+        Self {
+            frames: Vec::new(),
+            next: [u32::MAX - 20, 5000],
+            ends: [(client, client_port), (SERVER, port)],
+        }
+    }
+
     pub fn open() -> Self {
-        Self { frames: Vec::new(), next: [u32::MAX - 20, 5000] }
-            .send(0, "S", b"")
-            .send(1, "SA", b"")
-            .send(0, "A", b"")
+        Self::to(80)
+    }
+
+    pub fn to(port: u16) -> Self {
+        Self::new(CLIENT, 40000, port).connect()
+    }
+
+    pub fn connect(self) -> Self {
+        self.send(0, "S", b"").send(1, "SA", b"").send(0, "A", b"")
+    }
+
+    /// Sends a segment that the receiver ignores, this far from the sender's place in its stream.
+    pub fn stray(mut self, side: usize, shift: i32, flags: &str, payload: &[u8]) -> Self {
+        let next = self.next;
+        self.next[side] = next[side].wrapping_add_signed(shift);
+        Self { next, ..self.send(side, flags, payload) }
     }
 
     pub fn send(mut self, side: usize, flags: &str, payload: &[u8]) -> Self {
-        let ends = [(CLIENT, 40000), (SERVER, 80)];
-        let (from, to) = (ends[side], ends[1 - side]);
+        let (from, to) = (self.ends[side], self.ends[1 - side]);
         let ip = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4(from.0, to.0, 64);
         let segment =
             flags.chars().fold(ip.tcp(from.1, to.1, self.next[side], 60000), |segment, flag| match flag {

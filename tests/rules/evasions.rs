@@ -1,0 +1,180 @@
+//! Traffic that its receiver accepts, in forms that could hide it from a rule.
+
+use sha2::{Digest, Sha256};
+
+use crate::traffic::{CLIENT, Engine, Talk, counted, datagram_to, handshake};
+
+/// The last packet is dropped if the field has the word `evil`, and no packet is if it has `good` there.
+#[track_caller]
+fn blocks(field: &str, traffic: impl Fn(&str) -> Vec<Vec<u8>>) {
+    let run = |word| {
+        let mut engine =
+            Engine::new(&format!("drop ip any any -> any any ({field}; content:\"evil\"; sid:1;)"));
+        (engine.sids(&traffic(word)), engine.dropped)
+    };
+    let (sids, dropped) = run("evil");
+    assert_eq!((sids, dropped.last()), (vec![1], Some(&true)));
+    assert!(!run("good").1.contains(&true));
+}
+
+fn get(word: &str) -> String {
+    format!("GET /{word} HTTP/1.1\r\nHost: a\r\n\r\n")
+}
+
+fn post(headers: &str, body: &str) -> Vec<Vec<u8>> {
+    Talk::open()
+        .ask(format!("POST / HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
+        .frames
+}
+
+#[test]
+fn a_second_syn_does_not_move_the_stream() {
+    for shift in [-1000, 1000] {
+        let begun = Talk::new(CLIENT, 40000, 80).send(0, "S", b"").send(1, "SA", b"");
+        blocks("http.uri", |word| begun.clone().stray(0, shift, "S", b"").ask(get(word)).frames);
+        let talk = begun.stray(1, shift, "SA", b"").ask(get(""));
+        blocks("file.data", |word| talk.clone().answer(format!("HTTP/1.1 200 OK\r\n\r\n{word}")).frames);
+    }
+}
+
+#[test]
+fn a_syn_cannot_disown_the_data_of_an_earlier_one() {
+    let talk =
+        Talk::new(CLIENT, 40000, 80).stray(0, 0, "S", b"POST / HTTP/1.1\r\nContent-Length: 999\r\n\r\n");
+    let mut engine = Engine::new(r#"drop http any any -> any any (http.uri; content:"evil"; sid:1;)"#);
+    engine.alerts(&talk.stray(0, 0, "S", b"").stray(0, 5000, "S", b"").frames);
+    assert_eq!(engine.dropped, [false, false, true]);
+}
+
+#[test]
+fn no_data_follows_a_fin() {
+    let last_is_dropped = |talk: Talk| {
+        let mut engine = Engine::new(r#"drop http any any -> any any (http.uri; content:"evil"; sid:1;)"#);
+        engine.alerts(&talk.frames);
+        engine.dropped[talk.frames.len() - 1]
+    };
+    let ended = Talk::open().ask("GET /ev").stray(0, 0, "FA", b"");
+    assert!(last_is_dropped(ended.clone().ask("il HTTP/1.1\r\n\r\n")));
+    assert!(last_is_dropped(ended.clone().send(0, "FA", b"il HTTP/1.1\r\n\r\n")));
+    assert!(!last_is_dropped(ended.ask("\0")), "a keep-alive");
+    blocks("http.uri", |word| {
+        Talk::open().stray(0, 3, "FA", b"").ask("GET /").ask(word).ask(" HTTP/1.1\r\n\r\n").frames
+    });
+}
+
+#[test]
+fn any_method_is_found_however_it_is_cut() {
+    for (start, end) in [("PURGE", ""), ("A1", ""), ("USER", ""), ("HELO", ""), ("\r\nPURGE", " ")] {
+        for (earlier, cut) in
+            [String::new(), get("")].iter().flat_map(|text| (1..9).map(move |cut| (text, cut)))
+        {
+            blocks("http.uri", |word| {
+                let request = format!("{start} /{word} HTTP/1.1{end}\r\n\r\n");
+                Talk::open().ask([earlier, &request[..cut]].concat()).ask(&request[cut..]).frames
+            });
+        }
+    }
+    blocks("http.uri", |word| Talk::open().ask(format!("OPTIONS sip://a/{word} HTTP/1.1\r\n")).frames);
+    blocks("sip.uri", |word| Talk::open().ask("OPTIONS sip:").ask(format!("{word} SIP/2.0\r\n\r\n")).frames);
+    blocks("http.uri", |word| Talk::open().ask("\r\n".repeat(9000)).ask(get(word)).frames);
+}
+
+#[test]
+fn a_request_is_also_read_as_a_server_does_that_ignores_its_encoding() {
+    // An empty deflate stream comes first.
+    blocks("http.request_body", |word| post("Content-Encoding: deflate", &format!("\x03\0&a={word}")));
+    blocks("file.name", |word| {
+        let body = format!("\x03\0\r\n--b\r\nContent-Disposition: a; filename={word}\r\n\r\nc\r\n--b--\r\n");
+        post("Content-Encoding: deflate\r\nContent-Type: multipart/form-data; boundary=b", &body)
+    });
+}
+
+#[test]
+fn a_file_has_each_name_that_a_receiver_may_give_it() {
+    for part in ["filename=%\r\nContent-Type: multipart/x; boundary=c", "filename=a; filename=%"] {
+        blocks("file.name", |word| {
+            let body =
+                format!("--b\r\nContent-Disposition: a; {}\r\n\r\nc\r\n--b--\r\n", part.replace('%', word));
+            post("Content-Type: multipart/form-data; boundary=b", &body)
+        });
+    }
+    blocks("file.name", |word| {
+        let head = format!("HTTP/1.1 200 OK\r\nContent-Disposition: a; filename=b; filename*=utf-8''{word}");
+        Talk::open().ask(get("")).answer(head + "\r\n\r\nc").frames
+    });
+    blocks("file.name", |word| {
+        let (start, end) = word.split_at(2);
+        let head = format!("Content-Type: a/b; name*0={start}; name*1={end}\r\n\r\n");
+        Talk::to(25).ask("HELO a\r\nDATA\r\n").ask(head).frames
+    });
+}
+
+#[test]
+fn a_mail_begins_and_ends_where_the_server_says() {
+    let mail = |preamble: &str, word: &str| {
+        format!(
+            "Content-Type: multipart/a; boundary=b\r\n\r\n{preamble}--b\r\nContent-Type: a/b; name={word}\r\n\r\n"
+        )
+    };
+    let greeted = Talk::to(25).answer("220 a\r\n").ask("HELO a\r\n").answer("250 a\r\n");
+    for dot in ["a\n.\n", "a\n.\r\n", "a\r\n.\n"] {
+        blocks("file.name", |word| {
+            greeted.clone().ask("DATA\r\n").answer("354 a\r\n").ask(mail(dot, word)).frames
+        });
+    }
+    for refused in ["DATA", "BDAT 9999"] {
+        let talk = greeted.clone().ask(format!("{refused}\r\nMAIL FROM:<a>\r\nRCPT TO:<b>\r\nDATA\r\n"));
+        let talk = talk.answer("503 a\r\n250 a\r\n250 a\r\n354 a\r\n");
+        blocks("file.name", |word| talk.clone().ask(mail("", word)).frames);
+    }
+}
+
+#[test]
+fn ftp_is_found_on_its_port_whatever_comes_first() {
+    let talk = Talk::to(21).answer("220 Welcome\r\n").ask("NOOP\r\n").answer("200 a\r\n");
+    blocks("ftp.command_data", |word| talk.clone().ask(format!("RETR {word}\r\n")).frames);
+}
+
+#[test]
+fn a_message_that_the_server_ignores_hides_no_other() {
+    let query = |flags: u8, word: &str| {
+        [&[0, 1, flags, 0, 0, 1, 0, 0, 0, 0, 0, 0], &counted(1, word.as_bytes())[..], b"\0\0\x01\0\x01"]
+            .concat()
+    };
+    for first in [vec![1], vec![0xff; 20_000], query(0x80, "a")] {
+        blocks("dns.query", |word| {
+            [&first, &query(1, word)].map(|bytes| datagram_to([999, 53], bytes)).into()
+        });
+    }
+    blocks("dns.query", |word| {
+        let messages = [counted(2, &[0xff; 12]), counted(2, &query(1, word))];
+        Talk::to(53).ask(counted(2, &query(1, "a"))).ask(messages.concat()).frames
+    });
+    let smb = |command: u8, body: &[u8]| {
+        counted(4, &[&b"\xfeSMB"[..], &[0; 8], &[command], &[0; 51], body].concat())
+    };
+    blocks("smb.share", |word| {
+        let name = word.bytes().flat_map(|letter| [letter, 0]);
+        let connect = smb(3, &Vec::from_iter([0, 0, 0, 0, 0x48, 0, 8, 0].into_iter().chain(name)));
+        Talk::to(445).ask(smb(13, &[0; 4])).ask([&b"\x42\0\0\x01a"[..], &connect].concat()).frames
+    });
+}
+
+#[test]
+fn the_name_is_read_from_a_second_hello_and_from_records_of_any_version() {
+    let client_hello = |name: &str| {
+        let names = counted(2, &counted(2, &[b"\0", &counted(2, name.as_bytes())[..]].concat()));
+        let early_data = b"\0\x2a\0\0";
+        let extensions = counted(2, &[b"\0\0", &names[..], early_data].concat());
+        handshake(1, &[&b"\x03\x03"[..], &[0; 32], b"\0\0\x02\x13\x01\x01\0", &extensions].concat())
+    };
+    let server_hello = |random: &[u8]| handshake(2, &[b"\x03\x03", random, b"\0\x13\x01\0"].concat());
+    let retry = server_hello(&Sha256::digest("HelloRetryRequest"));
+    let talk =
+        Talk::to(443).ask(client_hello("a")).answer(retry).ask(b"\x14\x03\x03\0\x01\x01\x17\x03\x03\0\x01a");
+    blocks("tls.sni", |word| talk.clone().ask(client_hello(word)).frames);
+    blocks("tls.sni", |word| {
+        let hello = [&[22, 2, 0], &client_hello(word)[3..]].concat();
+        Talk::to(443).ask(hello).answer(server_hello(&[0; 32])).ask("").frames
+    });
+}

@@ -1,0 +1,81 @@
+//! A limit stops whoever reaches it, and nobody else.
+
+use xskfw::detect::load_text;
+
+use crate::traffic::{CLIENT, Engine, INLINE, Talk, options, settings};
+
+#[test]
+fn a_stray_segment_that_costs_too_much_does_not_end_its_flow() {
+    let rule = |sid| {
+        format!("drop tcp any any -> any any (content:\"key\"; byte_test:1,=,1,0,relative; sid:{sid};)\n")
+    };
+    let rules: String = (1..=300).map(rule).collect();
+    for (shift, ends_flow) in [(1 << 30, false), (0, true)] {
+        let loaded = load_text(rules.as_bytes(), &settings(&[]), &options(INLINE)).unwrap();
+        let mut engine = Engine::of(&loaded, &[], INLINE);
+        let talk = Talk::open().ask("a").stray(0, shift, "A", "key".repeat(20_000).as_bytes());
+        engine.alerts(&talk.answer("b").frames);
+        assert!(loaded.rules.counters().contains(&("flow_work", 1)));
+        assert_eq!(engine.dropped[4..], [true, ends_flow]);
+    }
+}
+
+#[test]
+fn two_hosts_that_fill_the_memory_leave_enough_for_the_others() {
+    let rule = r#"drop http any any -> any any (file.data; content:"evil"; sid:1;)"#;
+    let mut engine = Engine::with(rule, &["stream.reassembly.memcap=16mb"], INLINE);
+    let download = |client, port| {
+        let talk = Talk::new(client, port, 80).connect().ask("GET / HTTP/1.1\r\n\r\n");
+        talk.answer("HTTP/1.1 200 OK\r\n\r\n").ask("").answer([b'a'; 16_000]).frames
+    };
+    let honest = [2, 3].map(|host| download([10, 0, 0, host], 1));
+    honest.iter().for_each(|frames| drop(engine.alerts(&frames[..6])));
+    (1..600).for_each(|port| drop(engine.alerts(&download(CLIENT, port))));
+    assert_eq!(engine.dropped.last(), Some(&true));
+    // Pairs are told apart by a random hash, so one of the two may be taken for the hoarders.
+    let goes_on =
+        |frames: &Vec<_>| engine.sids(&frames[6..]).is_empty() && engine.dropped.last() == Some(&false);
+    assert!(honest.iter().any(goes_on));
+}
+
+#[test]
+fn a_request_that_the_depth_cuts_in_two_is_not_judged_as_whole() {
+    let rules = r#"drop http any any -> any any (http.header_names; content:!"User-Agent"; sid:1;)
+        drop http any any -> any any (http.uri; content:".sh"; endswith; sid:2;)"#;
+    let talk = Talk::open().ask("GET /a.shtml HTTP/1.1\r\nHost: a\r\nUser-Agent: b\r\n\r\n");
+    for depth in [9, 35] {
+        let mut engine = Engine::with(rules, &[&format!("stream.reassembly.depth={depth}")], INLINE);
+        assert_eq!((engine.sids(&talk.frames), engine.dropped[3]), (vec![], false));
+    }
+}
+
+#[test]
+fn a_message_that_a_limit_keeps_from_its_rules_is_dropped() {
+    let is_dropped = |field, talk: &Talk| {
+        let mut engine =
+            Engine::new(&format!("drop tcp any any -> any any ({field}; content:\"evil\"; sid:1;)"));
+        engine.alerts(&talk.frames);
+        engine.dropped.contains(&true)
+    };
+    let headers = |count| Talk::open().ask(format!("GET / HTTP/1.1\r\n{}\r\n", "a:\r\n".repeat(count)));
+    assert_eq!([1024, 1025].map(|count| is_dropped("http.user_agent", &headers(count))), [false, true]);
+    assert!(!is_dropped("http.stat_msg", &headers(1025)));
+
+    let preface = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+    let indexed = |count: u16| {
+        let frame = [&[0], &count.to_be_bytes()[..], &[1, 5, 0, 0, 0, 1], &vec![0x90; count.into()]].concat();
+        Talk::open().ask(preface).ask(frame)
+    };
+    assert_eq!([1024, 1025].map(|count| is_dropped("http.user_agent", &indexed(count))), [false, true]);
+
+    let layers = |count| {
+        Talk::open().answer(format!("HTTP/1.1 200 OK\r\nContent-Encoding: {}\r\n\r\n", "gzip,".repeat(count)))
+    };
+    assert_eq!([2, 3].map(|count| is_dropped("file.data", &layers(count))), [false, true]);
+
+    let nested = |count| {
+        let part = |depth| format!("Content-Type: multipart/x; boundary={depth}.\r\n\r\n--{depth}.\r\n");
+        Talk::to(25).ask("HELO a\r\nDATA\r\n").ask(String::from_iter((0..count).map(part)))
+    };
+    assert_eq!([32, 33].map(|count| is_dropped("file.name", &nested(count))), [false, true]);
+}
