@@ -181,7 +181,7 @@ fn describe(transaction: &Transaction, record: &mut Record) {
     let (side, is_first) = (transaction.message(), header[17] >> 4 == 1);
     for chosen in side.values(CHOSEN).filter(|_| transaction.only == Some(ToClient)) {
         if let Some(name) = record::name_of(ATTRIBUTES, chosen.number >> 32) {
-            record.set(&format!("{name}_raw"), chosen.number as u32);
+            record.own.put_named(&format!("{name}_raw"), chosen.number as u32);
         }
     }
     let details = Record::of(|details| {

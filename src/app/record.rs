@@ -29,11 +29,13 @@ impl Record {
     }
 
     /// Leaves out what is `None`, an empty list or an empty object. Each key is for one call only.
-    pub(super) fn set(&mut self, key: &str, value: impl Json) {
-        self.own.put_named(key, value);
+    #[inline]
+    pub(super) fn set(&mut self, key: &'static str, value: impl Json) {
+        self.own.put(key, value);
     }
 
-    pub(super) fn text<'a>(&mut self, key: &str, bytes: impl Into<Option<&'a [u8]>>) {
+    #[inline]
+    pub(super) fn text<'a>(&mut self, key: &'static str, bytes: impl Into<Option<&'a [u8]>>) {
         self.set(key, bytes.into().map(Text));
     }
 
@@ -42,12 +44,12 @@ impl Record {
     }
 
     /// All values of a field, as text.
-    pub(super) fn list(&mut self, key: &str, side: &Side, field: FieldId) {
+    pub(super) fn list(&mut self, key: &'static str, side: &Side, field: FieldId) {
         self.set(key, side.values(field).map(|value| Text(value.bytes)).collect::<Vec<_>>());
     }
 
     /// The first value of each field, as text.
-    pub(super) fn texts(&mut self, side: &Side, fields: &[(&str, FieldId)]) {
+    pub(super) fn texts(&mut self, side: &Side, fields: &[(&'static str, FieldId)]) {
         fields.iter().for_each(|&(key, field)| self.text(key, side.bytes(field)));
     }
 }

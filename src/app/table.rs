@@ -266,6 +266,12 @@ impl Protocol {
         if self.names.contains(&"http") { "http" } else { self.name() }
     }
 
+    /// Of its object in an EVE record.
+    pub fn object_name(&self) -> std::borrow::Cow<'static, str> {
+        let name = self.record_name();
+        if name.contains('-') { name.replace('-', "_").into() } else { name.into() }
+    }
+
     /// Whether it has transactions, rather than only being recognised.
     pub fn is_parsed(&self) -> bool {
         self.parsing.is_some()

@@ -379,7 +379,7 @@ impl Transaction {
         }
         details.insert("tx_id".into(), self.logged_id.into());
         let (Record { own, companions, .. }, mut fields) = (self.record(false), Members::default());
-        fields.put_named(&protocol.record_name().replace('-', "_"), own);
+        fields.put_named(&protocol.object_name(), own);
         fields.append(&companions);
         if protocol.fields.iter().any(|field| field.per_file) {
             fields.put("files", file::describe(self.side(direction)));

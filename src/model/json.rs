@@ -23,6 +23,9 @@ pub struct Members(Vec<u8>);
 /// Bytes that may not be UTF-8.
 pub struct Text<'a>(pub &'a [u8]);
 
+/// A string that the code spells out, and that needs no escapes.
+pub struct Word(pub &'static str);
+
 /// A string that `.0` writes, and that needs no escapes.
 pub struct Plain<F>(pub F);
 
@@ -34,6 +37,15 @@ fn close(out: &mut Vec<u8>, bracket: u8) {
 impl Members {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// In bytes of text.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn reserve(&mut self, len: usize) {
+        self.0.reserve(len);
     }
 
     /// Appends an object to `out`.
@@ -60,7 +72,7 @@ impl Members {
     pub fn put_named(&mut self, name: &str, value: impl Json) {
         if !value.is_absent() {
             if self.0.capacity() == 0 {
-                self.0.reserve(USUAL_LEN);
+                self.make_room();
             }
             name.write(&mut self.0);
             self.0.push(b':');
@@ -80,10 +92,17 @@ impl Members {
 
     #[inline(always)]
     fn name(&mut self, name: &'static str) {
-        self.0.reserve(name.len() + 3);
+        if self.0.capacity() - self.0.len() < name.len() + 3 {
+            self.make_room();
+        }
         self.0.push(b'"');
         self.0.extend_from_slice(name.as_bytes());
         self.0.extend_from_slice(b"\":");
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        self.0.reserve(USUAL_LEN);
     }
 
     pub fn append(&mut self, other: &Self) {
@@ -135,11 +154,30 @@ impl<F: Fn(&mut Vec<u8>)> Json for Plain<F> {
     }
 }
 
+impl Json for Word {
+    #[inline]
+    fn write(&self, out: &mut Vec<u8>) {
+        debug_assert!(!needs_escapes(self.0.as_bytes()));
+        Plain(|out: &mut Vec<u8>| out.extend_from_slice(self.0.as_bytes())).write(out);
+    }
+}
+
+/// Pieces of a fixed length, the last overlapping the others, compile to vector instructions without a tail.
+fn needs_escapes(text: &[u8]) -> bool {
+    fn any_in(bytes: &[u8]) -> bool {
+        let is_special = |byte: u8| !(b' '..=b'~').contains(&byte) | (byte == b'"') | (byte == b'\\');
+        bytes.iter().fold(false, |any, &byte| any | is_special(byte))
+    }
+    fn by<const LEN: usize>(text: &[u8]) -> Option<bool> {
+        let last = text.last_chunk::<LEN>()?;
+        Some(any_in(last) || text.as_chunks::<LEN>().0.iter().any(|piece| any_in(piece)))
+    }
+    by::<16>(text).or_else(|| by::<8>(text)).unwrap_or_else(|| any_in(text))
+}
+
 impl Json for Text<'_> {
     fn write(&self, out: &mut Vec<u8>) {
-        // Without an early exit, this compiles to vector instructions.
-        let is_special = |byte: u8| !(b' '..=b'~').contains(&byte) | (byte == b'"') | (byte == b'\\');
-        if self.0.iter().fold(false, |any, &byte| any | is_special(byte)) {
+        if needs_escapes(self.0) {
             write_with_serde(&String::from_utf8_lossy(self.0), out);
         } else {
             Plain(|out: &mut Vec<u8>| out.extend_from_slice(self.0)).write(out);

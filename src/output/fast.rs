@@ -1,35 +1,47 @@
 //! One line of fast.log.
 
-use std::io::{self, Write};
+use std::sync::Arc;
 
-use jiff::tz::TimeZone;
-
-use super::{local, protocol_name, write_address};
+use super::clock::Clock;
+use super::memo::Memo;
+use super::{protocol_name, write_address};
+use crate::model::json::Json;
 use crate::model::{Alert, AlertAction, Signature, printable};
 
-pub(super) fn write(out: &mut Vec<u8>, alert: &Alert, zone: &TimeZone) -> io::Result<()> {
-    let Signature { gid, sid, rev, message, category, priority, .. } = &*alert.signature;
-    let tuple = &alert.tuple;
-    let action = match alert.action {
-        AlertAction::Allowed => "",
-        AlertAction::WouldBlock => "[wDrop] ",
-        AlertAction::Blocked => "[Drop] ",
-    };
-    let (src_port, dst_port) = match alert.icmp {
-        Some((kind, code)) => (kind.into(), code.into()),
-        None => (tuple.src_port, tuple.dst_port),
-    };
-    write!(
-        out,
-        "{}  {action}[**] [{gid}:{sid}:{rev}] {} [**] [Classification: {}] [Priority: {priority}] \
-         {{{}}} ",
-        local(alert.time, zone).strftime("%m/%d/%Y-%H:%M:%S.%6f"),
+#[derive(Debug, Default)]
+pub(super) struct Format {
+    rules: Memo<Arc<Signature>, String>,
+}
+
+fn rule_text(Signature { gid, sid, rev, message, category, priority, .. }: &Signature) -> String {
+    format!(
+        "[**] [{gid}:{sid}:{rev}] {} [**] [Classification: {}] [Priority: {priority}] {{",
         printable(if message.is_empty() { "(null)" } else { message }),
         printable(category.as_deref().unwrap_or("(null)")),
-        protocol_name(tuple.protocol, "PROTO:"),
-    )?;
-    write_address(out, tuple.src_ip());
-    write!(out, ":{src_port} -> ")?;
-    write_address(out, tuple.dst_ip());
-    writeln!(out, ":{dst_port}")
+    )
+}
+
+impl Format {
+    pub fn alert(&mut self, out: &mut Vec<u8>, alert: &Alert, clock: &mut Clock) {
+        let Alert { signature, tuple, .. } = alert;
+        clock.write_for_fast(out, alert.time);
+        out.extend_from_slice(match alert.action {
+            AlertAction::Allowed => b"  ",
+            AlertAction::WouldBlock => b"  [wDrop] ",
+            AlertAction::Blocked => b"  [Drop] ",
+        });
+        out.extend_from_slice(
+            self.rules.get(signature.sid as usize, signature, || rule_text(signature)).as_bytes(),
+        );
+        out.extend_from_slice(protocol_name(tuple.protocol, "PROTO:").as_bytes());
+        let (src_port, dst_port) =
+            alert.icmp.map_or((tuple.src_port, tuple.dst_port), |(kind, code)| (kind.into(), code.into()));
+        for (lead, address, port) in [("} ", tuple.src_ip(), src_port), (" -> ", tuple.dst_ip(), dst_port)] {
+            out.extend_from_slice(lead.as_bytes());
+            write_address(out, address);
+            out.push(b':');
+            port.write(out);
+        }
+        out.push(b'\n');
+    }
 }

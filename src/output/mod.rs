@@ -1,8 +1,10 @@
 //! Log formats and files.
 
+mod clock;
 mod eve;
 mod fast;
 pub mod mappings;
+mod memo;
 pub mod pcapng;
 #[cfg(test)]
 mod tests;
@@ -18,18 +20,20 @@ use jiff::ZonedDateTime;
 use jiff::tz::TimeZone;
 
 use crate::config::{Eve, EveType};
-use crate::model::json::Json;
 use crate::model::{Alert, Event, Happening, Timestamp, printable};
+use clock::Clock;
 
 /// Lines are written out once this many bytes wait.
-const BATCH: usize = 64 << 10;
+const BATCH: usize = 256 << 10;
 
 /// fast.log and eve.json. Only whole lines are written, so other writers and readers can share them.
 #[derive(Debug)]
 pub struct Logs {
     fast: LogFile,
     eve: LogFile,
+    fast_format: fast::Format,
     format: eve::Format,
+    clock: Clock,
     alerts_in_eve: bool,
 }
 
@@ -41,21 +45,20 @@ impl Logs {
         Ok(Self {
             fast: LogFile::open(folder.join("fast.log"))?,
             eve: LogFile::open(folder.join("eve.json"))?,
-            format: eve::Format {
-                clock: eve::Clock::new(TimeZone::system()),
-                port_names,
-                seed: settings.community_id_seed,
-            },
+            fast_format: fast::Format::default(),
+            format: eve::Format::new(port_names, settings.community_id_seed),
+            clock: Clock::new(TimeZone::system()),
             alerts_in_eve: settings.has(EveType::Alert),
         })
     }
 
     pub fn write_alert(&mut self, alert: &Alert) -> io::Result<()> {
-        let fast = self.fast.add(|line| fast::write(line, alert, &self.format.clock.zone));
+        self.fast_format.alert(&mut self.fast.waiting, alert, &mut self.clock);
+        let fast = self.fast.flush_if_due();
         if !self.alerts_in_eve {
             return fast;
         }
-        self.format.alert(&mut self.eve.waiting, alert);
+        self.format.alert(&mut self.eve.waiting, alert, &mut self.clock);
         fast.and(self.eve.flush_if_due())
     }
 
@@ -66,7 +69,7 @@ impl Logs {
                 path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, &file.bytes));
             written.map_err(|error| naming("store", &path, error))?;
         }
-        self.format.event(&mut self.eve.waiting, event);
+        self.format.event(&mut self.eve.waiting, event, &mut self.clock);
         self.eve.flush_if_due()
     }
 
@@ -168,10 +171,19 @@ fn local(time: Timestamp, zone: &TimeZone) -> ZonedDateTime {
 /// Suricata writes IPv6 addresses without any shortening.
 fn write_address(out: &mut Vec<u8>, address: IpAddr) {
     match address {
-        IpAddr::V4(address) => address.octets().into_iter().for_each(|octet| {
-            octet.write(out);
-            out.push(b'.');
-        }),
+        IpAddr::V4(address) => {
+            // Copies of a fixed length need no call, and no branch on the number of digits.
+            let (mut text, mut len) = ([0; 16], 0);
+            for octet in address.octets() {
+                let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
+                let zeros = usize::from(octet < 100) + usize::from(octet < 10);
+                text[len..len + 4]
+                    .copy_from_slice(&(u32::from_le_bytes(digits) >> (8 * zeros)).to_le_bytes());
+                len += 4 - zeros;
+            }
+            out.extend_from_slice(&text);
+            out.truncate(out.len() - text.len() + len);
+        }
         IpAddr::V6(address) => address.segments().into_iter().for_each(|segment| {
             out.extend([12, 8, 4, 0].map(|shift| b"0123456789abcdef"[usize::from(segment >> shift & 15)]));
             out.push(b':');

@@ -48,7 +48,7 @@ fn appends_whole_lines_in_both_formats() {
     let folder = tempfile::tempdir().unwrap();
     for _ in 0..2 {
         let mut logs = Logs::open(folder.path(), &Eve::default(), vec!["eth0".into()]).unwrap();
-        logs.format.clock = eve::Clock::new(TimeZone::fixed(jiff::tz::offset(2)));
+        logs.clock = Clock::new(TimeZone::fixed(jiff::tz::offset(2)));
         logs.write_alert(&alert()).unwrap();
     }
     let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
@@ -86,11 +86,8 @@ fn community_ids_are_suricatas() {
         let [src, dst] = [src, dst].map(|end| end.parse::<std::net::SocketAddr>().unwrap());
         let (src_port, dst_port, ipv6) = (src.port(), dst.port(), src.is_ipv6());
         let tuple = Tuple { src: src.ip().into(), dst: dst.ip().into(), src_port, dst_port, protocol, ipv6 };
-        let (format, mut line) = (
-            eve::Format { clock: eve::Clock::new(TimeZone::UTC), port_names: Vec::new(), seed: 0 },
-            Vec::new(),
-        );
-        format.alert(&mut line, &Alert { tuple, icmp, ..alert() });
+        let (mut format, mut line) = (eve::Format::new(Vec::new(), 0), Vec::new());
+        format.alert(&mut line, &Alert { tuple, icmp, ..alert() }, &mut Clock::new(TimeZone::UTC));
         serde_json::from_slice::<Value>(&line).unwrap()["community_id"].take()
     };
     assert_eq!(id("10.2.38.178:49608", "48.2.39.48:80", 6, None), "1:7URuaO5v0JowY0C0GD75pDL1mLw=");

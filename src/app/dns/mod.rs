@@ -263,7 +263,7 @@ fn describe(transaction: &Transaction, record: &mut Record) {
         }
         answer.set("answers", answers);
         let grouped = Record::of(|grouped| {
-            groups.iter().for_each(|(kind, group)| grouped.set(&type_name(*kind), group))
+            groups.iter().for_each(|(kind, group)| grouped.own.put_named(&type_name(*kind), group))
         });
         answer.set("grouped", grouped);
         let described = |entry| Record::of(|one| drop(describe_entry(&message, &entry, one)));

@@ -13,6 +13,8 @@ use crate::model::{AlertSource, Direction, Event, Happening};
 /// The most bytes that wait to be stored, and how many a ticket stands for.
 const MAX_WAITING: usize = 256 << 20;
 const TICKET: usize = 16 << 10;
+/// Enough for `tx_id` and the name of a protocol's object.
+const NAMES_LEN: usize = 64;
 
 /// Where a flow's finished transactions go.
 pub(super) struct Log<'a> {
@@ -57,8 +59,9 @@ impl Log<'_> {
                 continue;
             }
             let mut fields = Members::default();
-            fields.put_named("tx_id", (!["dns", "tls"].contains(&kind)).then_some(transaction.logged_id));
-            fields.put_named(&kind.replace('-', "_"), part);
+            fields.reserve(part.own.len() + description.companions.len() + NAMES_LEN);
+            fields.put("tx_id", (!["dns", "tls"].contains(&kind)).then_some(transaction.logged_id));
+            fields.put_named(&transaction.protocol.get().object_name(), part);
             fields.append(&description.companions);
             self.add(Happening::Described(kind, fields));
         }

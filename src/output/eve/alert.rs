@@ -2,28 +2,33 @@
 
 use super::flow::put_totals;
 use super::{Clock, put_direction, put_ends};
-use crate::model::json::Members;
-use crate::model::{Alert, AlertAction, Direction};
+use crate::model::json::{Members, Word};
+use crate::model::{Alert, AlertAction, Direction, Signature};
 
-pub(super) fn put(record: &mut Members, alert: &Alert, clock: &Clock) {
-    record.nest("alert", |rule| put_rule(rule, alert));
+pub(super) fn put(record: &mut Members, alert: &Alert, of_rule: &Members, clock: &mut Clock) {
+    record.nest("alert", |rule| {
+        rule.put("action", Word(if alert.action == AlertAction::Blocked { "blocked" } else { "allowed" }));
+        rule.append(of_rule);
+        rule.extend(
+            alert.details.get("alert").and_then(|findings| findings.as_object()).into_iter().flatten(),
+        );
+    });
     record.extend(alert.details.iter().filter(|(name, _)| *name != "alert"));
-    record.put("app_proto", alert.app_proto);
+    record.put("app_proto", alert.app_proto.map(Word));
     put_direction(record, alert.flow);
     if let Some(summary) = alert.flow {
         let opening =
             if summary.direction == Direction::ToServer { alert.tuple } else { alert.tuple.reverse() };
         record.nest("flow", |flow| {
             put_totals(flow, summary.packets, summary.bytes);
-            flow.put("start", clock.text(summary.start));
+            flow.put("start", clock.for_eve(summary.start));
             put_ends(flow, &opening);
         });
     }
 }
 
-fn put_rule(rule: &mut Members, alert: &Alert) {
-    let signature = &*alert.signature;
-    rule.put("action", if alert.action == AlertAction::Blocked { "blocked" } else { "allowed" });
+pub(super) fn describe_rule(signature: &Signature) -> Members {
+    let mut rule = Members::default();
     rule.put("gid", signature.gid);
     rule.put("signature_id", signature.sid);
     rule.put("rev", signature.rev);
@@ -39,5 +44,5 @@ fn put_rule(rule: &mut Members, alert: &Alert) {
             lists.map(|pairs| (pairs[0].0, Vec::from_iter(pairs.iter().map(|(_, value)| value.trim()))));
         rule.nest("metadata", |metadata| metadata.extend(lists));
     }
-    rule.extend(alert.details.get("alert").and_then(|findings| findings.as_object()).into_iter().flatten());
+    rule
 }

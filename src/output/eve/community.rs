@@ -14,8 +14,11 @@ pub(super) fn counterpart(kind: u8, ipv6: bool) -> Option<u8> {
     pair.map(|[one, other]| one ^ other ^ kind)
 }
 
+/// The version, and a digest in Base64.
+pub(super) type Id = [u8; 30];
+
 /// `icmp` is the type and code.
-pub(super) fn write_id(out: &mut Vec<u8>, tuple: &Tuple, icmp: Option<(u8, u8)>, seed: u16) {
+pub(super) fn id(tuple: &Tuple, icmp: Option<(u8, u8)>, seed: u16) -> Id {
     let (mut ports, mut is_two_way) = ([tuple.src_port, tuple.dst_port], true);
     if let Some((kind, code)) = icmp {
         let other = counterpart(kind, tuple.ipv6);
@@ -31,8 +34,8 @@ pub(super) fn write_id(out: &mut Vec<u8>, tuple: &Tuple, icmp: Option<(u8, u8)>,
     if tuple.has_ports() || icmp.is_some() {
         ends.iter().for_each(|(_, port)| hash.update(port.to_be_bytes()));
     }
-    let mut id = [0; 28];
-    BASE64_STANDARD.encode_slice(hash.finalize(), &mut id).expect("so long is a digest in Base64");
-    out.extend_from_slice(b"1:");
-    out.extend_from_slice(&id);
+    let mut id = [0; _];
+    id[..2].copy_from_slice(b"1:");
+    BASE64_STANDARD.encode_slice(hash.finalize(), &mut id[2..]).expect("so long is a digest in Base64");
+    id
 }

@@ -1,7 +1,7 @@
 //! The `drop` record.
 
 use super::put_direction;
-use crate::model::json::Members;
+use crate::model::json::{Members, Word};
 use crate::model::{DropReason, Event, PacketHead, protocol};
 use crate::wire::tcp::{ACK, FIN, PSH, RST, SYN, URG};
 use crate::wire::{be16, be32};
@@ -19,7 +19,7 @@ pub(super) fn put(record: &mut Members, event: &Event, reason: DropReason, head:
             }
             _ => {}
         }
-        packet.put("reason", name_of(reason));
+        packet.put("reason", Word(name_of(reason)));
     });
 }
 
@@ -41,9 +41,13 @@ fn put_tcp(packet: &mut Members, header: &[u8]) {
     packet.put("tcpseq", be32(header, 4));
     packet.put("tcpack", be32(header, 8));
     packet.put("tcpwin", be16(header, 14));
-    for (name, flag) in [("syn", SYN), ("ack", ACK), ("psh", PSH), ("rst", RST), ("urg", URG), ("fin", FIN)] {
-        packet.put(name, header[13] & flag != 0);
-    }
+    let has = |flag| header[13] & flag != 0;
+    packet.put("syn", has(SYN));
+    packet.put("ack", has(ACK));
+    packet.put("psh", has(PSH));
+    packet.put("rst", has(RST));
+    packet.put("urg", has(URG));
+    packet.put("fin", has(FIN));
     packet.put("tcpres", header[12] & 0x0f);
     packet.put("tcpurgp", be16(header, 18));
 }

@@ -1,0 +1,48 @@
+//! Local times as the logs have them. A second's date and zone are worked out once.
+
+use jiff::tz::TimeZone;
+
+use super::local;
+use super::memo::Memo;
+use crate::model::Timestamp;
+use crate::model::json::{Json, Plain};
+
+const PATTERN: &str = "%Y-%m-%dT%H:%M:%S.000000%z";
+const LEN: usize = "2000-01-01T00:00:00.000000+0000".len();
+const MICROS: std::ops::Range<usize> = 20..26;
+
+#[derive(Debug)]
+pub(super) struct Clock {
+    zone: TimeZone,
+    seconds: Memo<u64, [u8; LEN]>,
+}
+
+impl Clock {
+    pub fn new(zone: TimeZone) -> Self {
+        Self { zone, seconds: Memo::default() }
+    }
+
+    fn text(&mut self, time: Timestamp) -> [u8; LEN] {
+        let mut text = *self.seconds.get(time.secs() as usize, &time.secs(), || {
+            let text = local(time, &self.zone).strftime(PATTERN).to_string();
+            *text.as_bytes().first_chunk().expect("the year has four digits")
+        });
+        let mut micros = (time.0 % 1_000_000_000) as u32 / 1000;
+        for digit in text[MICROS].iter_mut().rev() {
+            (*digit, micros) = (b'0' + (micros % 10) as u8, micros / 10);
+        }
+        text
+    }
+
+    pub fn for_eve(&mut self, time: Timestamp) -> impl Json + use<> {
+        let text = self.text(time);
+        Plain(move |out: &mut Vec<u8>| out.extend_from_slice(&text))
+    }
+
+    /// Month first, and without the zone.
+    pub fn write_for_fast(&mut self, out: &mut Vec<u8>, time: Timestamp) {
+        let [y0, y1, y2, y3, _, m0, m1, _, d0, d1, _, of_day @ .., _, _, _, _, _] = self.text(time);
+        out.extend_from_slice(&[m0, m1, b'/', d0, d1, b'/', y0, y1, y2, y3, b'-']);
+        out.extend_from_slice(&of_day);
+    }
+}
