@@ -176,6 +176,10 @@ impl App {
         self.ledger.settle(self.orient(direction));
         // An idle connection must not go on paying for its last body.
         if self.ledger.transactions.len() < open {
+            // Most flows of datagrams have one exchange, and then wait for their timeout.
+            if !self.tcp && self.ledger.transactions.is_empty() {
+                self.ledger.transactions.shrink_to_fit();
+            }
             self.charge.lower(self.held());
         }
     }

@@ -68,7 +68,8 @@ impl Known {
 
 /// The state of a flow whose streams or protocol are needed.
 pub(super) struct Deep {
-    pub streams: Reassembler,
+    /// Only TCP has any.
+    pub streams: Option<Box<Reassembler>>,
     pub app: App,
     pub progress: Progress,
     /// By the flow's direction: the parser has been told that no more will come.
@@ -106,6 +107,11 @@ impl State {
             deep: None,
             connection: None,
         })
+    }
+
+    #[inline]
+    pub fn streams(&mut self) -> Option<&mut Reassembler> {
+        self.deep.as_mut()?.streams.as_deref_mut()
     }
 
     #[inline]

@@ -58,7 +58,7 @@ impl Inspector {
         if flow.tcp.is_some_and(|step| step.midstream || step.before >= tcp::State::Established) {
             app.picked_up();
         }
-        let streams = Reassembler::new(&subject.headers.tuple);
+        let streams = flow.tcp.map(|_| Box::new(Reassembler::new(&subject.headers.tuple)));
         state.deep = Some(Box::new(Deep { streams, app, progress: Default::default(), closed: [false; 2] }));
         true
     }
@@ -75,8 +75,8 @@ impl Inspector {
         let direction = flow.summary.direction;
         let watched =
             self.rules.watches_connections.then(|| checksum::sum(subject.headers.payload(subject.frame)));
-        let admission = flow.tcp.zip(state.deep.as_mut()).map(|(step, deep)| {
-            deep.streams.admit(direction, subject.frame, subject.headers, step, &self.rules.limits)
+        let admission = flow.tcp.zip(state.streams()).map(|(step, streams)| {
+            streams.admit(direction, subject.frame, subject.headers, step, &self.rules.limits)
         });
         let rewritten =
             watched.is_some_and(|sum| sum != checksum::sum(subject.headers.payload(subject.frame)));
@@ -97,7 +97,7 @@ impl Inspector {
                 Some(DropReason::InvalidSegment)
             }
             Some(Admission::InOrder)
-                if state.deep.as_ref().is_some_and(|deep| deep.streams.has_overrun(direction)) =>
+                if state.streams().is_some_and(|streams| streams.has_overrun(direction)) =>
             {
                 Some(DropReason::InvalidSegment)
             }
@@ -120,11 +120,14 @@ impl Inspector {
             && self.mode.blocking
             && matches!(admission, Some(Admission::InOrder | Admission::Held))
         {
-            deep.streams.refuse(direction);
+            deep.streams.iter_mut().for_each(|streams| streams.refuse(direction));
         }
         if self.rules.stream.bypass
             && judgement.flow == FlowVerdict::Inspect
-            && deep.streams.reached_depth(direction, &self.rules.limits)
+            && deep
+                .streams
+                .as_ref()
+                .is_some_and(|streams| streams.reached_depth(direction, &self.rules.limits))
         {
             judgement.flow = FlowVerdict::Exhausted;
         }
@@ -155,7 +158,7 @@ impl Inspector {
         let Deep { streams, app, progress, closed } = &mut **deep;
         let (mut bare, mut affordable, mut tried) = (bare, true, ending);
         loop {
-            let chunk = admission.and_then(|_| streams.next_chunk(direction, &rules.limits));
+            let chunk = streams.as_mut().and_then(|streams| streams.next_chunk(direction, &rules.limits));
             if tried && chunk.is_none() {
                 break;
             }
@@ -195,11 +198,13 @@ impl Inspector {
             app.settle(direction);
             (bare, tried, work.events) = (without_wire(bare), true, Events::default());
         }
-        if app.is_endless() {
-            streams.lift_depth();
-        }
-        let at_depth = admission.is_some() && streams.reached_depth(direction, &rules.limits);
-        if ending || !closed[direction.index()] && (at_depth || streams.has_ended(direction)) {
+        let (at_depth, has_ended) = streams.as_mut().map_or((false, false), |streams| {
+            if app.is_endless() {
+                streams.lift_depth();
+            }
+            (streams.reached_depth(direction, &rules.limits), streams.has_ended(direction))
+        });
+        if ending || !closed[direction.index()] && (at_depth || has_ended) {
             if !std::mem::replace(&mut closed[direction.index()], true) {
                 if at_depth {
                     // What the depth cuts in two must not be judged as a whole message or file.
@@ -231,7 +236,7 @@ impl Inspector {
         alerts: &mut Vec<Alert>,
     ) {
         let Some(deep) = &mut state.deep else { return };
-        deep.streams.flush();
+        deep.streams.iter_mut().for_each(|streams| streams.flush());
         let admission = state.connected.then_some(Admission::Empty);
         // Closing the server's direction can complete a request.
         for direction in [Direction::ToServer, Direction::ToClient, Direction::ToServer] {
