@@ -75,6 +75,8 @@ pub enum Forwarding {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Bypass {
     pub path: BypassPath,
+    /// Keeps a flow in inspection even when no loaded rule can still match it.
+    pub only_by_rule: bool,
     pub mark: u32,
     pub mask: Option<u32>,
     pub drop_mark: u32,

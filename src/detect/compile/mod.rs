@@ -62,6 +62,7 @@ pub struct Extras {
     pub logs_tagged: bool,
     pub stores: bool,
     pub work: crate::config::Work,
+    pub bypasses_only_by_rule: bool,
 }
 
 /// Loaded rules, shared by all workers.

@@ -342,6 +342,7 @@ impl Inspector {
         if judgement.flow == FlowVerdict::Inspect
             && state.first_need().is_none()
             && state.awaits_first == [false; 2]
+            && !self.rules.extras.bypasses_only_by_rule
         {
             judgement.flow = FlowVerdict::Exhausted;
         }
@@ -408,6 +409,7 @@ impl Inspector {
         };
         let Some(need) = state.first_need() else {
             return match state.awaits_first == [false; 2] {
+                true if self.rules.extras.bypasses_only_by_rule => "bypass.only-by-rule is set".into(),
                 true => "a rule's `tag` may log its packets".into(),
                 false => "address rules wait for the first packet in the other direction".into(),
             };

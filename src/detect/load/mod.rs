@@ -151,7 +151,7 @@ impl Loader {
         (
             &addresses.variables,
             &ports.variables,
-            format!("{:?}", (&config.stream, &config.eve.types, options.mode)),
+            format!("{:?}", (&config.stream, &config.eve.types, config.bypass.only_by_rule, options.mode)),
         )
             .hash(&mut fingerprint);
         let set = [
@@ -275,6 +275,7 @@ impl Loader {
                 .map_err(|cause| LoadError(format!("eve.types: {cause}")))?,
             logs_tagged: config.eve.has(EveType::Packet),
             work: config.rules.work,
+            bypasses_only_by_rule: config.bypass.only_by_rule,
             stores: config.eve.has(EveType::Stored),
         };
         let rules = RuleSet::new(rules.into_iter().map(|(rule, _)| rule).collect(), &config.stream, extras);
