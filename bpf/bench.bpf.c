@@ -4,7 +4,9 @@
 #include <linux/if_ether.h>
 #include <linux/in.h>
 #include <linux/ip.h>
+#include <linux/ipv6.h>
 #include <linux/tcp.h>
+#include <linux/udp.h>
 
 #include <bpf/bpf_endian.h>
 #include <bpf/bpf_helpers.h>
@@ -47,6 +49,13 @@ struct frame {
 	struct tcphdr tcp;
 } __attribute__((packed));
 
+struct frame6 {
+	__u8 to[ETH_ALEN], from[ETH_ALEN];
+	__u16 type;
+	struct ipv6hdr ip;
+	struct udphdr udp;
+} __attribute__((packed));
+
 #define SWAP(a, b)                  \
 	do {                        \
 		typeof(a) held = a; \
@@ -61,11 +70,29 @@ static __always_inline __u64 add(__u32 cell, __u64 amount)
 	return value ? *value += amount : 0;
 }
 
+static __always_inline void turn_round(__u8 *to, __u8 *from)
+{
+	for (int at = 0; at < ETH_ALEN; at++)
+		SWAP(to[at], from[at]);
+}
+
+static __always_inline int sink6(struct frame6 *frame)
+{
+	if (frame->ip.nexthdr != IPPROTO_UDP)
+		return XDP_DROP;
+	add(ARRIVED, 1);
+	if (!add(ANSWERING, 0))
+		return XDP_DROP;
+	turn_round(frame->to, frame->from);
+	SWAP(frame->ip.saddr, frame->ip.daddr);
+	SWAP(frame->udp.source, frame->udp.dest);
+	return XDP_TX;
+}
+
 /* Sends the frame back. A SYN holds the server's sequence number where its acknowledgement would be. */
 static __always_inline int answer(struct frame *frame)
 {
-	for (int at = 0; at < ETH_ALEN; at++)
-		SWAP(frame->to[at], frame->from[at]);
+	turn_round(frame->to, frame->from);
 	SWAP(frame->ip.saddr, frame->ip.daddr);
 	SWAP(frame->tcp.source, frame->tcp.dest);
 	if (frame->ip.protocol == IPPROTO_TCP) {
@@ -80,12 +107,15 @@ static __always_inline int answer(struct frame *frame)
 	return XDP_TX;
 }
 
-SEC("xdp")
+SEC("xdp.frags")
 int sink(struct xdp_md *ctx)
 {
 	struct frame *frame = (void *)(long)ctx->data;
 	__u8 *last = (__u8 *)frame + LAST_BYTE;
+	struct frame6 *frame6 = (void *)frame;
 
+	if ((void *)(frame6 + 1) <= (void *)(long)ctx->data_end && frame6->type == bpf_htons(ETH_P_IPV6))
+		return sink6(frame6);
 	if ((void *)(frame + 1) > (void *)(long)ctx->data_end || frame->type != bpf_htons(ETH_P_IP) ||
 	    frame->ip.protocol == IPPROTO_ICMP)
 		return XDP_DROP;
@@ -95,7 +125,7 @@ int sink(struct xdp_md *ctx)
 	return add(ANSWERING, 0) ? answer(frame) : XDP_DROP;
 }
 
-SEC("xdp")
+SEC("xdp.frags")
 int redirect(struct xdp_md *ctx)
 {
 	__u32 arrival = ctx->ingress_ifindex, *departure = bpf_map_lookup_elem(&onward, &arrival);
@@ -103,7 +133,7 @@ int redirect(struct xdp_md *ctx)
 	return departure ? bpf_redirect(*departure, 0) : XDP_DROP;
 }
 
-SEC("xdp")
+SEC("xdp.frags")
 int to_socket(struct xdp_md *ctx)
 {
 	return bpf_redirect_map(&sockets, ctx->ingress_ifindex, XDP_DROP);

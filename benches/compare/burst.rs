@@ -9,66 +9,23 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use etherparse::PacketBuilder;
 use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, bind, send, socket};
 use xskfw::lab::{Host, Lab};
 
-use crate::contender::{Contender, Mac};
+use crate::contender::Contender;
 use crate::firewall::{Firewall, Job};
 use crate::probe::{Cell, Probe};
 use crate::report::{Figure, Samples};
 use crate::threads::Threads;
+use crate::traffic::{Kind, Traffic};
 
 /// Just under what a veth's ring holds.
 const BURST: usize = 240;
-const FRAME: usize = 64;
-const INSIDE_HOSTS: u32 = 16;
+/// The same for the sockets' rings, where a jumbo frame takes several places.
+const JUMBO_BURST: usize = 40;
 const LEAST_PACKETS: usize = 200_000;
 const LOSS_WAIT: Duration = Duration::from_secs(5);
-
-/// What the first rule drops. The sink knows it by its last byte.
-const FORBIDDEN: &str = "forbidden!";
-
-#[derive(Clone, Copy)]
-pub enum Flows {
-    Udp(u32),
-    Tcp(u32),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    Opening,
-    Ordinary,
-    Forbidden,
-}
-
-impl Flows {
-    /// One frame of each flow, in an order that no cache can predict.
-    fn frames(self, next_hop: Mac, kind: Kind) -> Vec<[u8; FRAME]> {
-        let (Self::Udp(count) | Self::Tcp(count)) = self;
-        let ending = if kind == Kind::Forbidden { FORBIDDEN } else { "acceptable" };
-        let frame = |flow: u32| {
-            let (host, port) =
-                ([10, 1, 0, 1 + (flow % INSIDE_HOSTS) as u8], 1024 + (flow / INSIDE_HOSTS) as u16);
-            let ip = PacketBuilder::ethernet2(Mac::CLIENT.0, next_hop.0).ipv4(host, [203, 0, 113, 2], 64);
-            let mut frame = [0; FRAME];
-            let out = &mut frame.as_mut_slice();
-            match (self, kind) {
-                (Self::Udp(_), _) => {
-                    ip.udp(port, 5001).write(out, format!("a datagram: {ending}").as_bytes())
-                }
-                (Self::Tcp(_), Kind::Opening) => ip.tcp(port, 5001, 1000, 65535).syn().write(out, &[]),
-                (Self::Tcp(_), _) => ip.tcp(port, 5001, 1001, 65535).ack(1).write(out, ending.as_bytes()),
-            }
-            .expect("it fits");
-            frame
-        };
-        let mut frames: Vec<_> = (0..count).map(frame).collect();
-        fastrand::Rng::with_seed(kind as u64).shuffle(&mut frames);
-        frames
-    }
-}
 
 /// One contender between a source and a sink.
 pub struct Rig<'a> {
@@ -78,7 +35,8 @@ pub struct Rig<'a> {
     client: Probe<'a>,
     server: Probe<'a>,
     timed: Threads,
-    frames: Vec<[u8; FRAME]>,
+    traffic: Traffic,
+    frames: Vec<Vec<u8>>,
 }
 
 fn packet_socket(host: &Host, device: &str) -> Result<OwnedFd> {
@@ -94,14 +52,17 @@ fn packet_socket(host: &Host, device: &str) -> Result<OwnedFd> {
 }
 
 impl<'a> Rig<'a> {
-    pub fn new(contender: Contender, lab: &'a Lab, job: Job, flows: Flows) -> Result<Self> {
+    pub fn new(contender: Contender, lab: &'a Lab, job: Job, traffic: Traffic) -> Result<Self> {
         // Without XDP, only GRO gives a veth the receive queue that a NIC has.
         lab.firewall.run("ethtool -K lan gro on; ethtool -K wan gro on")?;
         let firewall = Firewall::start(contender, &lab.firewall, job)?;
 
         // Frames cross one more veth, so that they reach the firewall raw, as from a NIC.
         lab.client.sysctl("ipv6.conf.default.disable_ipv6", 1)?;
-        lab.client.run("ip link add source up type veth peer name raw; ip link set raw up")?;
+        let mtu = traffic.mtu();
+        lab.client.run(&format!(
+            "ip link add source up mtu {mtu} type veth peer name raw mtu {mtu}; ip link set raw up"
+        ))?;
         let (mut client, mut server) = (Probe::load(&lab.client)?, Probe::load(&lab.server)?);
         client.redirect("raw", "eth0")?;
         client.attach("sink", "eth0")?;
@@ -116,20 +77,20 @@ impl<'a> Rig<'a> {
             Threads::receiving_on(host, device)?.confine(host)?;
         }
         let (source, frames) =
-            (packet_socket(&lab.client, "source")?, flows.frames(contender.next_hops()[0], Kind::Ordinary));
-        Ok(Self { contender, firewall, source, client, server, timed, frames })
+            (packet_socket(&lab.client, "source")?, traffic.frames(contender.next_hops()[0], Kind::Ordinary));
+        Ok(Self { contender, firewall, source, client, server, timed, traffic, frames })
     }
 
-    fn send(&self, frames: &[[u8; FRAME]]) -> Result<()> {
+    fn send(&self, frames: &[Vec<u8>]) -> Result<()> {
         frames
             .iter()
             .try_for_each(|frame| Ok(send(self.source.as_raw_fd(), frame, MsgFlags::empty()).map(drop)?))
     }
 
     /// Sends each burst once all of the one before has reached `sink`.
-    fn deliver(&self, frames: &[[u8; FRAME]], sink: &Probe) -> Result<()> {
+    fn deliver(&self, frames: &[Vec<u8>], sink: &Probe) -> Result<()> {
         let mut due = sink.get(Cell::Arrived)?;
-        for burst in frames.chunks(BURST) {
+        for burst in frames.chunks(if self.traffic.mtu() > 1500 { JUMBO_BURST } else { BURST }) {
             self.send(burst)?;
             due += burst.len() as u64;
             let sent = Instant::now();
@@ -141,33 +102,43 @@ impl<'a> Rig<'a> {
         Ok(())
     }
 
-    pub fn establish(&self, flows: Flows) -> Result<()> {
+    /// Confines the calling thread to the CPU that is measured.
+    pub fn establish(&self) -> Result<()> {
+        Threads::this().confine(self.client.host)?;
         self.server.set(Cell::Answering, 1)?;
-        self.deliver(&flows.frames(self.contender.next_hops()[0], Kind::Opening), &self.client)?;
+        self.deliver(&self.traffic.frames(self.contender.next_hops()[0], Kind::Opening), &self.client)?;
         self.server.set(Cell::Answering, 0)?;
         // A firewall may wait for a few packets before it thinks a flow worth offloading.
         (0..(LEAST_PACKETS / self.frames.len()).max(3))
             .try_for_each(|_| self.deliver(&self.frames, &self.server))
     }
 
+    /// Nanoseconds for each packet, over so many passes.
+    fn time(&self, passes: usize) -> Result<f64> {
+        let before = self.timed.run_time()?;
+        (0..passes).try_for_each(|_| self.deliver(&self.frames, &self.server))?;
+        Ok((self.timed.run_time()? - before).as_nanos() as f64 / (passes * self.frames.len()) as f64)
+    }
+
+    /// One pass, after another that warms the caches, and without the checks of [`Self::measure`].
+    pub fn measure_briefly(&self) -> Result<f64> {
+        self.time(1).and_then(|_| self.time(1))
+    }
+
     /// Nanoseconds for each packet.
     pub fn measure(&self, job: Job) -> Result<f64> {
         let passes = LEAST_PACKETS.div_ceil(self.frames.len());
         let (packets, translated) = ((passes * self.frames.len()) as u64, self.server.get(Cell::Translated)?);
-        let spent = self.firewall.checking_path(|| {
-            let before = self.timed.run_time()?;
-            (0..passes).try_for_each(|_| self.deliver(&self.frames, &self.server))?;
-            Ok(self.timed.run_time()? - before)
-        })?;
+        let each = self.firewall.checking_path(|| self.time(passes))?;
         let translates = !self.contender.is_bare() && matches!(job, Job::Masquerade | Job::Pool);
         let translated = self.server.get(Cell::Translated)? - translated;
         ensure!(translated == packets * u64::from(translates), "{translated} of {packets} were translated");
-        Ok(spent.as_nanos() as f64 / packets as f64)
+        Ok(each)
     }
 
     /// Shows that the flows that were measured are still being inspected.
-    fn check_rules(&self, flows: Flows) -> Result<()> {
-        let forbidden = flows.frames(self.contender.next_hops()[0], Kind::Forbidden);
+    fn check_rules(&self) -> Result<()> {
+        let forbidden = self.traffic.frames(self.contender.next_hops()[0], Kind::Forbidden);
         self.send(&forbidden[..BURST / 2])?;
         thread::sleep(Duration::from_millis(200));
         let passed = self.server.get(Cell::Forbidden)?;
@@ -177,24 +148,28 @@ impl<'a> Rig<'a> {
     }
 }
 
-/// On a thread of its own, since that ends up confined to one CPU.
-pub fn compare(peers: &[Contender], job: Job, flows: Flows) -> Result<Samples> {
-    let outcome = thread::scope(|scope| scope.spawn(|| take_turns(peers, job, flows)).join());
-    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+/// Does `work` on a thread of its own, since that ends up confined to one CPU.
+pub fn apart<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-fn take_turns(peers: &[Contender], job: Job, flows: Flows) -> Result<Samples> {
+pub fn compare(peers: &[Contender], job: Job, traffic: Traffic) -> Result<Samples> {
+    apart(|| take_turns(peers, job, traffic))
+}
+
+fn take_turns(peers: &[Contender], job: Job, traffic: Traffic) -> Result<Samples> {
     let contenders = Contender::against(peers);
-    let labs = contenders.iter().map(|contender| contender.lab()).collect::<Result<Vec<_>>>()?;
+    let labs = contenders.iter().map(|contender| contender.lab_for(traffic)).collect::<Result<Vec<_>>>()?;
     let mut rigs = Vec::new();
     for (&contender, lab) in contenders.iter().zip(&labs) {
-        rigs.push(Rig::new(contender, lab, job, flows).context(contender)?);
+        rigs.push(Rig::new(contender, lab, job, traffic).context(contender)?);
     }
-    // Only now, or the firewalls would inherit it.
-    Threads::this().confine(&labs[0].client)?;
-    rigs.iter().try_for_each(|rig| rig.establish(flows).context(rig.contender))?;
+    // Only now, or the firewalls would inherit the one CPU.
+    rigs.iter().try_for_each(|rig| rig.establish().context(rig.contender))?;
     let samples = Samples::take(Figure::cost("ns a packet"), &contenders, 7, |at| rigs[at].measure(job))?;
-    let mut inspecting = rigs.iter().filter(|rig| matches!(job.of(rig.contender), Job::Inspect(_)));
-    inspecting.try_for_each(|rig| rig.check_rules(flows).context(rig.contender))?;
+    // The sink looks for the forbidden text only at the end of the usual frame.
+    let is_checked =
+        |rig: &&Rig| matches!(job.of(rig.contender), Job::Inspect(_)) && traffic == Traffic::USUAL;
+    rigs.iter().filter(is_checked).try_for_each(|rig| rig.check_rules().context(rig.contender))?;
     Ok(samples)
 }

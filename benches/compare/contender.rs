@@ -9,14 +9,20 @@ use strum::Display;
 use xskfw::lab::{CLIENT, Host, LAN, Lab, Layout, SERVER, WAN, Wiring};
 use xskfw::model::Path;
 
+use crate::traffic::Traffic;
+
 /// Addresses behind the client.
 const INSIDE: &str = "10.1.0.0/16";
+const INSIDE_IPV6: &str = "fd00:1:0:1::/64";
 
 /// How the firewall joins its two ports.
 #[derive(Clone, Copy, PartialEq, Eq, Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Joint {
     Routed,
+    /// Routed, with only the inside port held.
+    #[strum(to_string = "one port")]
+    OnePort,
     Wire,
     Bridged,
 }
@@ -28,6 +34,12 @@ pub enum Contender {
     Baseline,
     /// xskfw with every kind of EVE record.
     FullEve,
+    /// xskfw with no automatic offload.
+    KeepingAll,
+    /// xskfw replaying on two CPUs.
+    TwoWorkers,
+    /// xskfw's worker alone, without the threads that read and log.
+    Worker,
     /// xskfw with capture compiled out of its programs.
     Untapped,
     /// xskfw while every frame is captured.
@@ -50,6 +62,9 @@ impl fmt::Display for Contender {
             Self::Xskfw => "xskfw",
             Self::Baseline => "xskfw, baseline",
             Self::FullEve => "xskfw, full EVE",
+            Self::KeepingAll => "xskfw, only-by-rule",
+            Self::TwoWorkers => "xskfw, two workers",
+            Self::Worker => "its worker alone",
             Self::Untapped => "without capture",
             Self::Capturing => "xskfw, capturing",
             Self::On(joint, path) => return f.pad(&format!("{joint}, {path}")),
@@ -74,7 +89,9 @@ impl Contender {
     /// Of the builds of xskfw.
     pub fn binary(self) -> Option<PathBuf> {
         match self {
-            Self::Xskfw | Self::FullEve | Self::On(..) => Some(env!("CARGO_BIN_EXE_xskfw").into()),
+            Self::Xskfw | Self::FullEve | Self::KeepingAll | Self::TwoWorkers | Self::On(..) => {
+                Some(env!("CARGO_BIN_EXE_xskfw").into())
+            }
             Self::Baseline => env::var_os("BASELINE").filter(|path| !path.is_empty()).map(PathBuf::from),
             _ => None,
         }
@@ -94,24 +111,32 @@ impl Contender {
         }
     }
 
+    fn routes(self) -> bool {
+        matches!(self.joint(), Joint::Routed | Joint::OnePort)
+    }
+
     /// The MAC address of the next hop, for the client and for the server.
     pub fn next_hops(self) -> [Mac; 2] {
-        if self.joint() == Joint::Routed { [Mac::LAN, Mac::WAN] } else { [Mac::SERVER, Mac::CLIENT] }
+        if self.routes() { [Mac::LAN, Mac::WAN] } else { [Mac::SERVER, Mac::CLIENT] }
     }
 
     pub fn lab(self) -> Result<Lab> {
-        let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+        self.lab_for(Traffic::USUAL)
+    }
+
+    pub fn lab_for(self, traffic: Traffic) -> Result<Lab> {
+        let lab = Lab::new(Layout { mtu: traffic.mtu(), ..Layout::new(Wiring::Tuned, 1) })?;
         let Lab { client, firewall, server } = &lab;
         let [from_client, from_server] = self.next_hops();
         link(client, "eth0", Mac::CLIENT, (LAN.ipv4, from_client))?;
         link(firewall, "lan", Mac::LAN, (CLIENT.ipv4, Mac::CLIENT))?;
         link(firewall, "wan", Mac::WAN, (SERVER.ipv4, Mac::SERVER))?;
         link(server, "eth0", Mac::SERVER, (WAN.ipv4, from_server))?;
-        firewall.sysctl("ipv4.ip_forward", u8::from(self.joint() == Joint::Routed))?;
+        firewall.sysctl("ipv4.ip_forward", u8::from(self.routes()))?;
         firewall.sysctl("ipv6.conf.default.disable_ipv6", 1)?;
         let unaddressed = "ip address flush lan; ip address flush wan";
         firewall.run(&match self.joint() {
-            Joint::Routed => format!("ip route add {INSIDE} via {}", CLIENT.ipv4),
+            Joint::Routed | Joint::OnePort => format!("ip route add {INSIDE} via {}", CLIENT.ipv4),
             Joint::Wire => unaddressed.into(),
             Joint::Bridged => format!(
                 "{unaddressed}; ip link add br0 up type bridge mcast_snooping 0
@@ -121,6 +146,19 @@ impl Contender {
                 Mac::SERVER
             ),
         })?;
+        if traffic.ipv6 {
+            for (port, own, (end, its)) in
+                [("lan", LAN, (CLIENT, Mac::CLIENT)), ("wan", WAN, (SERVER, Mac::SERVER))]
+            {
+                firewall.sysctl(&format!("ipv6.conf.{port}.disable_ipv6"), 0)?;
+                firewall.run(&format!("ip address add {}/64 dev {port} nodad", own.ipv6))?;
+                firewall.run(&format!(
+                    "ip neighbour replace {} lladdr {its} dev {port} nud permanent",
+                    end.ipv6
+                ))?;
+            }
+            firewall.run(&format!("ip route add {INSIDE_IPV6} via {}", CLIENT.ipv6))?;
+        }
         Ok(lab)
     }
 }

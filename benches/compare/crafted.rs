@@ -10,7 +10,7 @@ use xskfw::model::Direction::{ToClient, ToServer};
 
 use crate::contender::Contender;
 use crate::made::{self, Capture, FULL_SEGMENT};
-use crate::replay::{bits_in, et_open, recorded, run};
+use crate::replay::{Run, bits_in, et_open, recorded, run};
 use crate::report::{Figure, Samples, rounds};
 
 const MEGABYTES: u64 = 60;
@@ -23,6 +23,8 @@ struct Bait {
     keys: Vec<Vec<u8>>,
     /// All the contents of each rule that has a `pcre`.
     preludes: Vec<Vec<u8>>,
+    /// The contents of the shortest rules that ask for nothing else, on any port.
+    alarms: Vec<u8>,
     random: fastrand::Rng,
 }
 
@@ -51,8 +53,19 @@ impl Bait {
         };
         let keys = rules().filter_map(|rule| contents(rule).split_last().map(|(_, others)| others.concat()));
         let preludes = rules().filter(|rule| rule.contains("pcre:")).map(|rule| contents(rule).concat());
+        let is_easy = |rule: &&str| {
+            let header: Vec<_> = rule.split(' ').take(7).collect();
+            let others = ["pcre:", "depth:", "within:", "byte_", "dsize:", "threshold:", "flow", "ip_proto:"];
+            matches!(header[..], [_, "udp" | "ip", _, "any", _, _, "any"])
+                && !others.iter().any(|keyword| rule.contains(keyword))
+        };
+        let mut easy: Vec<_> = rules().filter(is_easy).map(|rule| contents(rule).concat()).collect();
+        easy.retain(|text| !text.is_empty());
+        easy.sort_by_key(Vec::len);
+        let alarms = easy.into_iter().take(15).flatten().collect();
         let filled = |text: &Vec<u8>| !text.is_empty();
         Self {
+            alarms,
             keys: keys.filter(filled).collect(),
             preludes: preludes.filter(filled).collect(),
             random: fastrand::Rng::with_seed(1),
@@ -158,6 +171,9 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         ("datagrams that each raise an alert", 7, &|out, _| {
             (0..100).try_for_each(|_| out.datagram(ToClient, b"uid=0(root)"))
         }),
+        ("datagrams that each raise many alerts", 7, &|out, bait| {
+            (0..100).try_for_each(|_| out.datagram(ToClient, &bait.alarms))
+        }),
         ("pipelined requests", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n".repeat(90)])),
         ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
         ("HPACK bombs", 80, &|out, _| out.converse(&[header_bomb()])),
@@ -169,23 +185,29 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
 
     made::write(&capture, 0, 0, |_| Ok(()))?;
     let loading = run(Contender::Xskfw, &capture, &rules)?.seconds;
-    let measure = |capture: &std::path::Path| -> Result<(Vec<f64>, f64)> {
+    // For each byte, in nanoseconds: the worker's time, and that of reading and logging too.
+    let measure = |capture: &std::path::Path| -> Result<([Vec<f64>; 2], f64)> {
         let bytes = bits_in(capture)? / 8.0;
         let runs: Vec<_> =
-            (0..rounds(1)?).map(|_| run(Contender::Xskfw, capture, &rules)).collect::<Result<_>>()?;
-        Ok((runs.iter().map(|run| (run.seconds - loading) * 1e9 / bytes).collect(), runs[0].peak_megabytes))
+            (0..rounds(3)?).map(|_| run(Contender::Xskfw, capture, &rules)).collect::<Result<_>>()?;
+        let costs =
+            |seconds: &dyn Fn(&Run) -> f64| runs.iter().map(|run| seconds(run) * 1e9 / bytes).collect();
+        Ok(([costs(&|run| run.inspecting), costs(&|run| run.seconds - loading)], runs[0].peak_megabytes))
     };
-    let mut ordinary = 0.0;
+    let mut ordinary = [0.0; 2];
     for name in ["enterprise", "apps"] {
-        ordinary += measure(&recorded(name)?)?.0.into_iter().fold(f64::MAX, f64::min) / 2.0;
+        for (mean, costs) in ordinary.iter_mut().zip(measure(&recorded(name)?)?.0) {
+            *mean += costs.into_iter().fold(f64::MAX, f64::min) / 2.0;
+        }
     }
-    ensure!(ordinary > 0.0, "the ordinary mixes took no time");
+    ensure!(ordinary.iter().all(|&cost| cost > 0.0), "the ordinary mixes took no time");
     let table = |&(name, port, flow): &Attack| {
         made::write(&capture, MEGABYTES, port, |out| flow(out, &mut bait))?;
         let (costs, megabytes) = measure(&capture)?;
-        let ratios = costs.iter().map(|cost| cost / ordinary).collect();
-        let title = format!("{name}, in {megabytes:.0} MiB; the two mixes cost {ordinary:.2} ns a byte");
-        Ok((title, Samples::new(Figure::cost("times as much"), vec![(Contender::Xskfw, ratios)])))
+        let ratios = |at: usize| costs[at].iter().map(|cost| cost / ordinary[at]).collect();
+        let title = format!("{name}, in {megabytes:.0} MiB; the two mixes cost {ordinary:.2?} ns a byte");
+        let values = vec![(Contender::Xskfw, ratios(1)), (Contender::Worker, ratios(0))];
+        Ok((title, Samples::new(Figure::cost("times as much"), values)))
     };
     attacks.iter().map(table).collect()
 }

@@ -89,7 +89,10 @@ impl<'a> Firewall<'a> {
         job: Job,
         rules: &str,
     ) -> Result<Self> {
-        let mut arguments = String::from("--iface lan --iface wan");
+        let mut arguments = String::from("--iface lan");
+        if contender.joint() != Joint::OnePort {
+            arguments += " --iface wan";
+        }
         match job {
             Job::Inspect(_) | Job::Track => {}
             Job::Masquerade => arguments += " --masquerade wan",
@@ -125,7 +128,7 @@ impl<'a> Firewall<'a> {
 
     fn nftables(host: &'a Host, job: Job) -> Result<Self> {
         // Given the whole pool, the kernel puts several hosts on one address and then fails to find them ports.
-        let one_each = format!("snat to ip saddr and 0.0.0.255 or {}", POOL.trim_end_matches("/24"));
+        let one_each = format!("snat ip to ip saddr and 0.0.0.255 or {}", POOL.trim_end_matches("/24"));
         let translate =
             |how| format!("chain outbound {{ type nat hook postrouting priority srcnat; oif wan {how}; }}");
         let nat = match job {
@@ -134,11 +137,12 @@ impl<'a> Firewall<'a> {
             Job::Pool => translate(&one_each),
         };
         let rules = format!(
-            "table ip firewall {{
+            "table inet firewall {{
                 chain forward {{
                     type filter hook forward priority filter; policy drop
                     ct state established,related accept
                     ip saddr 10.0.0.0/8 ct state new accept
+                    ip6 saddr fd00::/8 ct state new accept
                 }}
                 {nat}
             }}\n"

@@ -4,6 +4,7 @@
 //! `BASELINE` names another build of xskfw to compare with.
 
 mod burst;
+mod commands;
 mod contender;
 mod crafted;
 mod failover;
@@ -17,6 +18,7 @@ mod report;
 mod soak;
 mod sockets;
 mod threads;
+mod traffic;
 mod watching;
 
 use std::env;
@@ -25,16 +27,16 @@ use std::process::ExitCode;
 use anyhow::Result;
 use xskfw::model::Path::{Inspect, Kernel, Local, Offload};
 
-use burst::Flows;
 use contender::Contender::{self, *};
 use contender::Joint::*;
 use firewall::Job;
 use report::Samples;
+use traffic::Traffic;
 
 const INSPECTORS: &[Contender] = &[SuricataAfPacket, SuricataNfqueue, BareAfXdp];
 const TRANSLATORS: &[Contender] = &[Nftables, BareXdp];
 const CONNECTIONS: u32 = 944_000;
-const FLOWS: Flows = Flows::Udp(10_000);
+const FLOWS: Traffic = Traffic::USUAL;
 
 /// Each can match on every flow, so none leaves inspection.
 const TWO_RULES: &str = r#"
@@ -54,6 +56,19 @@ fn paths(others: &[Contender]) -> Result<Vec<(String, Samples)>> {
         (title("one TCP stream"), sockets::iperf3(others, Job::Track)?),
         (title("64-byte UDP packets of 10,000 flows"), burst::compare(others, Job::Track, FLOWS)?),
     ])
+}
+
+/// The usual traffic with one thing changed, on each path.
+fn shapes() -> Result<Vec<(String, Samples)>> {
+    let sizes = [64, 512, 1500, 9000].map(|size| Traffic { size, ..FLOWS });
+    let counts = [1, 1_000_000].map(|flows| Traffic { flows, ..FLOWS });
+    let room = firewall::conntrack_room()?;
+    let measure = |traffic: Traffic| {
+        let others = [On(Routed, Inspect), On(Routed, Local), Nftables];
+        let others = &others[..if traffic.flows > room { 2 } else { 3 }];
+        Ok((format!("{traffic}; the first line is offloaded"), burst::compare(others, Job::Track, traffic)?))
+    };
+    sizes.into_iter().chain([Traffic { ipv6: true, ..FLOWS }]).chain(counts).map(measure).collect()
 }
 
 /// Its name, and what makes its tables, each with a title.
@@ -81,11 +96,11 @@ const ROWS: &[Row] = &[
     ("offload-connections", || {
         let tracked = CONNECTIONS.min(firewall::conntrack_room()?);
         let title = |count| format!("64-byte TCP packets of {count} connections behind a pool");
-        let beside = burst::compare(TRANSLATORS, Job::Pool, Flows::Tcp(tracked))?;
+        let beside = burst::compare(TRANSLATORS, Job::Pool, Traffic { flows: tracked, tcp: true, ..FLOWS })?;
         if tracked == CONNECTIONS {
             return table(&title(tracked), Ok(beside));
         }
-        let alone = burst::compare(&[], Job::Pool, Flows::Tcp(CONNECTIONS))?;
+        let alone = burst::compare(&[], Job::Pool, Traffic { flows: CONNECTIONS, tcp: true, ..FLOWS })?;
         Ok(vec![(title(tracked) + ", near conntrack's limit here", beside), (title(CONNECTIONS), alone)])
     }),
     ("offload-ping-pong", || sockets::ping_pong("512 bytes, masqueraded", &[Nftables], Job::Masquerade)),
@@ -107,6 +122,9 @@ const ROWS: &[Row] = &[
     ("paths-routed", || paths(ROUTERS)),
     ("paths-wire", || paths(WIRES)),
     ("paths-bridged", || paths(BRIDGES)),
+    ("paths-one-port", || paths(&[On(OnePort, Inspect), On(OnePort, Local), On(OnePort, Kernel), Nftables])),
+    ("shapes", shapes),
+    ("flow-commands", commands::with_flows),
     ("capture-unheard", || {
         table(
             "64-byte UDP packets of 10,000 offloaded flows, with nobody listening",
@@ -133,6 +151,9 @@ const ROWS: &[Row] = &[
         table("one TCP stream, ET Open", sockets::iperf3(INSPECTORS, Job::Inspect(&rules)))
     }),
     ("et-open-replay", replay::compare),
+    ("et-open-workers", replay::workers),
+    ("et-open-eve", replay::full_eve),
+    ("et-open-commands", commands::with_rules),
     ("protocols", protocols::compare),
     ("crafted", crafted::compare),
 ];

@@ -20,7 +20,7 @@ pub enum Cell {
 }
 
 pub struct Probe<'a> {
-    host: &'a Host,
+    pub host: &'a Host,
     object: Object,
     cells: MapHandle,
     links: Vec<Link>,

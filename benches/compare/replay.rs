@@ -26,25 +26,35 @@ pub fn et_open() -> Result<String> {
     files.map(|file| Ok(String::from_utf8_lossy(&fs::read(file?)?).into_owned() + "\n")).collect()
 }
 
-fn succeed(command: &mut Command) -> Result<()> {
+fn succeed(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
     ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(())
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
 pub struct Run {
     /// Of CPU time, which on one CPU is the time taken, less any disturbance.
     pub seconds: f64,
     pub peak_megabytes: f64,
+    /// As xskfw reports them, without its loading: the time taken, and its workers' CPU time.
+    pub elapsed: f64,
+    pub inspecting: f64,
     /// Each rule that fired, with the flow that it fired on.
     alerts: HashSet<String>,
 }
 
+/// On as many CPUs as it has workers.
 pub fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
+    run_on(if contender == Contender::TwoWorkers { 2 } else { 1 }, contender, capture, rules)
+}
+
+fn run_on(cpus: usize, contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
+    let cpus =
+        format!("{}-{}", (chosen_cpu()? + 1).checked_sub(cpus).context("too few CPUs")?, chosen_cpu()?);
     let logs = tempfile::tempdir()?;
     let usage = logs.path().join("usage");
     let mut command = Command::new("taskset");
-    command.args(["-c", &chosen_cpu()?.to_string(), "time", "--format=%M %U %S", "--output"]).arg(&usage);
+    command.args(["-c", &cpus, "time", "--format=%M %U %S", "--output"]).arg(&usage);
     match contender.binary() {
         Some(binary) => command.arg(binary),
         None => command.args(["suricata", "-c", SURICATA_SETTINGS, "--runmode", "single"]),
@@ -56,10 +66,18 @@ pub fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
         .arg(rules)
         .arg("-l")
         .arg(logs.path());
-    if contender == Contender::FullEve {
-        command.args(["--set", FULL_EVE]);
-    }
-    succeed(&mut command).context(contender)?;
+    match contender {
+        Contender::FullEve => command.args(["--set", FULL_EVE]),
+        Contender::KeepingAll => command.args(["--set", "bypass.only-by-rule=true"]),
+        Contender::TwoWorkers => command.args(["--cpus", &cpus]),
+        _ => &mut command,
+    };
+    let summary = succeed(&mut command).context(contender)?;
+    let stated = |before| {
+        let number = summary.split_once(before).and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
+        number.unwrap_or(f64::NAN)
+    };
+    let (elapsed, inspecting) = (stated(") in "), stated(" s ("));
     let usage: Vec<f64> =
         fs::read_to_string(usage)?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
 
@@ -72,7 +90,13 @@ pub fn run(contender: Contender, capture: &Path, rules: &Path) -> Result<Run> {
         .lines()
         .filter_map(rule_and_flow)
         .collect();
-    Ok(Run { seconds: usage[1..].iter().sum(), peak_megabytes: usage[0] / 1024.0, alerts })
+    Ok(Run {
+        seconds: usage[1..].iter().sum(),
+        peak_megabytes: usage[0] / 1024.0,
+        elapsed,
+        inspecting,
+        alerts,
+    })
 }
 
 /// Making a mix takes a while, so it is kept with the build.
@@ -100,8 +124,48 @@ pub fn bits_in(capture: &Path) -> Result<f64> {
 }
 
 pub fn compare() -> Result<Vec<(String, Samples)>> {
-    let mixes = [("enterprise", recorded("enterprise")?), ("apps", recorded("apps")?)];
-    compare_on(&et_open()?, &mixes, &[Contender::FullEve, Contender::SuricataReplay])
+    compare_on(&et_open()?, &both_mixes()?, &[Contender::KeepingAll, Contender::SuricataReplay])
+}
+
+fn both_mixes() -> Result<[(&'static str, PathBuf); 2]> {
+    Ok([("enterprise", recorded("enterprise")?), ("apps", recorded("apps")?)])
+}
+
+/// A figure of a run, by its name.
+type Reading = (&'static str, fn(&Run) -> f64);
+
+/// xskfw beside another form of itself, each on so many CPUs. They must raise the same alerts.
+fn beside(contenders: [(Contender, usize); 2], readings: &[Reading]) -> Result<Vec<(String, Samples)>> {
+    let (rules, mut tables) = (tempfile::NamedTempFile::new()?, Vec::new());
+    fs::write(&rules, et_open()?)?;
+    for (name, capture) in both_mixes()? {
+        bits_in(&capture)?;
+        let round = |_| {
+            let [one, other] =
+                contenders.map(|(contender, cpus)| run_on(cpus, contender, &capture, rules.path()));
+            let runs = [one?, other?];
+            ensure!(runs[0].alerts == runs[1].alerts, "their alerts differ on the {name} mix");
+            Ok(runs)
+        };
+        let runs = (0..rounds(11)?).map(round).collect::<Result<Vec<_>>>()?;
+        for (title, read) in readings {
+            let values = |at: usize| (contenders[at].0, runs.iter().map(|round| read(&round[at])).collect());
+            let samples = Samples::new(Figure::cost("seconds"), vec![values(0), values(1)]);
+            tables.push((format!("the {name} mix, {title}"), samples));
+        }
+    }
+    Ok(tables)
+}
+
+pub fn workers() -> Result<Vec<(String, Samples)>> {
+    beside([(Contender::Xskfw, 1), (Contender::TwoWorkers, 2)], &[("time taken", |run| run.elapsed)])
+}
+
+/// As in a running firewall, the logs are written on another CPU than the worker's.
+pub fn full_eve() -> Result<Vec<(String, Samples)>> {
+    let readings: [Reading; 2] =
+        [("time taken", |run| run.elapsed), ("CPU time of all threads, loading included", |run| run.seconds)];
+    beside([(Contender::Xskfw, 2), (Contender::FullEve, 2)], &readings)
 }
 
 /// The last of the `others` is Suricata.

@@ -81,7 +81,7 @@ impl Samples {
 }
 
 fn three_digits(value: f64) -> String {
-    format!("{value:.*}", usize::from(value < 100.0) + usize::from(value < 10.0))
+    format!("{value:.*}", [100.0, 10.0, 1.0].iter().filter(|&&bound| value < bound).count())
 }
 
 impl fmt::Display for Samples {
@@ -91,7 +91,7 @@ impl fmt::Display for Samples {
             let range = format!("{} - {}", three_digits(values[0]), three_digits(values[values.len() - 1]));
             write!(f, "  {contender:<20} {:>14} {range:>17}", three_digits(median(values)))?;
             if *contender != Contender::Xskfw {
-                write!(f, " {:>13.2}x", self.figure.lead(median(&self.values[0].1), median(values)))?;
+                write!(f, " {:>13.3}x", self.figure.lead(median(&self.values[0].1), median(values)))?;
             }
             writeln!(
                 f,

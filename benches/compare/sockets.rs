@@ -9,6 +9,7 @@ use serde_json::Value;
 use xskfw::lab::{Lab, SERVER};
 use xskfw::load::udp;
 
+use crate::burst::apart;
 use crate::contender::Contender;
 use crate::firewall::{Firewall, Job};
 use crate::report::{Figure, Samples};
@@ -78,9 +79,7 @@ fn ramp(peers: &[Contender], job: Job, confined: bool) -> Result<Samples> {
             }
             while_serving(|spell| assert!(server.serve(spell).is_ok()), ramp)
         };
-        let totals =
-            thread::scope(|scope| scope.spawn(play).join()).unwrap_or_else(|panic| resume_unwind(panic))?;
-        Ok(totals.loss_free_pps as f64 / 1e3)
+        Ok(apart(play)?.loss_free_pps as f64 / 1e3)
     })
 }
 

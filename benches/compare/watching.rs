@@ -10,17 +10,20 @@ use libbpf_rs::{Link, MapCore, MapHandle, Object, ObjectBuilder};
 use nix::sys::signal::Signal;
 use xskfw::lab::{Daemon, Lab, SERVER, WebServer};
 
-use crate::burst::{Flows, Rig};
+use crate::burst::{Rig, apart};
 use crate::contender::Contender::{self, *};
 use crate::firewall::{Firewall, Job};
 use crate::report::{Figure, Samples};
 use crate::sockets;
 use crate::threads::Threads;
+use crate::traffic::Traffic;
 
 static TAPPED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/xskfw.bpf.o"));
 static UNTAPPED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/untapped.bpf.o"));
 const PINS: &str = "/sys/fs/bpf/xskfw";
 const REQUESTS: u32 = 2000;
+/// The machine's speed drifts by more than is to be measured, so the turns are many and short.
+const TURNS: usize = 600;
 
 /// Loads programs on the running firewall's flows.
 fn load(object: &[u8]) -> Result<Object> {
@@ -38,26 +41,24 @@ fn load(object: &[u8]) -> Result<Object> {
 /// One firewall carries the same offloaded flows with each program in turn, so that nothing else differs. A worker
 /// asks whether anybody listens only once a batch.
 pub fn idle_capture() -> Result<Samples> {
-    let (job, flows) = (Job::Masquerade, Flows::Udp(10_000));
-    let measure = || {
+    let job = Job::Masquerade;
+    apart(|| {
         let lab = Xskfw.lab()?;
-        let rig = Rig::new(Xskfw, &lab, job, flows)?;
-        Threads::this().confine(&lab.client)?;
-        rig.establish(flows)?;
+        let rig = Rig::new(Xskfw, &lab, job, Traffic::USUAL)?;
+        rig.establish()?;
+        rig.measure(job)?;
         let port = lab.firewall.read("/sys/class/net/lan/ifindex")?;
         lab.firewall.enter(|| {
             let (objects, mut link) =
                 ([load(TAPPED)?, load(UNTAPPED)?], Link::open(format!("{PINS}/links/{}-xdp", port.trim()))?);
-            Samples::take(Figure::cost("ns a packet"), &[Xskfw, Untapped], 21, |at| {
+            Samples::take(Figure::cost("ns a packet"), &[Xskfw, Untapped], TURNS, |at| {
                 link.update_prog(
                     &objects[at].progs().find(|it| it.name() == "port_xdp").context("no program")?,
                 )?;
-                rig.measure(job)
+                rig.measure_briefly()
             })
         })
-    };
-    thread::scope(|scope| scope.spawn(measure).join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 /// Returns the rates, and the share of the copies that were lost.

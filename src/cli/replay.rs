@@ -43,7 +43,7 @@ pub fn run(config: &Config, file: &Path, simulate_ips: bool) -> anyhow::Result<E
     bar.finish_and_clear();
     let totals = totals?;
     println!(
-        "Replayed {} packets ({} bytes, {} malformed) in {:.2} s ({:.3} s inspecting) with {} rules \
+        "Replayed {} packets ({} bytes, {} malformed) in {:.3} s ({:.3} s inspecting) with {} rules \
          ({} skipped): {} alerts.",
         totals.packets,
         totals.bytes,
