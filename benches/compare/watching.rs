@@ -18,16 +18,16 @@ use crate::sockets;
 use crate::threads::Threads;
 use crate::traffic::Traffic;
 
-static TAPPED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/xskfw.bpf.o"));
-static UNTAPPED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/untapped.bpf.o"));
+const TAPPED: &str = concat!(env!("OUT_DIR"), "/xskfw.bpf.o");
+const UNTAPPED: &str = concat!(env!("OUT_DIR"), "/untapped.bpf.o");
 const PINS: &str = "/sys/fs/bpf/xskfw";
 const REQUESTS: u32 = 2000;
 /// The machine's speed drifts by more than is to be measured, so the turns are many and short.
 const TURNS: usize = 600;
 
 /// Loads programs on the running firewall's flows.
-fn load(object: &[u8]) -> Result<Object> {
-    let mut open = ObjectBuilder::default().open_memory(object)?;
+fn load(object: &str) -> Result<Object> {
+    let mut open = ObjectBuilder::default().open_file(object)?;
     for mut map in open.maps_mut() {
         let pin = format!("{PINS}/maps/{}", map.name().to_string_lossy());
         if let Ok(pinned) = MapHandle::from_pinned_path(&pin) {

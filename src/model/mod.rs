@@ -5,6 +5,7 @@ mod event;
 mod fault;
 pub mod json;
 pub mod layout;
+pub mod memo;
 mod path;
 mod reason;
 pub mod shared;

@@ -3,9 +3,9 @@
 use jiff::tz::TimeZone;
 
 use super::local;
-use super::memo::Memo;
 use crate::model::Timestamp;
 use crate::model::json::{Json, Plain};
+use crate::model::memo::Memo;
 
 const PATTERN: &str = "%Y-%m-%dT%H:%M:%S.000000%z";
 const LEN: usize = "2000-01-01T00:00:00.000000+0000".len();

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::clock::Clock;
-use super::memo::Memo;
 use super::{protocol_name, write_address};
 use crate::model::json::Json;
+use crate::model::memo::Memo;
 use crate::model::{Alert, AlertAction, Signature, printable};
 
 #[derive(Debug, Default)]

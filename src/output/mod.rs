@@ -4,7 +4,6 @@ mod clock;
 mod eve;
 mod fast;
 pub mod mappings;
-mod memo;
 pub mod pcapng;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,7 @@
 //! The certificate message.
 
+use std::cell::RefCell;
+
 use sha1::{Digest, Sha1};
 use x509_parser::error::X509Error;
 use x509_parser::nom::{self, Parser as _};
@@ -7,9 +9,13 @@ use x509_parser::prelude::{GeneralName, X509Certificate, X509CertificateParser, 
 
 use super::*;
 use crate::app::record::push_hex;
+use crate::model::json::Members;
+use crate::model::memo::Memo;
 
 /// The most certificates of a chain that rules see.
 const MAX_CHAIN: usize = 64;
+/// The longest certificate whose description is kept.
+const MAX_REMEMBERED: usize = 8 << 10;
 /// The fields that need the sender's own certificate decoded.
 const DECODED: [FieldId; 7] = [EVENT, SUBJECT, ISSUER, SERIAL, ALTERNATIVE_NAME, NOT_BEFORE, VALIDITY];
 
@@ -106,7 +112,20 @@ fn event_for(error: &X509Error) -> &'static str {
     }
 }
 
+/// A server shows the same certificate to each client, and decoding it costs more than the rest of the record.
 pub fn describe(der: &[u8], record: &mut Record) {
+    thread_local!(static DESCRIBED: RefCell<Memo<Vec<u8>, Members>> = RefCell::default());
+    // It ends in its signature, which is as good as a hash.
+    let Some(end) = der.last_chunk().filter(|_| der.len() <= MAX_REMEMBERED) else {
+        return describe_afresh(der, record);
+    };
+    DESCRIBED.with_borrow_mut(|described| {
+        let afresh = || Record::of(|record| describe_afresh(der, record)).own;
+        record.own.append(described.get(u16::from_be_bytes(*end).into(), der, afresh));
+    });
+}
+
+fn describe_afresh(der: &[u8], record: &mut Record) {
     let mut side = Side::wanting(!(1 << ALTERNATIVE_NAME | 1 << EVENT));
     read_leaf(der, &mut side);
     record.texts(

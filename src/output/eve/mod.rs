@@ -8,9 +8,9 @@ mod flow;
 use std::sync::Arc;
 
 use super::clock::Clock;
-use super::memo::Memo;
 use super::{protocol_name, write_address};
 use crate::model::json::{Members, Plain, Word};
+use crate::model::memo::Memo;
 use crate::model::{Alert, AlertSource, Event, FlowSummary, Happening, Signature, Timestamp, Tuple};
 use crate::wire::icmp;
 
