@@ -158,10 +158,11 @@ static __always_inline bool open_ticket(__u32 ticket, struct flow *flow)
 #define SEARCHED_BUCKETS 3
 
 /*
- * The item that each CPU last found for some bits of the hash. The index is too large for the processor's caches
+ * The items that each CPU last found for some bits of the hash. The index is too large for the processor's caches
  * and TLB even when few flows are busy, and this is not. An item is only a hint, checked against its record.
  */
-#define RECENT_PAGES 8
+#define RECENT_WAYS 4
+#define RECENT_PAGES 4
 #define RECENT_PER_PAGE 8192
 
 struct {
@@ -170,6 +171,29 @@ struct {
 	__uint(value_size, RECENT_PER_PAGE * sizeof(__u32));
 	__uint(max_entries, RECENT_PAGES);
 } recent_items SEC(".maps");
+
+/* The newest of the set's items that has this tag, or zero. Without branches, which could not be predicted. */
+static __always_inline __u32 item_with(__u32 tag, const __u32 *set)
+{
+	__u32 chosen = 0;
+
+#pragma unroll
+	for (int way = RECENT_WAYS - 1; way >= 0; way--) {
+		__s32 matches = ((set[way] >> ITEM_SLOT_BITS) ^ tag) - 1;
+
+		barrier_var(matches);
+		chosen ^= (chosen ^ set[way]) & (matches >> 31);
+	}
+	return chosen;
+}
+
+static __always_inline void remember(__u32 item, __u32 *set)
+{
+#pragma unroll
+	for (int way = RECENT_WAYS - 1; way > 0; way--)
+		set[way] = set[way - 1];
+	set[0] = item;
+}
 
 /* The ticket, if the item leads to this tuple. */
 static __always_inline __u32 try_item(__u32 item, __u32 tag, const struct tuple *tuple)
@@ -214,8 +238,8 @@ static __always_inline __u32 find_ticket(const struct settings *shared, const st
 	recent = array_item(&recent_items, (hash >> 32) / RECENT_PER_PAGE % RECENT_PAGES);
 	if (!recent)
 		return 0;
-	recent += (hash >> 32) % RECENT_PER_PAGE;
-	ticket = try_item(*recent, tag, tuple);
+	recent += (hash >> 32) % RECENT_PER_PAGE & -RECENT_WAYS;
+	ticket = try_item(item_with(tag, recent), tag, tuple);
 	if (ticket || (searches == SEARCH_UNLESS_DETAINED && is_detained(shared, hash)))
 		return ticket;
 	for (__u32 step = 0; step < SEARCHED_BUCKETS; step++) {
@@ -229,7 +253,7 @@ static __always_inline __u32 find_ticket(const struct settings *shared, const st
 
 			ticket = try_item(item, tag, tuple);
 			if (ticket) {
-				*recent = item;
+				remember(item, recent);
 				return ticket;
 			}
 		}
