@@ -34,8 +34,6 @@ pub struct FlowTable<State> {
     cursor: usize,
     /// Where the search for a flow to evict goes on.
     hand: usize,
-    /// A slot that is still in `owned`, for the next flow.
-    vacated: Option<Slot>,
     /// Made page by page, since a flow that is never inspected needs none.
     states: Vec<Option<Box<[State; PAGE]>>>,
     workers: usize,
@@ -61,7 +59,6 @@ impl<State: Default> FlowTable<State> {
             live: 0,
             cursor: 0,
             hand: 0,
-            vacated: None,
             states: (0..index.slot_count().div_ceil(PAGE as u32)).map(|_| None).collect(),
         };
         (0..workers).map(table).collect()
@@ -139,19 +136,30 @@ impl<State: Default> FlowTable<State> {
         direction: Direction,
         now: Timestamp,
     ) -> Result<Found, Refusal> {
-        let vacated = self.vacated.take();
-        let slot = vacated.or_else(|| self.take_slot()).ok_or(Refusal::Full)?;
+        let slot = self.take_slot().ok_or(Refusal::Full)?;
+        let found = self.open_in(slot, hash, tuple, zone, direction, now);
+        if found.is_ok() { &mut self.owned } else { &mut self.free }.push(slot);
+        found
+    }
+
+    /// The same in the slot of a flow of this worker's that has ended, or one from [`Self::overflow`].
+    #[inline(always)]
+    pub fn open_in(
+        &mut self,
+        slot: Slot,
+        hash: u64,
+        tuple: &Tuple,
+        zone: u32,
+        direction: Direction,
+        now: Timestamp,
+    ) -> Result<Found, Refusal> {
         let record = self.index.record(slot);
         let to_server = if direction == Direction::ToServer { *tuple } else { tuple.reverse() };
         record.open(&to_server, zone, self.worker, now);
         let found = self.index.insert(hash, slot, tuple, zone, direction);
-        match (found, vacated) {
-            (Ok(_), None) => self.own(slot),
-            (Ok(_), Some(_)) => self.live += 1,
-            (Err(_), _) => {
-                record.flags.publish(0);
-                self.free.extend(vacated.is_none().then_some(slot));
-            }
+        match found {
+            Ok(_) => self.live += 1,
+            Err(_) => record.flags.publish(0),
         }
         found
     }
@@ -162,13 +170,8 @@ impl<State: Default> FlowTable<State> {
         Some(self.owned[self.hand])
     }
 
-    /// Has [`Self::open`], which must be called next, use this slot of a flow that has ended.
-    pub fn reuse(&mut self, slot: Slot) {
-        self.vacated = Some(slot);
-    }
-
-    /// The same with a slot of the overflow. Returns whether there is one.
-    pub fn overflow(&mut self) -> bool {
+    /// Takes a slot of the overflow. The sweep frees it again unless a flow is opened in it.
+    pub fn overflow(&mut self) -> Option<Slot> {
         let (mut spare, used) = (self.spare(), &self.index.overflow_used);
         let untouched = || {
             let slot = self.index.capacity() + used.load(Relaxed);
@@ -177,8 +180,7 @@ impl<State: Default> FlowTable<State> {
         let slot = spare.returned_overflow.pop().or_else(untouched);
         drop(spare);
         self.owned.extend(slot);
-        self.vacated = slot;
-        slot.is_some()
+        slot
     }
 
     fn give_back(&mut self, slot: Slot) {

@@ -1,4 +1,7 @@
 //! The types that the BPF programs share with the workers, generated from bpf/maps.h, which explains them.
+//!
+//! Invariant: a type that is named `shareable!` here has only shared integers in bpf/maps.h, and one that is named
+//! `plain!` has only plain integers and no padding. Nothing checks that when a field is added.
 #![allow(unsafe_code)]
 
 use super::shared::{Shareable, SharedU8, SharedU16, SharedU32, SharedU64};

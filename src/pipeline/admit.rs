@@ -105,15 +105,15 @@ impl<'a> Run<'a> {
             admission.ingress = network.entrance(&frame.origin, &at);
             return Ok(());
         }
-        let Passage { ingress, from, to, mut doubt, way } =
+        let (Passage { ingress, from, to, mut doubt }, way) =
             match self.routed_passage(network, &at, &headers.tuple) {
-                Some(passage) => passage,
-                None => network.passage(network.entrance(&frame.origin, &at), &at, &headers.tuple),
+                Some((passage, way)) => (passage, (!sorted.wrapped).then_some(way)),
+                None => (network.passage(network.entrance(&frame.origin, &at), &at, &headers.tuple), None),
             };
         let icmp_type = headers.icmp(frame.bytes).map(|(kind, _)| kind);
         let mut crossing = Crossing { from, to, vlan: at.vlan(), tuple: headers.tuple, icmp_type };
-        let arrives = frame.origin.egress.is_none() && !sorted.wrapped && at.zone == 0;
-        (admission.ingress, admission.way) = (ingress, arrives.then_some(way));
+        let arrives = way.is_some();
+        (admission.ingress, admission.way) = (ingress, way);
         if let Some(inside) = super::ftp::announced(&headers.tuple) {
             (admission.announced, admission.given) = (true, Some(Action::Inspect));
             admission.diversion = Diversion::announced(&headers.tuple, *inside).filter(|_| arrives);

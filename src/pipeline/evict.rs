@@ -1,10 +1,12 @@
 //! Makes room in a full table, so that a flood of openings cannot lock others out.
 
+use super::track::is_nested;
 use super::{Pipeline, Run, totals};
 use crate::config::WhenFull;
 use crate::flow::tcp::State;
+use crate::flow::{Found, Refusal, Slot};
 use crate::model::layout::{FLOW_IN_USE, FLOW_INTRODUCED, FLOW_REFUSED, FLOW_TUNNEL, FlowRecord};
-use crate::model::{Path, Timestamp};
+use crate::model::{Direction, Path, Timestamp, Tuple};
 
 /// How many flows are looked at for one that is new.
 const SEARCH: usize = 16;
@@ -43,11 +45,23 @@ impl Pipeline {
 }
 
 impl Run<'_> {
-    /// Returns whether the next flow to be opened has a slot now. One inside a tunnel must not end its carrier.
+    /// Opens a flow although no slot is free. One inside a tunnel must not end its carrier.
     #[cold]
-    pub(super) fn make_room(&mut self, spares_tunnels: bool, now: Timestamp) -> bool {
+    pub(super) fn squeeze_in(
+        &mut self,
+        hash: u64,
+        tuple: Tuple,
+        zone: u32,
+        direction: Direction,
+        now: Timestamp,
+    ) -> Result<Found, Refusal> {
+        let slot = self.make_room(is_nested(zone), now).ok_or(Refusal::Full)?;
+        self.state.flows.open_in(slot, hash, &tuple, zone, direction, now)
+    }
+
+    fn make_room(&mut self, spares_tunnels: bool, now: Timestamp) -> Option<Slot> {
         if self.state.options.when_full == WhenFull::Drop {
-            return false;
+            return None;
         }
         let (index, flows) = (self.index, &mut self.state.flows);
         let mut candidates = (0..SEARCH).map_while(|_| flows.next_to_evict());
@@ -60,7 +74,6 @@ impl Run<'_> {
             self.end(slot, now);
             self.state.flows_evicted += 1;
         }
-        self.state.flows.reuse(slot);
-        true
+        Some(slot)
     }
 }

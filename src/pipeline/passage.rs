@@ -18,7 +18,6 @@ pub(super) struct Passage {
     pub to: Interface,
     /// Why the policy does not believe its source.
     pub doubt: Option<DropReason>,
-    pub way: Way,
 }
 
 /// A far address stands as zero, with its bit in `rest`.
@@ -33,6 +32,7 @@ struct Remembered {
     key: Key,
     edition: u64,
     passage: Passage,
+    way: Way,
 }
 
 pub(super) struct Passages {
@@ -67,7 +67,11 @@ impl Network {
         let crossing @ Crossing { from, to, .. } = self.crossing(ingress, at, *tuple);
         let policy = self.rulebook.policy.as_ref();
         let doubt = policy.and_then(|policy| self.doubt_source(policy, ingress, at, &crossing));
-        Passage { ingress, from, to, doubt, way: self.way(at, tuple.src_ip(), tuple.dst_ip()) }
+        Passage { ingress, from, to, doubt }
+    }
+
+    fn passage_and_way(&self, at: &Arrival, tuple: &Tuple) -> (Passage, Way) {
+        (self.passage(self.interface_at(at), at, tuple), self.way(at, tuple.src_ip(), tuple.dst_ip()))
     }
 
     /// Whether the passage would be the same if a far address were another one.
@@ -90,7 +94,7 @@ impl Run<'_> {
         network: &Network,
         at: &Arrival,
         tuple: &Tuple,
-    ) -> Option<Passage> {
+    ) -> Option<(Passage, Way)> {
         if at.zone != 0 || at.place & PLACE_EGRESS != 0 {
             return None;
         }
@@ -106,13 +110,13 @@ impl Run<'_> {
         let mixed = key.addresses[0] ^ key.addresses[1].rotate_left(29) ^ u128::from(key.rest);
         let place = &mut remembered[spread(mixed, REMEMBERED_BITS)];
         if let Some(known) = place.as_ref().filter(|known| known.key == key && known.edition == *edition) {
-            debug_assert_eq!(known.passage, network.passage(network.interface_at(at), at, tuple));
-            return Some(known.passage);
+            debug_assert_eq!((known.passage, known.way), network.passage_and_way(at, tuple));
+            return Some((known.passage, known.way));
         }
-        let passage = network.passage(network.interface_at(at), at, tuple);
+        let (passage, way) = network.passage_and_way(at, tuple);
         if far == [false; 2] || network.is_typical(&passage, tuple, far[1]) {
-            *place = Some(Remembered { key, edition: *edition, passage });
+            *place = Some(Remembered { key, edition: *edition, passage, way });
         }
-        Some(passage)
+        Some((passage, way))
     }
 }

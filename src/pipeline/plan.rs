@@ -117,7 +117,7 @@ impl Run<'_> {
     fn plan(&mut self, network: &Network, flow: Flow, at: &Arrival) -> Way {
         let tuple = flow.routed_tuple();
         let way = match self.routed_passage(network, at, &tuple) {
-            Some(passage) => passage.way,
+            Some((_, way)) => way,
             None => network.way(at, tuple.src_ip(), tuple.dst_ip()),
         };
         self.enter(network, flow, at, way)

@@ -105,14 +105,9 @@ impl<'a> Run<'a> {
             self.turn_away(network, frame, sorted, &admission)?;
         }
         let direction = self.guess_direction(frame, headers);
-        let mut may_evict = true;
-        let opened = loop {
-            match self.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time) {
-                Err(Refusal::Full) if may_evict && self.make_room(is_nested(*zone), frame.time) => {
-                    may_evict = false
-                }
-                opened => break opened,
-            }
+        let opened = match self.state.flows.open(*hash, &headers.tuple, *zone, direction, frame.time) {
+            Err(Refusal::Full) => self.squeeze_in(*hash, headers.tuple, *zone, direction, frame.time),
+            opened => opened,
         };
         let found = match opened {
             Ok(found) => found,
@@ -254,6 +249,6 @@ pub(super) fn nesting(zone: u32) -> u32 {
     zone >> ZONE_NESTING_SHIFT
 }
 
-fn is_nested(zone: u32) -> bool {
+pub(super) fn is_nested(zone: u32) -> bool {
     nesting(zone) > 0
 }
