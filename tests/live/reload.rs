@@ -124,6 +124,35 @@ fn a_dataset_with_a_state_file_keeps_what_the_rules_added() -> Result<()> {
 }
 
 #[test]
+fn an_edited_list_brings_released_flows_back_to_the_rules() -> Result<()> {
+    let lab = plain_lab()?;
+    let settings = "reputation-categories-file = '/run/kinds'\nreputation-files = ['/run/scores']";
+    let rules = "pass udp any any -> any any (ip.dst; dataset:isnotset,barred,type ipv4,load barred; \
+                 iprep:dst,bad,isnotset; bypass; sid:1;)
+                 drop udp any any -> any any (content:\"hello\"; sid:2;)";
+    let files = [
+        ("/run/barred", "192.0.2.1", "203.0.113.2"),
+        ("/run/scores", "203.0.113.2,2,9", "203.0.113.2,1,9"),
+        ("/run/kinds", "1,bad,\n2,fair,", "2,bad,\n1,fair,"),
+    ];
+    files.iter().try_for_each(|(file, original, _)| lab.firewall.write(file, original))?;
+    let daemon = configured(&lab, settings, BOTH_PORTS, rules)?;
+    for ((file, original, edited), port) in files.into_iter().zip(7..) {
+        let datagrams = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, port)?;
+        (0..3).try_for_each(|_| datagrams.round_trip(b"hello").map(drop))?;
+        reload(&daemon, "")?;
+        assert_eq!(flow_to(&daemon, "UDP", SERVER.ipv4, port)?["path"], "offload");
+        lab.firewall.write(file, edited)?;
+        reload(&daemon, "")?;
+        datagrams.client.send(b"hello")?;
+        assert!(datagrams.server_hears_nothing(), "{file}");
+        lab.firewall.write(file, original)?;
+        reload(&daemon, "")?;
+    }
+    Ok(())
+}
+
+#[test]
 fn reloads_under_load_lose_no_packet_and_move_no_mapping() -> Result<()> {
     let lab = Lab::new(Layout::new(Wiring::Tuned, 2))?;
     let settings = |last: u32| {

@@ -14,7 +14,7 @@ use ahash::{AHashMap, AHashSet};
 
 use super::compile::Extras;
 use super::parse::{Class, Environment, Fault, Groups, Selector, logged_protocols, threshold_line};
-use super::rule::{Limit, Name, Rate, RateKind, Rule};
+use super::rule::{Check, Inspection, Limit, Name, Rate, RateKind, Rule};
 use super::{Mode, RuleSet};
 use crate::config::{Config, EveType};
 use crate::model::printable;
@@ -143,6 +143,18 @@ fn class(text: &str) -> Option<(String, Class)> {
     Some((name.trim().to_ascii_lowercase(), class))
 }
 
+/// Hashes what each dataset and each list of file hashes holds, which the rules' text only names.
+fn hash_lists<'a>(rules: impl Iterator<Item = &'a Rule>, fingerprint: &mut impl Hasher) {
+    let mut seen = AHashSet::new();
+    for check in rules.flat_map(|rule| &rule.inspections).flat_map(Inspection::checks) {
+        if let Check::Dataset(list, _) = check
+            && seen.insert(Arc::as_ptr(list))
+        {
+            list.to_text().hash(fingerprint);
+        }
+    }
+}
+
 impl Loader {
     fn new(config: &Config, options: &LoadOptions) -> Result<Self, LoadError> {
         let mut addresses = Groups::of_addresses(&config.vars.address_groups, &options.extra_home_net);
@@ -167,6 +179,7 @@ impl Loader {
         }
         let mut environment = Environment::new(addresses, ports);
         environment.reputations = reputation::load(config, &mut fingerprint)?;
+        config.reputation_categories_file.as_deref().map(read).transpose()?.hash(&mut fingerprint);
         let (path, classes) = match &config.classification_file {
             Some(path) => (path.as_path(), Cow::Owned(read(path)?)),
             None => (Path::new("classification.config"), STANDARD_CLASSES.as_bytes().into()),
@@ -265,6 +278,7 @@ impl Loader {
                 problems.iter().take(MAX_LISTED).map(|problem| format!("\n{problem}")).collect();
             return Err(LoadError(format!("none of the {} rules could be loaded:{listed}", problems.len())));
         }
+        hash_lists(rules.iter().map(|(rule, _)| rule), &mut self.fingerprint);
         let extras = Extras {
             names,
             datasets: datasets.into_values().collect(),
