@@ -20,7 +20,7 @@ use crate::model::layout::*;
 use crate::nat::Mappings;
 use crate::offload::{Action, Hook, Maps};
 use crate::pipeline::{Exits, Network, Rulebook};
-use crate::route::Switching;
+use crate::route::{Switching, Topology};
 
 /// How often rates are taken, and the ports asked about what they do not announce.
 const SAMPLE: Duration = Duration::from_millis(500);
@@ -100,6 +100,10 @@ impl Follower {
     fn try_follow(&mut self, firewall: &Firewall, patience: Duration) -> Result<()> {
         let (Firewall { maps, crew, .. }, in_force) = (firewall, firewall.in_force.load_full());
         let config = &in_force.config;
+        let is_due = self.sampled.as_ref().is_none_or(|(time, _)| time.elapsed() >= SAMPLE);
+        if is_due {
+            self.look_for_programs(config, &firewall.network.load().topology)?;
+        }
         let changes = self.monitor.wait(patience)?;
         let old = firewall.view.load_full();
         if config.wire {
@@ -126,13 +130,20 @@ impl Follower {
             firewall.network.store(network);
             firewall.view.store(Arc::new(View { rates: old.rates.clone(), ..view }));
         }
-        if self.sampled.as_ref().is_none_or(|(time, _)| time.elapsed() >= SAMPLE) {
+        if is_due {
             let (ports, rates) = (self.tell_ports(maps, &firewall.network.load()), self.take_rates(maps));
             let has_grown =
                 |port: &Port| link::queues(port.link.ifindex).is_ok_and(|now| now.current > port.queues);
             self.ports_changed |= self.ports.iter().any(has_grown);
             firewall.view.store(Arc::new(View { ports, rates, ..View::clone(&firewall.view.load()) }));
         }
+        Ok(())
+    }
+
+    /// Nothing announces a tcx program.
+    pub fn look_for_programs(&mut self, config: &Config, topology: &Topology) -> Result<()> {
+        let duties = forwarding::other_programs(config, &self.monitor.state().routing, topology);
+        self.monitor.tell_duties(duties.context("cannot count the ports' tcx programs")?);
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! Decides which ports may skip the host's stack, and what the operator should know about it.
 
 use std::collections::BTreeSet;
-use std::fmt;
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,8 +9,9 @@ use super::ports::Port;
 use crate::classify::{Interface, Selector};
 use crate::config::{Config, Forwarding};
 use crate::host::{Duty, HostState};
+use crate::offload::Pins;
 use crate::pipeline::Network;
-use crate::route::{Link, Topology};
+use crate::route::{Link, Routing, Topology};
 
 /// How transit traffic is forwarded, and why.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +25,18 @@ impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} forwarding, because {}", self.kind, self.reason)
     }
+}
+
+/// The tcx programs of others on the ports, and on the interfaces that stand on them.
+pub fn other_programs(config: &Config, routing: &Routing, topology: &Topology) -> io::Result<Vec<Duty>> {
+    let mut duties = Vec::new();
+    for Link { ifindex, name, .. } in topology.covered().filter_map(|(ifindex, _)| routing.link(ifindex)) {
+        if Pins::share_device(&config.paths.pins, *ifindex)? {
+            duties.push(Duty { ifindex: Some(*ifindex), reason: format!("tcx program on {name}") });
+        }
+    }
+    duties.sort_by_key(|duty| duty.ifindex);
+    Ok(duties)
 }
 
 /// For each port whether it may skip the stack, and the same in words.

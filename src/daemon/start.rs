@@ -24,6 +24,7 @@ use crate::offload::{Maps, Pins, Programs};
 use crate::output::Logs;
 use crate::pipeline::{Options, Pipeline, revoke_verdict};
 use crate::ring::{self, Device, Rings};
+use crate::route::Topology;
 
 /// `earlier` is what was in force, if only the ports have changed.
 pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> Result<Running> {
@@ -62,8 +63,10 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
     let requests = clerk::start(maps.index.clone(), config.flows.timeouts)?;
     shared.edition.set(edition);
     shared.generation.add(1);
+    let topology = Topology::new(routing, &held, config.wire);
     let mut follower =
         Follower::new(monitor, ports.clone(), in_force.rulebook.clone(), pins.outlive_this_process())?;
+    follower.look_for_programs(config, &topology)?;
     let (view, network) = follower.survey(config, &maps)?;
     let mut pipelines = make_pipelines(&in_force, &maps, cpus.len() as u16);
     let scribe = Scribe::start_if_wanted(&in_force, &network.mappings, &maps)?;

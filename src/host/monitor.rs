@@ -102,6 +102,8 @@ pub struct Monitor {
     /// Policy routing and traffic control.
     announced_duties: Vec<Duty>,
     ipsec_duty: Option<Duty>,
+    /// What netlink does not show.
+    told_duties: Vec<Duty>,
     port_watch: Option<(Socket, Instant)>,
     state: HostState,
     changes: Changes,
@@ -122,6 +124,7 @@ impl Monitor {
             ipsec: Ipsec::new(),
             announced_duties: Vec::new(),
             ipsec_duty: None,
+            told_duties: Vec::new(),
             port_watch: None,
             state: HostState::default(),
             changes: Changes::default(),
@@ -142,6 +145,14 @@ impl Monitor {
     pub fn watch_ports(&mut self) -> io::Result<()> {
         self.port_watch = Some((Socket::open(libc::NETLINK_SOCK_DIAG)?, Instant::now()));
         self.read_ports()
+    }
+
+    /// Replaces the duties that the caller has found. The next [`Self::wait`] reports a change in them.
+    pub fn tell_duties(&mut self, duties: Vec<Duty>) {
+        if duties != self.told_duties {
+            self.told_duties = duties;
+            self.gather_duties();
+        }
     }
 
     /// Returns at the first change, or after `timeout`. What an error left unread is read by the next call.
@@ -256,7 +267,7 @@ impl Monitor {
     fn gather_duties(&mut self) {
         let state = &mut self.state;
         let mut duties = self.netfilter.duties(&state.routing);
-        duties.extend(self.announced_duties.iter().chain(&self.ipsec_duty).cloned());
+        duties.extend(self.announced_duties.iter().chain(&self.ipsec_duty).chain(&self.told_duties).cloned());
         self.changes.store(&mut state.duties, duties);
         self.changes.store(&mut state.source_nat, self.netfilter.source_nat(&state.routing));
         self.changes.store(&mut state.translates, self.netfilter.translates());

@@ -34,6 +34,20 @@ fn c_path(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
+/// How many programs are on a device's tcx hook; none if the device is gone.
+pub(super) fn count_programs(ifindex: u32, hook: Hook) -> io::Result<u32> {
+    let kind = if hook == Hook::Ingress { sys::BPF_TCX_INGRESS } else { sys::BPF_TCX_EGRESS };
+    let sz = size_of::<sys::bpf_prog_query_opts>() as _;
+    let mut query = sys::bpf_prog_query_opts { sz, ..Default::default() };
+    // SAFETY: see the invariant. Given no arrays, the call writes only into `query`, whose union holds two
+    // names for the count.
+    match checked(unsafe { sys::bpf_prog_query_opts(ifindex as i32, kind, &mut query) }) {
+        Ok(_) => Ok(unsafe { query.__bindgen_anon_1.count }),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENODEV | libc::ENOENT)) => Ok(0),
+        Err(error) => Err(error),
+    }
+}
+
 impl Link {
     pub(super) fn attach(program: BorrowedFd, ifindex: u32, hook: Hook) -> io::Result<Self> {
         // First at ingress and last at egress, so that other tc programs see untranslated packets.
@@ -62,6 +76,11 @@ impl Link {
         let path = c_path(path)?;
         // SAFETY: see the invariant.
         checked(unsafe { sys::bpf_obj_pin(self.0.as_raw_fd(), path.as_ptr()) }).map(drop)
+    }
+
+    /// The pinned link, if it is still on this device.
+    pub(super) fn open_on(pin: &Path, ifindex: u32) -> Option<Self> {
+        Self::open(pin).ok().filter(|link| link.ifindex().is_ok_and(|attached| attached == ifindex))
     }
 
     /// The device that it is attached to; zero once that is gone.

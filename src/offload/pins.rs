@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::link::{Hook, Link};
+use super::link::{Hook, Link, count_programs};
 
 const USUAL_MOUNT: &str = "/sys/fs/bpf";
 
@@ -29,6 +29,10 @@ fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         listing => listing?.map(|entry| Ok(entry?.path())).collect(),
     }
+}
+
+fn link_pin(folder: &Path, ifindex: u32, hook: Hook) -> PathBuf {
+    folder.join("links").join(format!("{ifindex}-{hook}"))
 }
 
 impl Pins {
@@ -61,6 +65,16 @@ impl Pins {
         entries(&folder.join("links")).is_ok_and(|links| !links.is_empty())
     }
 
+    /// Whether a device has tcx programs besides those that are pinned here. They are counted, since asking
+    /// whose a program is takes `CAP_SYS_ADMIN`.
+    pub fn share_device(folder: &Path, ifindex: u32) -> io::Result<bool> {
+        let is_shared = |hook| {
+            let is_ours = || Link::open_on(&link_pin(folder, ifindex, hook), ifindex).is_some();
+            count_programs(ifindex, hook).map(|count| count > 1 || (count == 1 && !is_ours()))
+        };
+        Ok(is_shared(Hook::Ingress)? || is_shared(Hook::Egress)?)
+    }
+
     /// False if the file system goes with this process, as one does that was mounted under `ip netns exec`.
     pub fn outlive_this_process(&self) -> bool {
         let Ok(device) = self.lock.metadata().map(|folder| folder.dev()) else { return true };
@@ -85,7 +99,7 @@ impl Pins {
     }
 
     pub(super) fn link(&self, ifindex: u32, hook: Hook) -> PathBuf {
-        self.folder.join("links").join(format!("{ifindex}-{hook}"))
+        link_pin(&self.folder, ifindex, hook)
     }
 
     pub(super) fn make_room(&self) -> io::Result<()> {

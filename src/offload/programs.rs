@@ -132,9 +132,9 @@ impl Programs {
                 [("port_egress", Hook::Egress), ("port_ingress", Hook::Ingress), ("port_xdp", xdp)]
             {
                 let (program, pin) = (self.program(name), pins.link(ifindex, hook));
-                match Link::open(&pin).and_then(|link| Ok((link.ifindex()?, link))) {
-                    Ok((attached, link)) if attached == ifindex => kept.push((pin, link, program)),
-                    _ => match Link::attach(program.as_fd(), ifindex, hook) {
+                match Link::open_on(&pin, ifindex) {
+                    Some(link) => kept.push((pin, link, program)),
+                    None => match Link::attach(program.as_fd(), ifindex, hook) {
                         Ok(link) => new.push((pin, link)),
                         Err(error) => return Ok(Err(Attachment { ifindex, hook, error })),
                     },

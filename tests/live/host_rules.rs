@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde_json::Value;
 use xskfw::lab::{CLIENT, Daemon, Lab, Layout, SERVER, WAN, WebServer};
+use xskfw::offload::Programs;
 
 use crate::support::*;
 
@@ -62,11 +63,17 @@ fn each_duty_of_the_host_is_followed_as_it_comes_and_goes() -> Result<()> {
     let lab = plain_lab()?;
     let daemon = start(&lab, BOTH_PORTS, NO_RULES)?;
     let ipsec = "src 10.0.1.2 dst 203.0.113.2 dir fwd";
+    // A classic BPF program whose only instruction returns TC_ACT_SHOT.
+    let drop_all = |port, hook| {
+        format!("tc qdisc add dev {port} clsact; tc filter add dev {port} {hook} bpf da bytecode '1,6 0 0 2'")
+    };
     for (add, remove, reason) in [
         ("iptables-legacy -A FORWARD -p tcp -j DROP", "iptables-legacy -F", "iptables-legacy"),
         ("ip rule add from 10.0.1.2 blackhole", "ip rule del from 10.0.1.2 blackhole", "policy routing"),
         (&format!("ip xfrm policy add {ipsec} action block"), "ip xfrm policy flush", "IPsec"),
         ("tc qdisc add dev wan root pfifo limit 0", "tc qdisc del dev wan root", "pfifo qdisc on wan"),
+        (&drop_all("lan", "ingress"), "tc qdisc del dev lan clsact", "tc filter on lan"),
+        (&drop_all("wan", "egress"), "tc qdisc del dev wan clsact", "tc filter on wan"),
     ] {
         let mut echo = Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
         echo.chat(3)?;
@@ -76,6 +83,24 @@ fn each_duty_of_the_host_is_followed_as_it_comes_and_goes() -> Result<()> {
         lab.firewall.run(remove)?;
         wait_for_forwarding(&daemon, "direct", "")?;
     }
+    Ok(())
+}
+
+#[test]
+fn another_tcx_program_on_a_port_sees_transit_traffic() -> Result<()> {
+    let lab = plain_lab()?;
+    let dropper = lab.firewall.enter(|| Programs::load(64, None)?.0.tapping())?;
+    let lan = lab.firewall.run("ip -o link show lan | cut -d: -f1")?.trim().parse()?;
+    let early = lab.firewall.enter(|| dropper.seal(lan))?;
+    let daemon = start(&lab, BOTH_PORTS, NO_RULES)?;
+    assert!(daemon.process.stderr().contains("kernel forwarding, because the host has tcx program on lan"));
+    drop(early);
+    wait_for_forwarding(&daemon, "direct", "")?;
+    let mut echo = Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    echo.chat(3)?;
+    let _late = lab.firewall.enter(|| dropper.seal(lan))?;
+    wait_for_forwarding(&daemon, "kernel", "tcx program on lan")?;
+    assert!(echo.is_cut());
     Ok(())
 }
 
