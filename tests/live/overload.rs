@@ -110,6 +110,28 @@ fn a_full_table_can_refuse_instead_and_gives_everything_back() -> Result<()> {
 }
 
 #[test]
+fn with_the_flow_map_full_old_flows_stay_offloaded_and_new_ones_work() -> Result<()> {
+    let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+    let daemon = start(&lab, &format!("{BOTH_PORTS} --set flows.max=256"), NO_RULES)?;
+    let connect = |port| Echo::connect(&lab.client, &lab.server, SERVER.ipv4, port);
+    let mut old = connect(7)?;
+    old.chat(3)?;
+    for port in 1000..1256 {
+        Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, port)?.round_trip(b"hello")?;
+    }
+    // The first few may take the places of the hosts' stray packets.
+    let mut late = (100..120).map(connect).collect::<Result<Vec<_>>>()?;
+    late.iter_mut().try_for_each(|echo| echo.chat(5))?;
+    assert_eq!(flow_to(&daemon, "TCP", SERVER.ipv4, 119)?["path"], "local");
+    let in_xdp = || flow_to(&daemon, "TCP", SERVER.ipv4, 7).map(|flow| both_ways(&flow, "xdp_packets"));
+    let before = in_xdp()?;
+    old.chat(20)?;
+    assert!(in_xdp()? >= before + 40);
+    assert_eq!(flow_to(&daemon, "TCP", SERVER.ipv4, 7)?["path"], "offload");
+    Ok(())
+}
+
+#[test]
 fn a_fragment_flood_leaves_room_for_whole_datagrams() -> Result<()> {
     let lab = lab()?;
     let siege = Siege::begin(&lab, "defrag.memcap = '1mb'", FORBID)?;

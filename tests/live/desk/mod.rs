@@ -10,6 +10,7 @@ mod nat;
 mod packet;
 mod policy;
 mod same_bytes;
+mod slots;
 mod tracking;
 
 use std::net::SocketAddr;
