@@ -134,6 +134,11 @@ struct flow_record {
 	shared_u8 protocol;
 	shared_u8 path;
 	shared_u8 tcp_state;
+	/*
+	 * While `checks_exits` is set: a `struct flow_entry` for the place where the stack last sent the direction
+	 * that opened the flow. Its action is `ENTRY_KERNEL` once the policy has allowed that.
+	 */
+	shared_u64 departure;
 	struct flow_side sides[2];
 };
 
@@ -235,6 +240,8 @@ struct settings {
 	struct exit exits[MAX_EXITS];
 	/* A port's index plus one, by the low bits of its ifindex. */
 	shared_u8 port_of[0x10000];
+	/* Routing rules or multipath routes may send a judged packet another way than it was judged for. */
+	shared_u64 checks_exits;
 };
 
 /* What became of a packet in the programs. */

@@ -163,6 +163,18 @@ static __always_inline bool leaves_as_recorded(const struct port *port, const st
 	return flow->record->flags & FLOW_EXEMPT || !may_need_hiding(port, KIND_PLAIN, packet);
 }
 
+/* Whether the policy has allowed the flow to leave at this place. Answers follow the connection. */
+static __always_inline bool may_depart(const struct packet *packet, const struct flow *flow, __u8 place)
+{
+	union {
+		struct flow_entry entry;
+		__u64 word;
+	} here = { { ENTRY_KERNEL, place | PLACE_EGRESS, 0, { packet->vlans.each[0], packet->vlans.each[1] } } };
+
+	return flow->record->departure == here.word ||
+	       flow->to_client != !!(flow->record->flags & FLOW_OPENED_BY_SERVER);
+}
+
 static __always_inline int send_to_worker(struct __sk_buff *skb, const struct settings *shared, __u8 place,
 					  bool judged, __u32 ticket)
 {
@@ -197,7 +209,7 @@ static __always_inline int leave_stack(struct __sk_buff *skb, const struct setti
 {
 	const struct port *port = port_at(shared, place);
 	__u32 packets = skb->gso_segs ?: 1, bytes = skb->len, ticket;
-	bool forwarded = skb->ingress_ifindex, judged, alive, known;
+	bool forwarded = skb->ingress_ifindex, judged, alive, known, unsure;
 	struct packet packet = {};
 	struct flow flow;
 	enum kind kind;
@@ -211,10 +223,11 @@ static __always_inline int leave_stack(struct __sk_buff *skb, const struct setti
 	/* What a tunnel has unwrapped was inspected inside it, but the policy has yet to see it. */
 	if (judged && shared->has_policy)
 		judged = stands_on_port(shared, skb->ingress_ifindex);
-	if (kind == KIND_LINK || kind == KIND_NEIGHBOURLY || (judged && !shared->translates))
+	if (kind == KIND_LINK || kind == KIND_NEIGHBOURLY || (judged && !shared->translates && !shared->checks_exits))
 		return TCX_NEXT;
 
 	ticket = locate(TC_START(skb), TC_END(skb), ETH_ALEN, place, &packet, kind == KIND_PLAIN && !judged);
+	unsure = judged && shared->checks_exits && !packet.tuple.zone;
 	alive = workers_alive(shared);
 	bytes += (packets - 1) * (packet.transport + packet.transport_header_len);
 	if (judged)
@@ -226,7 +239,7 @@ static __always_inline int leave_stack(struct __sk_buff *skb, const struct setti
 		return TCX_DROP;
 	}
 	if (known && !(alive && ticket & TICKET_RETURNS) && leaves_as_recorded(port, &packet, &flow)) {
-		bool passes = judged;
+		bool passes = judged && (!unsure || may_depart(&packet, &flow, place));
 
 		if (!judged && entry_for(&flow, &packet, place | PLACE_EGRESS).action == ENTRY_KERNEL &&
 		    follow_tcp(TC_START(skb), TC_END(skb), shared, &packet, &flow)) {
@@ -247,7 +260,7 @@ static __always_inline int leave_stack(struct __sk_buff *skb, const struct setti
 		count(ACTION_WORKER, packets, bytes);
 		return send_to_worker(skb, shared, place, judged, judged ? ticket : 0);
 	}
-	if ((judged || shared->fail_open || !forwarded) && !may_need_hiding(port, kind, &packet)) {
+	if (((judged && !unsure) || shared->fail_open || !forwarded) && !may_need_hiding(port, kind, &packet)) {
 		count(ACTION_PASS, packets, bytes);
 		return TCX_NEXT;
 	}

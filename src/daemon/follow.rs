@@ -169,6 +169,9 @@ impl Follower {
         shared.has_policy.set(rulebook.policy.is_some().into());
 
         let (direct, choice) = forwarding::choose(config, &self.ports, host, &network.topology);
+        if !direct.contains(&false) {
+            network.routing.rules = Arc::default();
+        }
         let mut warnings = forwarding::warnings(config, host, &network);
         if !self.pins_last {
             warnings.push(format!(
@@ -181,7 +184,9 @@ impl Follower {
         network.mappings = self.mappings.clone();
         network.forced_direct = config.forwarding == Forwarding::Direct;
         network.host_filters = !host.duties.is_empty();
-        network.host_reroutes = host.reroutes && direct.contains(&false);
+        network.checks_exits =
+            host.routing.leaves_a_choice() && (rulebook.policy.is_some() || !rulebook.nat.is_empty());
+        shared.checks_exits.set(network.checks_exits.into());
         network.busy_ports = host.busy_ports.clone();
         for ((seen, port), direct) in network.ports.iter_mut().zip(&self.ports).zip(direct) {
             (seen.direct, seen.unfinished_checksums) = (direct, port.is_virtual());

@@ -116,7 +116,22 @@ pub fn warnings(config: &Config, host: &HostState, network: &Network) -> Vec<Str
     }
     warnings.extend(stray_nat(network));
     warnings.extend(idle_nat(config, network));
+    warnings.extend(unjudged_exits(network));
     warnings
+}
+
+/// Names the ways out that the policy can neither foresee nor watch.
+fn unjudged_exits(network: &Network) -> Option<String> {
+    network.rulebook.policy.as_ref()?;
+    let unheld = network.routing.unforeseen_exits().into_iter().filter(|&exit| !network.holds(exit));
+    let names: Vec<_> = unheld.filter_map(|exit| Some(&*network.routing.link(exit)?.name)).collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "A routing rule that tests more than `from`, `to` and `iif` may send traffic out of {}, which xskfw does \
+             not hold, so the policy may judge it by another way out. Add that to `interfaces`, or filter it with nftables.",
+            names.join(", ")
+        )
+    })
 }
 
 fn selected<'a>(network: &'a Network, outside: &'a Selector) -> impl Iterator<Item = &'a Link> {

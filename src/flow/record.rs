@@ -223,6 +223,7 @@ impl FlowRecord {
         self.sid.set(0);
         self.trail.set(0);
         self.mark.set(0);
+        self.departure.set(0);
         self.owner.set(owner);
         self.protocol.set(to_server.protocol);
         self.set_path(Path::Inspect);

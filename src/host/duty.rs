@@ -1,9 +1,9 @@
-//! What the host was told to do to forwarded traffic, netfilter apart.
+//! What the host was told to do to forwarded traffic, netfilter and routing rules apart.
 
 use std::{fmt, io};
 
 use super::kernel::Module;
-use super::netlink::{Bytes, Request, Socket, family_header, optional};
+use super::netlink::{Request, Socket, optional};
 use crate::model::printable;
 use crate::route::Routing;
 
@@ -16,7 +16,7 @@ pub struct Duty {
 }
 
 impl Duty {
-    fn everywhere(reason: &str) -> Self {
+    pub(super) fn everywhere(reason: &str) -> Self {
         Self { ifindex: None, reason: reason.into() }
     }
 }
@@ -25,36 +25,6 @@ impl fmt::Display for Duty {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&printable(&self.reason))
     }
-}
-
-/// The table that a routing rule sends every packet to; zero if it does anything else.
-fn plain_lookup(rule: Bytes) -> u8 {
-    const FR_ACT_TO_TBL: u8 = 1;
-    const FRA_PRIORITY: u16 = 6;
-    const FRA_SUPPRESS_PREFIXLEN: u16 = 14;
-    const FRA_TABLE: u16 = 15;
-    const FRA_PROTOCOL: u16 = 21;
-    let selects = rule.array(1) != [0; 3]
-        || rule.u32_at(8) != 0
-        || rule.skip(12).attrs().any(|(kind, value)| match kind {
-            FRA_PRIORITY | FRA_TABLE | FRA_PROTOCOL => false,
-            FRA_SUPPRESS_PREFIXLEN => value.u32_at(0) != u32::MAX,
-            _ => true,
-        });
-    if selects || rule.u8_at(7) != FR_ACT_TO_TBL { 0 } else { rule.u8_at(4) }
-}
-
-pub(super) fn policy_routing(socket: &mut Socket) -> io::Result<Vec<Duty>> {
-    use libc::{RT_TABLE_DEFAULT as DEFAULT, RT_TABLE_LOCAL as LOCAL, RT_TABLE_MAIN as MAIN};
-    let mut duties = Vec::new();
-    for (family, name) in [(libc::AF_INET, "IPv4"), (libc::AF_INET6, "IPv6")] {
-        let request = Request::dump(libc::RTM_GETRULE, &family_header::<12>(family));
-        let tables = optional(socket.ask(&request, |rule| Some(plain_lookup(rule))))?;
-        if !matches!(tables.as_deref(), None | Some([LOCAL, MAIN] | [LOCAL, MAIN, DEFAULT])) {
-            duties.push(Duty::everywhere(&format!("{name} policy routing rules")));
-        }
-    }
-    Ok(duties)
 }
 
 pub(super) fn traffic_control(socket: &mut Socket, routing: &Routing) -> io::Result<Vec<Duty>> {

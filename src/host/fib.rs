@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 use ipnet::IpNet;
-use libc::{RT_TABLE_LOCAL, RT_TABLE_MAIN};
 use netlink_packet_core::NLM_F_REPLACE;
 
 use super::netlink::{Bytes, Message, Request, Socket, family_header, optional};
@@ -14,6 +13,7 @@ use crate::route::{Entry, Nexthop, Table, Target};
 
 pub const RTM_NEWNEXTHOP: u16 = 104;
 pub const RTM_DELNEXTHOP: u16 = 105;
+pub const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 const RTM_GETNEXTHOP: u16 = 106;
 const HEADER_LEN: usize = 12;
 const RTA_VIA: u16 = 18;
@@ -27,13 +27,17 @@ const NHA_OIF: u16 = 5;
 const NHA_GATEWAY: u16 = 6;
 const NHA_ENCAP: u16 = 8;
 
-fn parse(body: Bytes, table: u8) -> Option<(IpNet, Entry)> {
+pub fn table_of(route: Bytes) -> u32 {
+    route.skip(HEADER_LEN).u32(libc::RTA_TABLE).unwrap_or(route.u8_at(4).into())
+}
+
+fn parse(body: Bytes) -> Option<(IpNet, Entry)> {
     let any: IpAddr = match body.u8_at(0).into() {
         libc::AF_INET => Ipv4Addr::UNSPECIFIED.into(),
         libc::AF_INET6 => Ipv6Addr::UNSPECIFIED.into(),
         _ => return None,
     };
-    if body.u8_at(4) != table || body.u32_at(8) & libc::RTM_F_CLONED != 0 {
+    if body.u32_at(8) & libc::RTM_F_CLONED != 0 {
         return None;
     }
     let attrs = body.skip(HEADER_LEN);
@@ -45,6 +49,7 @@ fn parse(body: Bytes, table: u8) -> Option<(IpNet, Entry)> {
     let target = match body.u8_at(7) {
         libc::RTN_LOCAL | libc::RTN_BROADCAST | libc::RTN_ANYCAST => Target::Local,
         libc::RTN_UNICAST => unicast_target(attrs).unwrap_or(Target::Kernel),
+        libc::RTN_THROW => Target::Throw,
         _ => Target::Kernel,
     };
     let metric = attrs.u32(libc::RTA_PRIORITY).unwrap_or(0);
@@ -74,14 +79,14 @@ fn nexthop(ifindex: u32, weight: u32, attrs: Bytes) -> Option<Nexthop> {
     attrs.get(RTA_ENCAP).is_none().then_some(Nexthop { ifindex, gateway, weight })
 }
 
-pub fn dump(socket: &mut Socket, id: u8) -> io::Result<Table> {
+pub fn dump(socket: &mut Socket, id: u32) -> io::Result<Table> {
     let mut table = Table::default();
     for family in [libc::AF_INET, libc::AF_INET6] {
-        let mut header = family_header::<HEADER_LEN>(family);
-        header[4] = id;
+        let header = family_header::<HEADER_LEN>(family);
+        let request = Request::dump(libc::RTM_GETROUTE, &header).u32(libc::RTA_TABLE, id);
         // Without IPv6 in the kernel, a dump of it is answered with every other family's routes.
-        let read = |body: Bytes| parse(body, id).filter(|_| body.u8_at(0) == header[0]);
-        let routes = optional(socket.ask(&Request::dump(libc::RTM_GETROUTE, &header), read))?;
+        let read = |body: Bytes| parse(body).filter(|_| body.u8_at(0) == header[0] && table_of(body) == id);
+        let routes = optional(socket.ask(&request, read))?;
         for (prefix, entry) in routes.into_iter().flatten() {
             table.add(prefix, entry);
         }
@@ -93,18 +98,13 @@ pub fn dump(socket: &mut Socket, id: u8) -> io::Result<Table> {
 pub enum Applied {
     Unchanged,
     Changed,
-    /// It is about the local table, which is small enough to dump.
-    Local,
     /// It does not say which of several like routes it means, or where a new one ranks.
     Ambiguous,
 }
 
-pub fn apply(main: &mut Arc<Table>, message: Message) -> Applied {
-    if parse(message.body, RT_TABLE_LOCAL).is_some() {
-        return Applied::Local;
-    }
-    let Some((prefix, entry)) = parse(message.body, RT_TABLE_MAIN) else { return Applied::Unchanged };
-    let mut peers = main.get(prefix).iter().filter(|other| other.metric == entry.metric);
+pub fn apply(table: &mut Arc<Table>, message: Message) -> Applied {
+    let Some((prefix, entry)) = parse(message.body) else { return Applied::Unchanged };
+    let mut peers = table.get(prefix).iter().filter(|other| other.metric == entry.metric);
     let is_same = peers.next().map(|peer| *peer == entry);
     if peers.next().is_some() {
         return Applied::Ambiguous;
@@ -112,12 +112,12 @@ pub fn apply(main: &mut Arc<Table>, message: Message) -> Applied {
     let replaces = message.flags & NLM_F_REPLACE != 0;
     match (message.kind, is_same) {
         (libc::RTM_DELROUTE, None) => return Applied::Unchanged,
-        (libc::RTM_DELROUTE, Some(true)) => Arc::make_mut(main).remove(prefix, entry.metric),
-        (libc::RTM_NEWROUTE, None) => Arc::make_mut(main).add(prefix, entry),
+        (libc::RTM_DELROUTE, Some(true)) => Arc::make_mut(table).remove(prefix, entry.metric),
+        (libc::RTM_NEWROUTE, None) => Arc::make_mut(table).add(prefix, entry),
         (libc::RTM_NEWROUTE, Some(true)) if replaces => return Applied::Unchanged,
         (libc::RTM_NEWROUTE, Some(false)) if replaces => {
-            Arc::make_mut(main).remove(prefix, entry.metric);
-            Arc::make_mut(main).add(prefix, entry);
+            Arc::make_mut(table).remove(prefix, entry.metric);
+            Arc::make_mut(table).add(prefix, entry);
         }
         _ => return Applied::Ambiguous,
     }

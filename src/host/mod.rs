@@ -13,6 +13,7 @@ pub mod neighbour;
 mod netfilter;
 mod netlink;
 mod ports;
+mod rules;
 mod sys;
 
 pub use duty::Duty;

@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ahash::{HashMap, HashSet};
 use bitflags::bitflags;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -13,9 +14,9 @@ use super::duty::{self, Duty, Ipsec};
 use super::fib::{self, Applied};
 use super::netfilter::{HostNat, Netfilter};
 use super::netlink::{Message, Socket};
-use super::{address, bridge, link, neighbour, ports};
+use super::{address, bridge, link, neighbour, ports, rules};
 use crate::nat::BusyPorts;
-use crate::route::Routing;
+use crate::route::{MAIN_TABLE, Routing, Rule};
 
 /// How often to ask about what sends no notification.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
@@ -45,8 +46,6 @@ pub struct HostState {
     pub routing: Routing,
     pub duties: Vec<Duty>,
     pub source_nat: Vec<HostNat>,
-    /// Whether routing rules may send a packet another way than the main table does.
-    pub reroutes: bool,
     /// Whether the host has a NAT rule of any kind.
     pub translates: bool,
     /// Empty until [`Monitor::watch_ports`].
@@ -90,7 +89,9 @@ bitflags! {
         const MAIN_ROUTES = 1 << 5;
         const POLICY = 1 << 6;
         const PROBES = 1 << 7;
-        const ROUTES = Self::NEXTHOPS.bits() | Self::LOCAL_ROUTES.bits() | Self::MAIN_ROUTES.bits();
+        const OTHER_ROUTES = 1 << 8;
+        const ROUTES =
+            Self::NEXTHOPS.bits() | Self::LOCAL_ROUTES.bits() | Self::MAIN_ROUTES.bits() | Self::OTHER_ROUTES.bits();
     }
 }
 
@@ -206,15 +207,17 @@ impl Monitor {
 
     fn read_outdated(&mut self) -> io::Result<()> {
         let links_changed = self.read_interfaces()?;
-        self.read_routes()?;
         let mut duties_changed = links_changed;
         if self.outdated.contains(Outdated::POLICY) {
-            let mut duties = duty::policy_routing(&mut self.requests)?;
-            self.state.reroutes = !duties.is_empty();
+            let (rules, mut duties) = rules::dump(&mut self.requests)?;
+            if self.changes.store(&mut self.state.routing.rules, rules) {
+                self.outdated |= Outdated::OTHER_ROUTES;
+            }
             duties.extend(duty::traffic_control(&mut self.requests, &self.state.routing)?);
             self.announced_duties = duties;
             duties_changed = true;
         }
+        self.read_routes()?;
         if self.outdated.contains(Outdated::PROBES) {
             let ipsec = self.ipsec.duty()?;
             duties_changed |= self.netfilter.refresh()? | (ipsec != self.ipsec_duty);
@@ -256,10 +259,17 @@ impl Monitor {
             self.changes.store(&mut routing.nexthops, fib::dump_nexthops(socket)?);
         }
         if self.outdated.contains(Outdated::LOCAL_ROUTES) {
-            self.changes.store(&mut routing.local, fib::dump(socket, libc::RT_TABLE_LOCAL)?);
+            self.changes.store(&mut routing.local, fib::dump(socket, fib::LOCAL_TABLE)?);
         }
         if self.outdated.contains(Outdated::MAIN_ROUTES) {
-            self.changes.store(&mut routing.main, fib::dump(socket, libc::RT_TABLE_MAIN)?);
+            self.changes.store(&mut routing.main, fib::dump(socket, MAIN_TABLE)?);
+        }
+        if self.outdated.contains(Outdated::OTHER_ROUTES) {
+            let named: HashSet<_> = routing.rules.iter().filter_map(Rule::table).collect();
+            // A VRF's rule names table zero.
+            let others = named.into_iter().filter(|id| ![0, MAIN_TABLE, fib::LOCAL_TABLE].contains(id));
+            let tables = others.map(|id| Ok((id, Arc::new(fib::dump(socket, id)?))));
+            self.changes.store(&mut routing.other_tables, tables.collect::<io::Result<HashMap<_, _>>>()?);
         }
         Ok(())
     }
@@ -291,12 +301,7 @@ impl Monitor {
 fn notice(routing: &mut Routing, changes: &mut Changes, message: Message) -> Outdated {
     match message.kind {
         libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => notice_neighbour(routing, changes, message),
-        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => match fib::apply(&mut routing.main, message) {
-            Applied::Unchanged => {}
-            Applied::Changed => changes.note(true),
-            Applied::Local => return Outdated::LOCAL_ROUTES,
-            Applied::Ambiguous => return Outdated::MAIN_ROUTES,
-        },
+        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => return notice_route(routing, changes, message),
         // A link or an address may be back by the time it is read, but its routes are gone.
         libc::RTM_NEWLINK if message.body.u32_at(8) & libc::IFF_LOWER_UP as u32 == 0 => {
             return Outdated::LINKS | Outdated::ROUTES;
@@ -308,6 +313,21 @@ fn notice(routing: &mut Routing, changes: &mut Changes, message: Message) -> Out
         fib::RTM_DELNEXTHOP => return Outdated::ROUTES,
         libc::RTM_NEWRULE..=libc::RTM_DELTFILTER => return Outdated::POLICY,
         _ => {}
+    }
+    Outdated::empty()
+}
+
+fn notice_route(routing: &mut Routing, changes: &mut Changes, message: Message) -> Outdated {
+    let (table, whole) = match fib::table_of(message.body) {
+        // It is small enough to dump.
+        fib::LOCAL_TABLE => return Outdated::LOCAL_ROUTES,
+        MAIN_TABLE => (Some(&mut routing.main), Outdated::MAIN_ROUTES),
+        id => (routing.other_tables.get_mut(&id), Outdated::OTHER_ROUTES),
+    };
+    match table.map(|table| fib::apply(table, message)) {
+        None | Some(Applied::Unchanged) => {}
+        Some(Applied::Changed) => changes.note(true),
+        Some(Applied::Ambiguous) => return whole,
     }
     Outdated::empty()
 }

@@ -67,7 +67,7 @@ impl Host {
         ["ipv4.ip_forward", "ipv6.conf.all.forwarding"].into_iter().try_for_each(|key| self.sysctl(key, 1))
     }
 
-    pub(super) fn wait_for_carrier(&self, name: &str) -> Result<()> {
+    pub fn wait_for_carrier(&self, name: &str) -> Result<()> {
         let is_up =
             || self.read(&format!("/sys/class/net/{name}/operstate")).is_ok_and(|state| state == "up\n");
         ensure!(wait_until(is_up), "{name} has no carrier");

@@ -39,9 +39,9 @@ pub(super) fn count_programs(ifindex: u32, hook: Hook) -> io::Result<u32> {
     let kind = if hook == Hook::Ingress { sys::BPF_TCX_INGRESS } else { sys::BPF_TCX_EGRESS };
     let sz = size_of::<sys::bpf_prog_query_opts>() as _;
     let mut query = sys::bpf_prog_query_opts { sz, ..Default::default() };
-    // SAFETY: see the invariant. Given no arrays, the call writes only into `query`, whose union holds two
-    // names for the count.
+    // SAFETY: see the invariant. Given no arrays, the call writes only into `query`.
     match checked(unsafe { sys::bpf_prog_query_opts(ifindex as i32, kind, &mut query) }) {
+        // SAFETY: both parts of the union are names for the count.
         Ok(_) => Ok(unsafe { query.__bindgen_anon_1.count }),
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENODEV | libc::ENOENT)) => Ok(0),
         Err(error) => Err(error),

@@ -35,7 +35,7 @@ impl Admission {
     }
 }
 
-fn refuses(action: Action) -> bool {
+pub(super) fn refuses(action: Action) -> bool {
     matches!(action, Action::Drop | Action::Reject)
 }
 
@@ -50,7 +50,7 @@ impl Network {
     pub(super) fn crossing(&self, ingress: u32, at: &Arrival, tuple: Tuple) -> Crossing {
         Crossing {
             from: self.interface(ingress),
-            to: self.interface(self.exit(at, tuple.src_ip(), tuple.dst_ip())),
+            to: self.interface(self.exit(ingress, at, tuple.src_ip(), tuple.dst_ip())),
             vlan: at.vlan(),
             tuple,
             // A flow of ICMP is always a query.
@@ -84,7 +84,7 @@ impl Network {
         }
         let fits = |back| back == ingress || policy.are_alike(self.interface(back), crossing.from);
         let is_plausible =
-            ingress == NOWHERE || self.host_reroutes || self.routing.may_lead_back(source, fits);
+            ingress == NOWHERE || self.host_reroutes() || self.routing.may_lead_back(source, fits);
         (!is_plausible).then_some(DropReason::Spoofed)
     }
 }
@@ -262,7 +262,8 @@ impl<'a> Run<'a> {
         network.doubt_source(policy, ingress, &at, &crossing).map_or(Ok(()), Err)?;
         let is_opener = flow.direction() == record.opener();
         // On a bridge the sender picks the way out by its frame's address, and so can an answer.
-        let moved = at.zone != 0 || (is_opener && ingress != record.ingress.get());
+        let egress = frame.origin.egress;
+        let moved = at.zone != 0 || (is_opener && (ingress != record.ingress.get() || egress.is_some()));
         if at.zone != 0 && !is_opener {
             let floods = network
                 .routing
@@ -277,7 +278,8 @@ impl<'a> Run<'a> {
             crossing = Crossing { from, to: crossing.from, ..network.crossing_of(record) };
         }
         let admission = || network.admission_of(record).or(self.state.ftp.admission(flow.found.slot));
-        if moved && refuses(policy.decide(&crossing, Marks::default(), admission()).action) {
+        let marks = Marks { mark: egress.map_or(0, |egress| egress.mark), ..Marks::default() };
+        if moved && refuses(policy.decide(&crossing, marks, admission()).action) {
             return Err(DropReason::Policy.into());
         }
         Ok(())
@@ -301,7 +303,13 @@ impl<'a> Run<'a> {
             record.ingress.set(network.interface_at(&at));
         }
         let is_diverted_data = record.has(FLOW_NAT_SERVER) && self.state.ftp.admission(slot).is_some();
-        if record.has(FLOW_REFUSED) || !is_diverted_data && !network.upholds_translation(record) {
+        // Only a packet that crosses the stack can tell whether that still takes the way that was denied.
+        let is_turned_back =
+            record.has(FLOW_DENIED) && !record.is_answered() && network.departure_of(record).is_some();
+        if record.has(FLOW_REFUSED)
+            || is_turned_back
+            || !is_diverted_data && !network.upholds_translation(record)
+        {
             self.end(slot, now);
             return false;
         }
@@ -329,7 +337,8 @@ impl<'a> Run<'a> {
             self.enact(network, slot, admission.unwrap_or(Action::Inspect));
             return record.mark.set(marking.on(record.path()).mark);
         };
-        let (crossing, earlier) = (network.crossing_of(record), policy.matched(Trail(record.trail.get())));
+        let crossing = network.decisive_crossing(policy, record, admission);
+        let earlier = policy.matched(Trail(record.trail.get()));
         // A route, an interface or a bridge's memory that is gone for a moment says nothing about the flow.
         if earlier.is_some()
             && ([crossing.from, crossing.to].contains(&Interface::UNKNOWN) || network.floods(record))

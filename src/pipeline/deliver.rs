@@ -132,7 +132,11 @@ impl<'a> Run<'a> {
         }
         let (headers, out) = (&sorted.headers, network.interface_at(&Arrival::of(frame, sorted)));
         let flow = self.index.redeem(egress.ticket).map(|found| self.claim(found)).transpose()?;
+        let goes_astray = || network.goes_astray(egress.ingress, out, &headers.tuple);
         if let Some(quoted) = headers.quoted(frame.bytes) {
+            if flow.is_none() && goes_astray() {
+                return Ok(None);
+            }
             let flow = flow.filter(|flow| flow.own().source().0 == quoted.tuple.dst);
             translate_error_source(network, frame, headers, Some(&quoted), flow, out)?;
             return Ok(Some(Fate::Resume));
@@ -147,7 +151,8 @@ impl<'a> Run<'a> {
         };
         let flow = flow.filter(|flow| flow.record.is_translated() || !is_foreign(flow));
         let Some(flow) = flow.filter(|&flow| stale.is_none() && self.recognise(flow, &headers.tuple)) else {
-            return Ok((sorted.wrapped || !network.must_hide(out, &headers.tuple)).then_some(Fate::Resume));
+            let needs_flow = network.must_hide(out, &headers.tuple) || goes_astray();
+            return Ok((sorted.wrapped || !needs_flow).then_some(Fate::Resume));
         };
         // The policy has seen only where the connection was going before the host's NAT.
         if flow.record.has(FLOW_HOST_NAT) && !flow.record.is_answered() {
@@ -156,6 +161,7 @@ impl<'a> Run<'a> {
                 return Err(DropReason::Policy.into());
             }
         }
+        self.check_departure(network, frame, sorted, flow)?;
         if !sorted.wrapped && flow.needs_mapping(network, frame.origin.port) {
             self.map(network, frame, headers, flow, out)?;
         }

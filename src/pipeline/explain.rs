@@ -44,8 +44,13 @@ impl Account {
 
     fn route(&mut self, network: &Network, at: &Arrival, ingress: u32, tuple: &Tuple) {
         let (src, dst) = (tuple.src_ip(), tuple.dst_ip());
-        match (network.exit(at, src, dst), network.routing.route(ingress, src, dst)) {
+        match (network.exit(ingress, at, src, dst), network.routing.route(ingress, src, dst)) {
             (HOST, _) => self.say("route", "it is for the host itself", None),
+            (exit, _) if at.zone == 0 && network.host_reroutes() => self.say(
+                "route",
+                format_args!("the host's routing rules decide, most likely for {}", network.interface(exit)),
+                None,
+            ),
             (exit, Route::Forward(hop)) if at.zone == 0 => {
                 self.say(
                     "route",
@@ -93,7 +98,8 @@ impl Pipeline {
 }
 
 fn explain_flow(account: &mut Account, network: &Network, record: &FlowRecord, why: String) {
-    let (crossing, at) = (network.crossing_of(record), Arrival::recorded(record, record.opener()));
+    let (mut crossing, at) = (network.crossing_of(record), Arrival::recorded(record, record.opener()));
+    crossing.to = network.departure_of(record).unwrap_or(crossing.to);
     account.say("flow", format_args!("it belongs to the open flow {}", crossing.tuple), None);
     if let Some(forward) = network.forward_of(record).filter(|_| record.is_translated()) {
         account.say(
@@ -152,8 +158,7 @@ impl Run<'_> {
         tuple: &Tuple,
         now: Timestamp,
     ) {
-        let ingress =
-            ingress.unwrap_or_else(|| network.exit(&Arrival::default(), tuple.dst_ip(), tuple.src_ip()));
+        let ingress = ingress.unwrap_or_else(|| network.behind(tuple));
         let Some((port, mut bytes)) = opening(network, ingress, tuple) else {
             let name = network.interface(ingress);
             return account.say(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::network::{Arrival, HOST};
+use super::network::{Arrival, HOST, NOWHERE};
 use super::{Network, Options, Pipeline, Run};
 use crate::detect::{Inspector, Mode, RuleSet};
 use crate::flow::tcp::{State, Tracker};
@@ -85,7 +85,7 @@ impl Pipeline {
 impl Network {
     /// The interface that packets with this tuple should come in by.
     pub(super) fn behind(&self, tuple: &Tuple) -> u32 {
-        self.exit(&Arrival::default(), tuple.dst_ip(), tuple.src_ip())
+        self.exit(NOWHERE, &Arrival::default(), tuple.dst_ip(), tuple.src_ip())
     }
 }
 

@@ -5,6 +5,7 @@ mod admit;
 mod answer;
 mod batch;
 mod deliver;
+mod departure;
 mod drops;
 mod events;
 mod evict;

@@ -33,8 +33,8 @@ pub struct Network {
     pub forced_direct: bool,
     /// The host has rules that may ask conntrack about a flow.
     pub host_filters: bool,
-    /// The host has routing rules, so its stack may choose another way than `routing` does.
-    pub host_reroutes: bool,
+    /// The stack may choose another way out than was foreseen, and the policy or NAT must learn of it.
+    pub checks_exits: bool,
     pub busy_ports: BusyPorts,
     names: HashMap<u32, Interface>,
     /// The same by position, for the indexes that most hosts stay within.
@@ -159,7 +159,7 @@ impl Network {
             mappings: Arc::default(),
             forced_direct: false,
             host_filters: false,
-            host_reroutes: false,
+            checks_exits: false,
             busy_ports: BusyPorts::default(),
             low_names: Box::new(std::array::from_fn(|index| {
                 names.get(&(index as u32)).copied().unwrap_or(Interface::UNKNOWN)
@@ -184,6 +184,12 @@ impl Network {
             Some(&name) => name,
             None => self.names.get(&ifindex).copied().unwrap_or(Interface::UNKNOWN),
         }
+    }
+
+    /// Whether the host has routing rules, and transit traffic meets them.
+    #[inline]
+    pub(super) fn host_reroutes(&self) -> bool {
+        !self.routing.rules.is_empty()
     }
 
     /// Whether this interface's traffic crosses a held port.
@@ -221,14 +227,14 @@ impl Network {
 
     /// The interface that a packet leaves the host by.
     #[inline]
-    pub(super) fn exit(&self, at: &Arrival, src: IpAddr, dst: IpAddr) -> u32 {
+    pub(super) fn exit(&self, ingress: u32, at: &Arrival, src: IpAddr, dst: IpAddr) -> u32 {
         let exit = match at.ingress_port().filter(|_| at.zone != 0).map(|port| self.standing(port)) {
             _ if at.place & PLACE_EGRESS != 0 => return self.interface_at(at),
             Some(&Standing { switching: Switching::Wire(other), .. }) => Some(self.port(other).ifindex),
             Some(standing) => self.routing.bridge_exit(standing.carrier, at.switched_vlan(), at.mac),
             None if at.zone != 0 => None,
             None if self.routing.is_for_host(dst) => Some(HOST),
-            None => self.routing.exit(src, dst),
+            None => self.routing.ruled_exit(ingress, src, dst),
         };
         exit.unwrap_or(NOWHERE)
     }

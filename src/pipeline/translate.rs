@@ -190,7 +190,7 @@ impl Network {
         let (outside, crossing) = (binding(record, FLOW_HOLDS_CLIENT).outside.0, self.crossing_of(record));
         let is_spread = record.side(Direction::ToServer).hop().exit == 0
             && self.routing.is_multipath(crossing.tuple.dst_ip());
-        let kernel_chooses = self.host_reroutes || is_spread;
+        let kernel_chooses = self.host_reroutes() || is_spread;
         if record.has(FLOW_NAT_SERVER) || crossing.to == Interface::UNKNOWN || kernel_chooses {
             return is_ours(outside) || !record.has(FLOW_HOLDS_CLIENT);
         }
@@ -245,7 +245,7 @@ impl Network {
     #[cold]
     fn clamp_syn(&self, frame: &mut Frame, headers: &Headers, record: &FlowRecord) {
         let (tuple, at) = (record.inside_tuple(record.opener()), Arrival::recorded(record, record.opener()));
-        let exit = self.exit(&at, tuple.src_ip(), tuple.dst_ip());
+        let exit = self.exit(record.ingress.get(), &at, tuple.src_ip(), tuple.dst_ip());
         let limit = |ifindex| {
             let fitting = || self.routing.link(ifindex)?.mtu.checked_sub(if tuple.ipv6 { 60 } else { 40 });
             self.rulebook.nat.clamp(self.interface(ifindex))?.or_else(|| fitting()?.try_into().ok())

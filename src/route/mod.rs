@@ -2,6 +2,7 @@
 
 mod bridge;
 mod link;
+mod rules;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use ipnet::IpNet;
 use crate::model::Address;
 pub use bridge::Station;
 pub use link::{BridgePort, Link, LinkAddress, LinkSettings, Member, Role, SourceRank};
+pub use rules::{MAIN_TABLE, Rule, Step};
 pub use table::{Entry, Nexthop, Table, Target};
 pub use topology::{Outlet, Standing, Switching, Topology};
 
@@ -50,6 +52,10 @@ pub struct Routing {
     pub addresses: Arc<HashMap<u32, Vec<LinkAddress>>>,
     pub local: Arc<Table>,
     pub main: Arc<Table>,
+    /// In order; empty while they are those that every host has. Only [`Self::ruled_exit`] follows them.
+    pub rules: Arc<Vec<Rule>>,
+    /// Those that the rules name, by number.
+    pub other_tables: HashMap<u32, Arc<Table>>,
     /// Nexthop objects with their groups flattened. One that is not mirrored is left out.
     pub nexthops: Arc<HashMap<u32, Vec<Nexthop>>>,
     pub neighbours: Arc<HashMap<(u32, IpAddr), [u8; 6]>>,
@@ -116,25 +122,30 @@ impl Routing {
 
     /// The interface that the main table sends a packet out of, even while that is down.
     pub fn exit(&self, src: IpAddr, dst: IpAddr) -> Option<u32> {
-        match self.paths(dst) {
+        self.exit_among(self.main.lookup(dst), src, dst)
+    }
+
+    fn exit_among(&self, entries: &[Entry], src: IpAddr, dst: IpAddr) -> Option<u32> {
+        match self.paths_among(entries, dst) {
             Some((_, [only])) => Some(only.ifindex),
             Some((_, paths)) => Some(self.choose_path(paths, PATH_HASH.hash_one((src, dst)))?.ifindex),
-            None => self.exits(dst).next(),
+            None => self.exits(entries).next(),
         }
     }
 
     /// Whether an interface by which the host may reach `address` fits. It does where the route is not mirrored.
     pub fn may_lead_back(&self, address: IpAddr, fits: impl FnMut(u32) -> bool) -> bool {
-        self.exits(address).any(fits)
-            || self.main.lookup(address).first().is_some_and(|best| best.target == Target::Kernel)
+        let entries = self.main.lookup(address);
+        self.exits(entries).any(fits)
+            || entries.first().is_some_and(|best| matches!(best.target, Target::Kernel | Target::Throw))
     }
 
-    /// The interfaces of all routes to the longest prefix that holds the address.
-    fn exits(&self, address: IpAddr) -> impl Iterator<Item = u32> {
-        let paths = self.main.lookup(address).iter().flat_map(|entry| match &entry.target {
+    /// The interfaces of all these routes.
+    fn exits<'a>(&'a self, entries: &'a [Entry]) -> impl Iterator<Item = u32> {
+        let paths = entries.iter().flat_map(|entry| match &entry.target {
             Target::Via(paths) => &paths[..],
             Target::Object(id) => self.nexthops.get(id).map_or(&[][..], Vec::as_slice),
-            Target::Local | Target::Kernel => &[],
+            Target::Local | Target::Kernel | Target::Throw => &[],
         });
         paths.map(|path| path.ifindex)
     }
@@ -184,7 +195,7 @@ impl Routing {
             let may_be_special =
                 if ipv6 { matches!(first, 0 | 0xfe..) } else { matches!(first, 0 | 127 | 169 | 224..) };
             let is_routed = [&self.main, &self.local].iter().any(|table| table.may_single_out(first, ipv6));
-            !may_be_special && !is_routed && !self.local.has_default()
+            !may_be_special && !is_routed && !self.local.has_default() && self.rules.is_empty()
         };
         [false, true].map(|ipv6| std::array::from_fn(|first| is_far(first as u8, ipv6)))
     }
@@ -196,7 +207,15 @@ impl Routing {
 
     /// The best route to an address and its nexthops, if it is mirrored exactly.
     fn paths(&self, address: IpAddr) -> Option<(&Entry, &[Nexthop])> {
-        let (best, others) = self.main.lookup(address).split_first()?;
+        self.paths_among(self.main.lookup(address), address)
+    }
+
+    fn paths_among<'a>(
+        &'a self,
+        entries: &'a [Entry],
+        address: IpAddr,
+    ) -> Option<(&'a Entry, &'a [Nexthop])> {
+        let (best, others) = entries.split_first()?;
         // IPv6 chooses among equal routers by preference and reachability.
         if address.is_ipv6() && others.first().is_some_and(|second| second.metric == best.metric) {
             return None;
@@ -204,7 +223,7 @@ impl Routing {
         match &best.target {
             Target::Via(paths) => Some((best, paths)),
             Target::Object(id) => Some((best, self.nexthops.get(id)?)),
-            Target::Local | Target::Kernel => None,
+            Target::Local | Target::Kernel | Target::Throw => None,
         }
     }
 

@@ -23,6 +23,8 @@ pub enum Target {
     Local,
     /// Only the kernel knows what to do: a blackhole, an encapsulation, a match on TOS or source.
     Kernel,
+    /// The next routing rule is tried.
+    Throw,
     Via(Arc<[Nexthop]>),
     /// The nexthop object with this identifier.
     Object(u32),
@@ -55,6 +57,8 @@ pub struct Table {
     /// Of all but the default routes.
     sieve: Sieve,
     has_default: bool,
+    /// It has, or has had, a route with several paths of its own.
+    pub(super) has_multipath: bool,
 }
 
 /// Rules out most addresses that no route holds, which for the local table is nearly all.
@@ -113,6 +117,7 @@ impl Table {
             0 => self.has_default = true,
             _ => self.sieve.add(prefix),
         }
+        self.has_multipath |= matches!(&entry.target, Target::Via(paths) if paths.len() > 1);
         let entries = match prefix {
             IpNet::V4(prefix) => self.ipv4.entry(prefix).or_default(),
             IpNet::V6(prefix) => self.ipv6.entry(prefix).or_default(),
@@ -142,7 +147,10 @@ impl Table {
     /// The routes of the longest prefix that holds the address.
     #[inline]
     pub(super) fn lookup(&self, address: IpAddr) -> &[Entry] {
-        if self.may_hold(address.into(), address.is_ipv6()) { self.search(address) } else { &[] }
+        match self.may_hold(address.into(), address.is_ipv6()) {
+            true => self.search(address).map_or(&[], |(_, entries)| entries),
+            false => &[],
+        }
     }
 
     #[inline(always)]
@@ -159,12 +167,16 @@ impl Table {
         self.sieve.all[usize::from(ipv6)][usize::from(first / 64)] >> (first % 64) & 1 != 0
     }
 
-    fn search(&self, address: IpAddr) -> &[Entry] {
-        let entries = match address {
-            IpAddr::V4(address) => self.ipv4.get_lpm(&address.into()).map(|found| found.1),
-            IpAddr::V6(address) => self.ipv6.get_lpm(&address.into()).map(|found| found.1),
-        };
-        entries.map_or(&[], |entries| entries)
+    /// The length of the longest prefix that holds the address, and its routes.
+    pub(super) fn search(&self, address: IpAddr) -> Option<(u8, &[Entry])> {
+        match address {
+            IpAddr::V4(ip) => {
+                self.ipv4.get_lpm(&ip.into()).map(|(net, entries)| (net.prefix_len(), &entries[..]))
+            }
+            IpAddr::V6(ip) => {
+                self.ipv6.get_lpm(&ip.into()).map(|(net, entries)| (net.prefix_len(), &entries[..]))
+            }
+        }
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (IpNet, &[Entry])> {

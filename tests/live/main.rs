@@ -23,6 +23,7 @@ mod policy;
 mod protocols;
 mod refusals;
 mod reload;
+mod rerouting;
 mod restart;
 mod routing;
 mod single_port;
