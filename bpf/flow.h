@@ -223,8 +223,19 @@ static __always_inline bool workers_alive(const struct settings *shared)
 static __always_inline bool is_detained(const struct settings *shared, __u64 hash)
 {
 	const struct detained *flows = array_item(&detained, 0);
+	__s64 found = 0;
 
-	return flows && flows->hashes[(hash >> 32) % HASH_DETAINED] == ((__u32)hash | 1) && workers_alive(shared);
+	if (!flows)
+		return false;
+#pragma unroll
+	for (int way = 0; way < DETAINED_WAYS; way++) {
+		/* Negative only for a match, which takes no branch. */
+		__s64 differs = (__s64)(flows->sets[(hash >> 32) % DETAINED_SETS][way] ^ ((__u32)hash | 1)) - 1;
+
+		barrier_var(differs);
+		found |= differs;
+	}
+	return found < 0 && workers_alive(shared);
 }
 
 /* Returns the ticket, or zero. */

@@ -159,12 +159,13 @@ struct flow_bucket {
 
 /*
  * Some of the flows that stay in the workers, so that XDP need not wait for their records to learn that. The high
- * half of a hash gives the place, and the low half, made odd, is stored. A wrong one costs a packet a detour.
+ * half of a hash gives the set, and the low half, made odd, is stored. A wrong one costs a packet a detour.
  */
-#define HASH_DETAINED 0x10000
+#define DETAINED_SETS 0x2000
+#define DETAINED_WAYS 4
 
 struct detained {
-	shared_u32 hashes[HASH_DETAINED];
+	shared_u32 sets[DETAINED_SETS][DETAINED_WAYS];
 };
 
 /* Some sources are translated as they leave by it. */

@@ -210,24 +210,24 @@ impl FlowIndex {
     }
 
     #[inline(always)]
-    pub fn detained_place(&self, hash: u64) -> &SharedU32 {
-        &self.detained[0].hashes[(hash >> 32) as usize % HASH_DETAINED]
+    pub fn detained_set(&self, hash: u64) -> &[SharedU32; DETAINED_WAYS] {
+        &self.detained[0].sets[(hash >> 32) as usize % DETAINED_SETS]
     }
 
     /// Has XDP send packets with this hash to the workers without a lookup.
     #[inline(always)]
     pub fn detain(&self, hash: u64) {
+        let (set, stored) = (self.detained_set(hash), hash as u32 | 1);
         // Other processors keep their copy of what is not written.
-        if self.detained_place(hash).get() != hash as u32 | 1 {
-            self.detained_place(hash).set(hash as u32 | 1);
+        if !set.iter().fold(false, |found, way| found | (way.get() == stored)) {
+            let free = set.iter().find(|way| way.get() == 0);
+            free.unwrap_or(&set[(stored >> 30) as usize % DETAINED_WAYS]).set(stored);
         }
     }
 
     #[inline(always)]
     pub fn release(&self, hash: u64) {
-        if self.detained_place(hash).get() == hash as u32 | 1 {
-            self.detained_place(hash).set(0);
-        }
+        self.detained_set(hash).iter().filter(|way| way.get() == hash as u32 | 1).for_each(|way| way.set(0));
     }
 
     /// Whether the flow in `slot` has this tuple.

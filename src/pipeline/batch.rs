@@ -96,7 +96,7 @@ impl Run<'_> {
             prefetch(self.index.record(slot));
             if let Some(session) = self.state.flows.peek_state(slot) {
                 session.prefetch();
-                prefetch_line(self.index.detained_place(sorted.hash));
+                prefetch_line(self.index.detained_set(sorted.hash));
             }
         }
     }
