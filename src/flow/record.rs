@@ -432,6 +432,12 @@ impl FlowRecord {
         }
     }
 
+    /// A capture's time can go back, and the programs' can be ahead.
+    #[inline(always)]
+    pub fn refresh(&self, now: Timestamp) {
+        self.last_seen.set(self.last_seen.get().max(now.secs() as u32));
+    }
+
     #[inline]
     pub fn is_expired(&self, now: Timestamp, timeouts: &Timeouts) -> bool {
         let idle = (now.secs() as u32).saturating_sub(self.last_seen.get());

@@ -40,7 +40,7 @@ impl Network {
 #[inline(always)]
 fn count(frame: &Frame, flow: Flow) {
     flow.own().count_in_worker(frame.bytes.len());
-    flow.record.last_seen.set(flow.record.last_seen.get().max(frame.time.secs() as u32));
+    flow.record.refresh(frame.time);
 }
 
 #[inline(always)]

@@ -155,9 +155,8 @@ impl<'a> Run<'a> {
     pub(super) fn track(&mut self, frame: &mut Frame, headers: &Headers, flow: Flow) -> Outcome<Seen> {
         let record = flow.record;
         flow.own().count_in_worker(frame.bytes.len());
-        let refresh = |time: Timestamp| record.last_seen.set(record.last_seen.get().max(time.secs() as u32));
         if record.path() == Path::Drop {
-            refresh(frame.time);
+            record.refresh(frame.time);
             let by_policy = record.has(FLOW_REFUSED | FLOW_DENIED);
             return Err(if by_policy { DropReason::Policy } else { DropReason::DroppedFlow }.into());
         }
@@ -169,7 +168,7 @@ impl<'a> Run<'a> {
             Some(segment) => Some(self.track_segment(flow, &segment, checksum_ok, frame.time)?),
             None => None,
         };
-        refresh(frame.time);
+        record.refresh(frame.time);
         Ok(Seen { checksum_ok, tcp })
     }
 
