@@ -29,6 +29,10 @@ const KINDS: [(&str, DatasetKind); 6] = [
 type Entries = AHashMap<Box<[u8]>, Entry>;
 
 fn read(path: &Path) -> Parsed<String> {
+    // A rule could name a device that never ends, or a pipe that never opens.
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(format!("{} is not a regular file", path.display()));
+    }
     let text =
         std::fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').into())
@@ -190,4 +194,9 @@ pub fn file_hashes(draft: &mut Draft, value: &str, field: &str, len: usize) -> P
     let hashes = Arc::new(Dataset::new(kind, plain_entries(&path, kind)?, 0));
     let usage = if negated { DatasetUse::IsNotSet } else { DatasetUse::IsSet };
     check_field(draft, field, Vec::new(), Check::Dataset(hashes, usage))
+}
+
+#[test]
+fn a_list_is_not_read_from_a_device() {
+    assert_eq!(read(Path::new("/dev/null")), Err("/dev/null is not a regular file".into()));
 }

@@ -8,6 +8,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig, ge
 use md5::Digest;
 
 use crate::detect::regex::{Regex, Scratch, TooCostly};
+use crate::flow::effort;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Transform {
@@ -123,6 +124,8 @@ impl Transform {
             }
             Self::Magic => super::magic::describe(input, out),
         }
+        // The caller pays for the input, which says nothing of what a bomb makes.
+        effort::spend(out.len().saturating_sub(input.len()));
         Ok(())
     }
 }
@@ -198,5 +201,16 @@ mod tests {
             transform.apply(input.as_bytes(), &mut out, &mut Scratch::default()).unwrap();
             assert_eq!(String::from_utf8_lossy(&out), expected, "{transform:?}");
         }
+    }
+
+    #[test]
+    fn decompression_is_paid_for_by_what_it_makes() {
+        let mut bomb = Vec::new();
+        flate2::bufread::GzEncoder::new(&[0; 100_000][..], Default::default())
+            .read_to_end(&mut bomb)
+            .unwrap();
+        effort::allow(50_000);
+        Transform::Gunzip { most: 1 << 20 }.apply(&bomb, &mut Vec::new(), &mut Scratch::default()).unwrap();
+        assert!(effort::allow(effort::UNLIMITED) < 0);
     }
 }
