@@ -374,7 +374,21 @@ impl Inspector {
             return (!refused).then_some(Traits::NOT_ESTABLISHED);
         }
         if step.fits {
+            let size = |state: &State| state.stream_sizes().map_or(0, |sizes| sizes[direction.index()]);
+            // No stream knows of the bare SYNs so far, so this one's data has to start where they all do.
+            let follows_bare_syn = step.before == tcp::State::SynSent
+                && segment.flags() & (SYN | ACK) == SYN
+                && !segment.payload().is_empty()
+                && state.deep.is_none()
+                && state.interest.goes_deep(true);
+            let earlier = follows_bare_syn.then(|| size(state));
             state.count(direction, &segment);
+            if earlier.is_some_and(|earlier| earlier > 1 || size(state) != 1 + segment.payload().len() as u32)
+            {
+                // Only this segment is kept from the streams; a client repeats its SYN without the data.
+                (state.connected, self.work.refusal) = (false, Some(DropReason::InvalidSegment));
+                return Some(Traits::NOT_ESTABLISHED);
+            }
         }
         state.established = step.after >= tcp::State::Established;
 

@@ -28,9 +28,13 @@ pub(super) struct Half {
     shown: u64,
     acknowledged: u64,
     /// The receiver has acknowledged something, so the sender is not talking to nobody.
-    is_heard: bool,
+    pub(super) is_heard: bool,
     /// The sender's SYNs disagree on where it starts.
     is_contested: bool,
+    /// Chunks have shown bytes that are not the start of what the receiver reads.
+    pub(super) is_disowned: bool,
+    /// The most data that a SYN has carried.
+    early: u32,
     fin: Option<u64>,
     /// Disjoint pieces past the end of the run, by position.
     waiting: BTreeMap<u64, Box<[u8]>>,
@@ -65,15 +69,26 @@ impl Half {
     }
 
     /// Fixes position zero. A later SYN moves it only if the receiver has not answered an earlier one.
+    /// `syn` is the length of an opening SYN's data.
     #[inline]
-    pub(super) fn start_at(&mut self, seq: u32, opening: bool) {
+    pub(super) fn start_at(&mut self, seq: u32, syn: Option<usize>) {
         if self.origin.is_none() {
             self.origin = Some(seq);
-        } else if opening && self.origin != Some(seq) {
+        } else if syn.is_some() && self.origin != Some(seq) {
             if !self.is_heard {
                 self.restart(seq);
             }
             self.is_contested = true;
+        }
+        if let Some(len) = syn {
+            self.early = self.early.max(len as u32);
+        }
+    }
+
+    /// The handshake has got as far as `seq`, which only the data of a SYN can precede.
+    pub(super) fn confirm(&mut self, seq: u32) {
+        if self.origin.is_some_and(|origin| seq.wrapping_sub(origin) > self.early) {
+            if self.shown > 0 { self.is_disowned = true } else { self.restart(seq) }
         }
     }
 

@@ -57,7 +57,8 @@ pub enum Admission {
     Unassembled,
     /// It overlaps a segment that was refused, and must be dropped too.
     Refused,
-    /// It is a SYN that disowns the data of an earlier one, and must be dropped.
+    /// It is a SYN that disowns the data of an earlier one, or data of a stream whose start the server has
+    /// disowned. It must be dropped.
     Contrary,
     /// Storing it would pass a limit on memory. Nothing was stored, so a retransmission may succeed.
     OverLimit,
@@ -117,6 +118,9 @@ impl Reassembler {
         }
         let opening = step.before < State::Established;
         if segment.has(ACK) {
+            if segment.has(SYN) && direction == Direction::ToClient && !step.midstream {
+                self.take_answer(segment.seq(), segment.ack());
+            }
             self.halves[direction.reverse().index()].acknowledge(segment.ack(), opening);
         }
         let half = &mut self.halves[direction.index()];
@@ -125,12 +129,15 @@ impl Reassembler {
         if starts && half.is_disowned_by(seq) {
             return Admission::Contrary;
         }
-        half.start_at(seq, starts);
+        half.start_at(seq, starts.then_some(len));
         if segment.has(FIN) {
             half.end_at(seq.wrapping_add(len as u32));
         }
         if len == 0 {
             return Admission::Empty;
+        }
+        if half.is_disowned {
+            return Admission::Contrary;
         }
         let (admission, former_sum) = half.store(seq, &mut frame[headers.payload..headers.end], limits);
         if let Some((old, field)) = former_sum.zip(checksum::transport_field(headers)) {
@@ -138,6 +145,15 @@ impl Reassembler {
             checksum::update(frame, field, old, new);
         }
         admission
+    }
+
+    /// The server's first answer says where both streams start, whatever the client has sent ahead of it.
+    fn take_answer(&mut self, seq: u32, ack: u32) {
+        let [client, server] = &mut self.halves;
+        if !client.is_heard {
+            client.confirm(ack);
+            server.confirm(seq.wrapping_add(1));
+        }
     }
 
     /// The next bytes in order. Call it until `None` after each segment, in that segment's direction;
