@@ -11,6 +11,7 @@ pub(super) static DHCP: Protocol = Protocol::over_udp(&["dhcp"], |opening| {
             && Reader::at(opening.bytes, OPTIONS - 4).u32() == Some(0x6382_5363),
     )
 })
+.served_on(67)
 .parsed(FIELDS, Framed::<Dhcp>::start, describe);
 
 const OPTIONS: usize = 240;

@@ -319,7 +319,11 @@ impl App {
                 && id > ProtocolId::of(&http::HTTP)
                 && http::may_become_request(bytes)
         };
-        for id in candidates(self.tcp) {
+        let service = (!self.tcp && opening.is_from_client())
+            .then(|| ProtocolId::all().find(|id| id.get().port == Some(opening.server_port)))
+            .flatten();
+        self.is_awaited[direction.index()] = service.is_some();
+        for id in candidates(self.tcp).filter(|&id| service.is_none_or(|service| service == id)) {
             match (id.get().probe)(&opening) {
                 Guess::Yes if may_be_http(id) => return Detection::Pending,
                 Guess::Yes => return Detection::Known(id),

@@ -48,6 +48,12 @@ pub(super) trait Messages: Default + Send + 'static {
         Extent::Whole(bytes.len())
     }
 
+    /// Whether a segment starts a message, once the place in the stream is lost. For protocols where almost any
+    /// bytes have an extent, which could then swallow the messages that follow.
+    fn resumes_at(&self, _bytes: &[u8]) -> bool {
+        true
+    }
+
     fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger);
 
     fn datagram(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
@@ -117,6 +123,8 @@ impl Cutter {
         let earlier = self.gathered.len();
         if earlier > 0 {
             self.gathered.extend_from_slice(input.0);
+        } else if self.lost && !messages.resumes_at(input.0) {
+            return false;
         }
         let bytes = if earlier > 0 { &self.gathered } else { input.0 };
         effort::spend(MESSAGE_EFFORT);
@@ -199,5 +207,22 @@ impl<M: Messages> Parser for Framed<M> {
 
     fn held(&self) -> usize {
         self.cutters.iter().map(Cutter::held).sum::<usize>() + self.messages.held()
+    }
+}
+
+#[test]
+fn the_tail_of_a_message_does_not_swallow_the_next() {
+    let nfs = [0x8000_002c_u32, 1, 0, 2, 100_003, 3, 1, 0, 0, 0, 0, 0].map(u32::to_be_bytes).concat();
+    let cases: [(u16, &str, &[u8], &[u8]); 5] = [
+        (1883, "mqtt.publish.topic", b"\x30\x04\0\x01ta", b"2, \"b\": 3}"),
+        (502, "unit and function", b"\0\x01\0\0\0\x02\x03\x07", b"abcdefgh"),
+        (88, "krb5_msg_type", b"\0\0\0\x09\x6e\x07\x30\x05\xa0\x03\x02\x01\x05", b"\0abcdefgh"),
+        (389, "ldap.request.dn", b"\x30\x06\x02\x01\x01\x4a\x01a", b"0abcdefgh"),
+        (2049, "procedure", &nfs, b"\x80abcdefghijklmnop"),
+    ];
+    for (port, field, message, tail) in cases {
+        let side = Direction::ToServer;
+        let flow = super::testing::Flow::tcp(port).send(side, message).lose(side, 9);
+        assert_eq!(flow.play(&[(side, tail), (side, message)]).request(field).len(), 2, "{field}");
     }
 }

@@ -7,6 +7,7 @@ use super::record::push_hex;
 use super::*;
 
 pub(super) static IKE: Protocol = Protocol::over_udp(&["ike", "ikev2"], probe)
+    .served_on(500)
     .parsed(FIELDS, Framed::<Ike>::start, describe)
     .with(&[Predicate {
         names: &["ike.chosen_sa_attribute"],
@@ -45,8 +46,10 @@ fields! {
 
 /// The message, without the marker that tells it from ESP behind a NAT.
 fn unmarked(bytes: &[u8]) -> Option<&[u8]> {
-    let bytes = bytes.strip_prefix(&[0; 4]).unwrap_or(bytes);
-    (Reader::at(bytes, 24).u32()? as usize == bytes.len() && matches!(bytes[17] >> 4, 1 | 2)).then_some(bytes)
+    // Without a marker, the initiator's index may start with as many zeros.
+    bytes.strip_prefix(&[0; 4]).into_iter().chain([bytes]).find(|bytes| {
+        Reader::at(bytes, 24).number(4) == Some(bytes.len() as u64) && matches!(bytes[17] >> 4, 1 | 2)
+    })
 }
 
 fn probe(opening: &Opening) -> Guess {
@@ -230,5 +233,12 @@ mod tests {
     fn reports_bytes_after_the_last_payload() {
         let padded = message(1, 10, &[part(0, &[b"nonce"]), b"more".into()]);
         assert_eq!(udp(500, &[(ToServer, &padded)]).events(), ["payload_extra_data"]);
+    }
+
+    #[test]
+    fn tells_an_index_with_zeros_from_a_marker() {
+        let mut message = message(1, 10, &[part(0, &[b"nonce"])]);
+        message[..4].fill(0);
+        assert_eq!(udp(500, &[(ToServer, &message)]).request("ike.init_spi"), ["00000000abababab"]);
     }
 }

@@ -7,6 +7,7 @@ use super::*;
 
 pub(super) static KERBEROS: Protocol = Protocol::over_tcp(&["krb5"], probe)
     .and_udp()
+    .served_on(88)
     .parsed(FIELDS, Framed::<Kerberos>::start, describe)
     .with(&[Predicate { names: &["krb5.ticket_encryption"], field: TICKET_CIPHER, compile: ciphers }]);
 
@@ -83,6 +84,10 @@ struct Kerberos;
 impl Messages for Kerberos {
     fn extent(&self, _: Direction, bytes: &[u8], _: &Ledger) -> Extent {
         if bytes[0] == 0 { Extent::counted(bytes, 4, 4) } else { Extent::Invalid }
+    }
+
+    fn resumes_at(&self, bytes: &[u8]) -> bool {
+        matches!(bytes, [0, _, _, _, 0x6a..=0x7e, ..])
     }
 
     fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {

@@ -7,8 +7,11 @@ use super::ledger::MAX_OPEN;
 use super::record::name_of;
 use super::*;
 
-pub(super) static LDAP: Protocol =
-    Protocol::over_tcp(&["ldap"], probe).and_udp().parsed(FIELDS, Framed::<Ldap>::start, describe).steering();
+pub(super) static LDAP: Protocol = Protocol::over_tcp(&["ldap"], probe)
+    .and_udp()
+    .served_on(389)
+    .parsed(FIELDS, Framed::<Ldap>::start, describe)
+    .steering();
 
 const START_TLS: &[u8] = b"1.3.6.1.4.1.1466.20037";
 /// What one request's responses may hold before further ones start a transaction of their own.
@@ -61,13 +64,18 @@ fn is_request(operation: u8) -> bool {
     matches!(operation, 0 | 2 | 3 | 6 | 8 | 10 | 12 | 14 | 16 | 23)
 }
 
+/// The operation, if the bytes start a message. The outer `None` means that they are too few to tell.
+fn operation_of(bytes: &[u8]) -> Option<Option<u8>> {
+    let mut reader = Reader(bytes);
+    Some(match (reader.ber_header()?.0, reader.element()?, reader.u8()?) {
+        (SEQUENCE, (INTEGER, Reader([_, ..])), tag @ (0x42 | 0x4a | 0x50 | 0x60..=0x79)) => Some(tag & 0x1f),
+        _ => None,
+    })
+}
+
 fn probe(opening: &Opening) -> Guess {
-    let mut reader = Reader(opening.bytes);
-    let mut start = || Some((reader.ber_header()?.0, reader.element()?, reader.u8()?));
-    match start() {
-        Some((SEQUENCE, (INTEGER, Reader([_, ..])), tag @ (0x42 | 0x4a | 0x50 | 0x60..=0x79))) => {
-            opening.sent(if is_request(tag & 0x1f) { ToServer } else { ToClient })
-        }
+    match operation_of(opening.bytes) {
+        Some(Some(operation)) => opening.sent(if is_request(operation) { ToServer } else { ToClient }),
         None if opening.bytes[0] == SEQUENCE && opening.bytes.len() < 14 => Guess::NeedMore,
         _ => Guess::No,
     }
@@ -89,6 +97,10 @@ impl Messages for Ldap {
             (SEQUENCE, None) => Extent::NeedMore,
             _ => Extent::Invalid,
         }
+    }
+
+    fn resumes_at(&self, bytes: &[u8]) -> bool {
+        operation_of(bytes).flatten().is_some()
     }
 
     fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
@@ -150,14 +162,17 @@ impl Ldap {
             return Some(());
         }
         self.waiting.insert(number, id);
-        let name =
-            if operation == 10 { body.0 } else { body.skip(if operation == 0 { 3 } else { 0 }).content()?.0 };
+        if operation == 0 {
+            body.integer()?;
+        }
+        let name = if operation == 10 { body.0 } else { body.content()?.0 };
         if operation == 23 {
             self.asked_for_tls = (name == START_TLS).then_some(number);
             return Some(());
         }
         side.keep(REQUEST_NAME, name);
-        let list = body.elements().last().unwrap_or_default().1;
+        // Servers ignore any elements after the list.
+        let list = body.elements().find(|element| element.0 == SEQUENCE).unwrap_or_default().1;
         for (_, mut item) in list.elements().take(if operation == 14 { 1 } else { usize::MAX }) {
             match operation {
                 3 | 14 => side.put(REQUEST_ATTRIBUTE, item.0),
@@ -248,5 +263,20 @@ mod tests {
         let seen =
             tcp(389, &[(ToServer, &request), (ToClient, &consent), (ToServer, &client_hello_record())]);
         assert_eq!(seen.request("tls.sni"), ["www.example.test"]);
+    }
+
+    #[test]
+    fn reads_long_lengths_and_ignores_trailing_elements() {
+        let bind = message(0x60, b"\x02\x81\x01\x03\x04\x04cn=a\x80\0");
+        let search = message(0x63, b"\x04\x04dc=a\x87\x02cn\x30\x06\x04\x04mail\x30\0");
+        let seen = tcp(389, &[(ToServer, &bind), (ToServer, &search)]);
+        assert_eq!(seen.request("ldap.request.dn"), ["cn=a", "dc=a"]);
+        assert_eq!(seen.request("ldap.request.attribute_type"), ["mail"]);
+    }
+
+    #[test]
+    fn is_known_at_once_where_its_length_is_a_space() {
+        let bind = [&b"0 \x02\x01\x01\x60\x1b\x02\x01\x03\x04\x14"[..], &[b'a'; 20], b"\x80\0"].concat();
+        assert_eq!(tcp(389, &[(ToServer, &bind)]).request("ldap.request.dn"), ["a".repeat(20)]);
     }
 }

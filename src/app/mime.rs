@@ -7,8 +7,10 @@ use super::head::{self, Gather, Headers, MAX_HEAD};
 use super::{EVENT, Reader, Side, filename};
 use crate::flow::effort;
 
-/// The deepest nesting of multiparts; one below that is read as a single part.
+/// The deepest nesting of multiparts and attached mails; one below that is read as a single part.
 const MAX_DEPTH: usize = 32;
+/// The most bytes of an attached mail that are taken apart.
+const MAX_ATTACHED: usize = 1 << 20;
 /// How much may follow a boundary on its line.
 const MAX_PADDING: usize = 256;
 const LINE_EFFORT: usize = 40;
@@ -136,6 +138,21 @@ pub(super) struct Mime {
     encoding: Encoding,
     decoded: Vec<u8>,
     file: Option<File>,
+    /// The part is a mail that is also a file, or is encoded. It is taken apart once it has ended, since
+    /// rules follow one growing file at a time.
+    attached: Option<Vec<u8>>,
+    /// How deep this mail is nested in others.
+    depth: usize,
+}
+
+/// The lines of the headers that describe a part's content.
+fn content_headers(block: &[u8]) -> Vec<u8> {
+    let mut is_kept = false;
+    let lines = block.split_inclusive(|&byte| byte == b'\n').filter(|line| {
+        is_kept = if let [b' ' | b'\t', ..] = line { is_kept } else { head::starts_with(line, "content-") };
+        is_kept
+    });
+    lines.flatten().copied().collect()
 }
 
 fn give_up(side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
@@ -160,7 +177,7 @@ impl Mime {
                     if block.len() == MAX_HEAD {
                         give_up(side, notice);
                     }
-                    self.start_part(&Headers::parse(&block), side, notice);
+                    self.start_part(&block, side, notice);
                 }
             } else if let Some(candidate) = self.candidate.take() {
                 self.line_start(candidate, &mut input, side, notice);
@@ -175,7 +192,30 @@ impl Mime {
         self.column = 0;
     }
 
-    fn start_part(&mut self, headers: &Headers, side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+    /// False, and the rules are blind, if the limit on nesting is reached.
+    fn may_nest(&self, side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) -> bool {
+        let has_room = self.depth + self.boundaries.len() < MAX_DEPTH;
+        if !has_room {
+            give_up(side, notice);
+            side.blind();
+        }
+        has_room
+    }
+
+    fn start_part(&mut self, block: &[u8], side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
+        let lines;
+        let all = Headers::parse(block);
+        // The limit on headers must not hide those that say what the part is.
+        let headers = if all.flaws.too_many {
+            give_up(side, notice);
+            lines = content_headers(block);
+            &Headers::parse(&lines)
+        } else {
+            &all
+        };
+        if headers.flaws.too_many {
+            side.blind();
+        }
         let content_type = headers.get("content-type").unwrap_or_default();
         let disposition = headers.get("content-disposition").unwrap_or_default();
         let mut names = filename::readings(disposition, "filename");
@@ -183,17 +223,14 @@ impl Mime {
             names = filename::readings(content_type, "name");
         }
         let name = names.first().map(Vec::as_slice);
-        notice(Piece::Head(headers, name), side);
+        notice(Piece::Head(&all, name), side);
         let boundary = head::parameter(content_type, "boundary");
         match boundary {
             _ if !head::starts_with(content_type, "multipart/") => {}
             // A server stores an upload whatever type the client claims for it.
             _ if self.is_form && name.is_some() => {}
             None => notice(Piece::Flaw(Flaw::NoBoundary), side),
-            Some(_) if self.boundaries.len() == MAX_DEPTH => {
-                give_up(side, notice);
-                side.blind();
-            }
+            Some(_) if !self.may_nest(side, notice) => {}
             Some(boundary) => {
                 if boundary.len() > MAX_BOUNDARY {
                     notice(Piece::Flaw(Flaw::LongBoundary), side);
@@ -202,11 +239,16 @@ impl Mime {
                 return self.start_body(true);
             }
         }
-        if name.is_none() && !self.is_form && head::starts_with(content_type, "message/rfc822") {
-            return;
-        }
         let encoding = headers.get("content-transfer-encoding").filter(|_| !self.is_form);
         self.encoding = Encoding::named(encoding.unwrap_or_default());
+        if !self.is_form
+            && ["message/rfc822", "message/global"].iter().any(|kind| head::starts_with(content_type, kind))
+        {
+            if name.is_none() && matches!(self.encoding, Encoding::Plain) {
+                return;
+            }
+            self.attached = self.may_nest(side, notice).then(Vec::new);
+        }
         self.file =
             name.and_then(|name| File::open(side, name, None)).map(|file| file.also_named(&names[1..], side));
         self.start_body(false);
@@ -286,7 +328,11 @@ impl Mime {
         let (decoded, valid) = self.encoding.decode(bytes, &mut self.decoded);
         match &mut self.file {
             Some(file) => file.write(side, decoded),
+            None if self.attached.is_some() => {}
             None => notice(Piece::Text(decoded), side),
+        }
+        if let Some(mail) = &mut self.attached {
+            mail.extend_from_slice(Reader(decoded).take_up_to(MAX_ATTACHED - mail.len()));
         }
         if !valid {
             let is_base64 = matches!(self.encoding, Encoding::Base64(..));
@@ -314,6 +360,15 @@ impl Mime {
         if let Some(file) = self.file.take() {
             file.close(side, whole);
         }
+        if let Some(bytes) = self.attached.take().filter(|bytes| effort::spend(bytes.len())) {
+            let is_cut = bytes.len() == MAX_ATTACHED;
+            if is_cut {
+                give_up(side, notice);
+            }
+            let mut mail = Self { depth: self.depth + self.boundaries.len() + 1, ..Self::default() };
+            mail.feed(&bytes, side, notice);
+            mail.finish(whole && !is_cut, side, notice);
+        }
         notice(Piece::End, side);
     }
 
@@ -321,7 +376,7 @@ impl Mime {
     pub fn finish(&mut self, whole: bool, side: &mut Side, notice: &mut impl FnMut(Piece, &mut Side)) {
         if !self.in_body && !self.head.0.is_empty() {
             let block = mem::take(&mut self.head.0);
-            self.start_part(&Headers::parse(&block), side, notice);
+            self.start_part(&block, side, notice);
         }
         let line = self.candidate.take().unwrap_or_default();
         if !self.cross_boundary(line.trim_ascii_end(), side, notice) {
@@ -335,6 +390,7 @@ impl Mime {
 
     pub fn held(&self) -> usize {
         let boundaries: usize = self.boundaries.iter().map(Vec::len).sum();
-        self.head.0.capacity() + self.decoded.capacity() + boundaries * 2
+        let attached = self.attached.as_ref().map_or(0, Vec::capacity);
+        self.head.0.capacity() + self.decoded.capacity() + boundaries * 2 + attached
     }
 }

@@ -3,20 +3,10 @@
 use super::argument::{choice, comparison, integer, negation};
 use super::*;
 
-pub(super) static MODBUS: Protocol = Protocol::over_tcp(&["modbus"], |opening| match opening.bytes {
-    _ if !opening.uses_port(&[502]) => Guess::No,
-    [_, _, 0, 0, 0, 2..=0xff, ..] => Guess::Yes,
-    bytes => {
-        if bytes.len() < 6 {
-            Guess::NeedMore
-        } else {
-            Guess::No
-        }
-    }
-})
-.parsed(FIELDS, Framed::<Modbus>::start, describe)
-.endless()
-.with(&[Predicate { names: &["modbus"], field: MESSAGE, compile }]);
+pub(super) static MODBUS: Protocol = Protocol::over_tcp(&["modbus"], probe)
+    .parsed(FIELDS, Framed::<Modbus>::start, describe)
+    .endless()
+    .with(&[Predicate { names: &["modbus"], field: MESSAGE, compile }]);
 
 const HEADER: usize = 6;
 /// So many requests without an answer are a flood.
@@ -45,6 +35,18 @@ fields! {
         "invalid_exception_code" "value_mismatch" "flooded"
     ];
     MESSAGE = hidden(&["unit and function"]).request();
+}
+
+fn has_header(bytes: &[u8]) -> bool {
+    matches!(bytes, [_, _, 0, 0, 0, 2..=0xff, ..])
+}
+
+fn probe(opening: &Opening) -> Guess {
+    match opening.bytes {
+        _ if !opening.uses_port(&[502]) => Guess::No,
+        bytes if bytes.len() < HEADER => Guess::NeedMore,
+        bytes => Guess::when(has_header(bytes)),
+    }
 }
 
 fn category(function: u8) -> u64 {
@@ -101,6 +103,8 @@ fn compile(text: &str) -> Result<Test, String> {
         let &[own_unit, function, ref data @ ..] = request.bytes else { return false };
         let accesses = |(writes, table): (bool, Option<u64>)| {
             access(request.bytes, writes).is_some_and(|(own, cells)| {
+                // Twelve bytes can ask for 65,535 of them.
+                crate::flow::effort::spend(cells.len());
                 table.is_none_or(|table| table == own)
                     && cells.iter().any(|cell| address(cell.0) && value(cell.1))
             })
@@ -119,6 +123,10 @@ struct Modbus(Vec<(u16, Option<[u8; 6]>)>);
 impl Messages for Modbus {
     fn extent(&self, _: Direction, bytes: &[u8], _: &Ledger) -> Extent {
         Extent::counted(bytes, HEADER, 2)
+    }
+
+    fn resumes_at(&self, bytes: &[u8]) -> bool {
+        has_header(bytes)
     }
 
     fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {

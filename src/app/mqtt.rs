@@ -105,6 +105,23 @@ impl Messages for Mqtt {
         }
     }
 
+    fn resumes_at(&self, bytes: &[u8]) -> bool {
+        // Nothing marks a message, but a topic is text and every other type has fixed flags.
+        let mut body = Reader::at(bytes, 1);
+        let Some(len) = variable(&mut body) else { return false };
+        match (bytes[0] >> 4, bytes[0] & 15) {
+            (PUBLISH, _) => body.counted(2).is_some_and(|topic| {
+                topic.len() + 2 <= len
+                    && str::from_utf8(topic).is_ok_and(|text| !text.contains(char::is_control))
+            }),
+            (kind @ 1.., flags) => {
+                flags == if matches!(kind, 6 | SUBSCRIBE | UNSUBSCRIBE) { 2 } else { 0 }
+                    && len <= body.0.len()
+            }
+            _ => false,
+        }
+    }
+
     fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
         let (kind, qos, mut body) = (bytes[0] >> 4, bytes[0] >> 1 & 3, Reader::at(bytes, 1));
         variable(&mut body);
@@ -229,7 +246,8 @@ impl Mqtt {
     fn read_connect(&mut self, mut body: Reader, side: &mut Side) -> Option<()> {
         side.keep(NAME, body.counted(2)?);
         let [version, flags, _, _] = body.array()?;
-        self.version = version;
+        // Bridges between brokers set the top bit.
+        self.version = version & 0x7f;
         side.put_number(VERSION, version);
         side.put_number(CONNECT_FLAGS, flags);
         self.pass_properties(&mut body)?;
@@ -325,5 +343,15 @@ mod tests {
         assert_eq!(seen.events(), ["missing_publish"]);
         let test = |argument| holds(&MQTT, "mqtt.connect.flags", argument, b"", 0x82);
         assert!(test("username,!password") && !test("username,will"));
+    }
+
+    #[test]
+    fn reads_a_bridge() {
+        let connect = packet(0x10, b"\0\x04MQTT\x84\x02\0\0\0\x02me");
+        let seen = tcp(1883, &[(ToServer, &connect), (ToServer, &packet(0x30, b"\0\x01thello"))]);
+        assert_eq!(
+            [seen.request("mqtt.connect.clientid"), seen.request("mqtt.publish.message")],
+            [["me"], ["hello"]]
+        );
     }
 }

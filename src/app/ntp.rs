@@ -7,6 +7,7 @@ pub(super) static NTP: Protocol = Protocol::over_udp(&["ntp"], |opening| {
         opening.uses_port(&[123]) && opening.bytes.len() >= LEN && matches!(opening.bytes[0] >> 3 & 7, 3 | 4),
     )
 })
+.served_on(123)
 .parsed(FIELDS, Framed::<Ntp>::start, describe);
 
 const LEN: usize = 48;

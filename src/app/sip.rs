@@ -3,8 +3,11 @@
 use super::head::{Headers, MAX_HEAD, blank_line, chomp, is, leading_number, split, word};
 use super::*;
 
-pub(super) static SIP: Protocol =
-    Protocol::over_tcp(&["sip"], probe).and_udp().parsed(FIELDS, Framed::<Sip>::start, describe);
+pub(super) static SIP: Protocol = Protocol::over_tcp(&["sip"], probe).and_udp().served_on(5060).parsed(
+    FIELDS,
+    Framed::<Sip>::start,
+    describe,
+);
 
 #[rustfmt::skip]
 const OPENINGS: &[&str] = &[

@@ -5,7 +5,7 @@ use super::record::name_of;
 use super::*;
 
 pub(super) static SNMP: Protocol =
-    Protocol::over_udp(&["snmp"], probe).parsed(FIELDS, Framed::<Snmp>::start, describe);
+    Protocol::over_udp(&["snmp"], probe).served_on(161).parsed(FIELDS, Framed::<Snmp>::start, describe);
 
 #[rustfmt::skip]
 const TYPES: &[(&str, u64)] = &[
@@ -31,9 +31,12 @@ fields! {
 /// The version as people count it, and what follows it.
 fn open(bytes: &[u8]) -> Option<(u8, Reader<'_>)> {
     let mut message = Reader(bytes).tagged(SEQUENCE)?;
-    match (message.tagged(INTEGER)?.0, message.0.first()?) {
-        (&[version @ (0 | 1)], &OCTETS) => Some((version + 1, message)),
-        ([3], &SEQUENCE) => Some((3, message)),
+    // Agents accept leading zeros.
+    let (version, zeros) = message.tagged(INTEGER)?.0.split_last()?;
+    match (version, message.0.first()?) {
+        _ if zeros.iter().any(|&digit| digit != 0) => None,
+        (0 | 1, &OCTETS) => Some((version + 1, message)),
+        (3, &SEQUENCE) => Some((3, message)),
         _ => None,
     }
 }

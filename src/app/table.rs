@@ -124,16 +124,6 @@ impl Opening<'_> {
         ports.contains(&self.server_port) || ports.contains(&self.client_port)
     }
 
-    /// The guess for bytes that are not recognised. A service ignores a datagram that it cannot read, so
-    /// one to its `port` must not hide those that follow.
-    pub fn unknown_unless_to(&self, port: u16) -> Guess {
-        if !self.tcp && self.is_from_client() && self.server_port == port {
-            Guess::NeedMore
-        } else {
-            Guess::No
-        }
-    }
-
     /// The guess for bytes that are recognised, and that only `sender` sends.
     pub fn sent(&self, sender: Direction) -> Guess {
         if self.direction == sender { Guess::Yes } else { Guess::Reversed }
@@ -197,6 +187,9 @@ pub struct Protocol {
     pub names: &'static [&'static str],
     pub tcp: bool,
     pub udp: bool,
+    /// The UDP port of its service, which ignores a datagram that it cannot read. So none that a client sends
+    /// there may decide on another protocol, and hide those that follow.
+    pub(super) port: Option<u16>,
     pub fields: &'static [Field],
     pub predicates: &'static [Predicate],
     pub(super) probe: fn(&Opening) -> Guess,
@@ -205,7 +198,7 @@ pub struct Protocol {
 
 impl Protocol {
     pub(super) const fn over_tcp(names: &'static [&'static str], probe: fn(&Opening) -> Guess) -> Self {
-        Self { names, tcp: true, udp: false, fields: &[], predicates: &[], probe, parsing: None }
+        Self { names, tcp: true, udp: false, port: None, fields: &[], predicates: &[], probe, parsing: None }
     }
 
     pub(super) const fn over_udp(names: &'static [&'static str], probe: fn(&Opening) -> Guess) -> Self {
@@ -214,6 +207,11 @@ impl Protocol {
 
     pub(super) const fn and_udp(self) -> Self {
         Self { udp: true, ..self }
+    }
+
+    /// See [`Self::port`].
+    pub(super) const fn served_on(self, port: u16) -> Self {
+        Self { port: Some(port), ..self }
     }
 
     pub(super) const fn parsed(

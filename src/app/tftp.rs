@@ -5,6 +5,7 @@ use super::*;
 pub(super) static TFTP: Protocol = Protocol::over_udp(&["tftp"], |opening| {
     Guess::when(opening.server_port == 69 && matches!(opening.bytes, [0, 1 | 2, _, _, ..]))
 })
+.served_on(69)
 .parsed(FIELDS, Framed::<Tftp>::start, describe);
 
 fields! {

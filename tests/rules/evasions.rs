@@ -1,8 +1,12 @@
 //! Traffic that its receiver accepts, in forms that could hide it from a rule.
 
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use sha2::{Digest, Sha256};
 
-use crate::traffic::{CLIENT, Engine, Talk, counted, datagram_to, handshake};
+use crate::traffic::{CLIENT, Engine, Talk, counted, datagram_to, fires, handshake};
 
 /// The last packet is dropped if the field has the word `evil`, and no packet is if it has `good` there.
 #[track_caller]
@@ -141,7 +145,7 @@ fn a_message_that_the_server_ignores_hides_no_other() {
         [&[0, 1, flags, 0, 0, 1, 0, 0, 0, 0, 0, 0], &counted(1, word.as_bytes())[..], b"\0\0\x01\0\x01"]
             .concat()
     };
-    for first in [vec![1], vec![0xff; 20_000], query(0x80, "a")] {
+    for first in [vec![1], vec![0xff; 20_000], query(0x80, "a"), b"INVITE sip:a".into()] {
         blocks("dns.query", |word| {
             [&first, &query(1, word)].map(|bytes| datagram_to([999, 53], bytes)).into()
         });
@@ -176,5 +180,91 @@ fn the_name_is_read_from_a_second_hello_and_from_records_of_any_version() {
     blocks("tls.sni", |word| {
         let hello = [&[22, 2, 0], &client_hello(word)[3..]].concat();
         Talk::to(443).ask(hello).answer(server_hello(&[0; 32])).ask("").frames
+    });
+}
+
+#[test]
+fn nothing_that_precedes_the_answer_to_a_syn_moves_the_stream() {
+    let post = b"POST / HTTP/1.1\r\nContent-Length: 999\r\n\r\n";
+    let begun = Talk::new(CLIENT, 40000, 80).send(0, "S", b"");
+    let verdicts = |talk: Talk, word| {
+        let mut engine = Engine::new(r#"drop http any any -> any any (http.uri; content:"evil"; sid:1;)"#);
+        engine.alerts(&talk.send(1, "SA", b"").ask("").ask(get(word)).frames);
+        engine.dropped
+    };
+    for shift in [-5000, -1 - post.len() as i32, 5000] {
+        let talk = begun.clone().stray(0, shift, "S", post).stray(0, -1, "S", b"");
+        assert_eq!(verdicts(talk.clone(), "good"), [false, true, false, false, false, false]);
+        assert_eq!(verdicts(talk, "evil").last(), Some(&true));
+    }
+    for shift in [-(post.len() as i32), 5000] {
+        assert_eq!(verdicts(begun.clone().stray(0, shift, "A", post), "evil").last(), Some(&true));
+    }
+    let mut moved = begun.clone().stray(0, -5000, "S", b"").stray(0, -1, "S", b"a");
+    moved.next[0] = moved.next[0].wrapping_sub(4999);
+    assert_eq!(verdicts(moved, "evil").last(), Some(&true));
+
+    let mut ahead = begun.clone();
+    ahead.next[1] += 1000;
+    ahead = ahead.stray(0, 1000, "A", b"");
+    ahead.next = begun.next;
+    blocks("file.data", |word| {
+        ahead.clone().send(1, "SA", b"").ask(get("")).answer(format!("HTTP/1.1 200 OK\r\n\r\n{word}")).frames
+    });
+    // Fast open, on the second try.
+    blocks("http.uri", |word| begun.clone().stray(0, -1, "S", get(word).as_bytes()).frames);
+}
+
+#[test]
+fn junk_before_a_status_line_hides_no_body() {
+    let response = |junk: &str, word: &str| {
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
+        gzip.write_all(word.repeat(20).as_bytes()).unwrap();
+        [format!("{junk}HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n").into(), gzip.finish().unwrap()]
+            .concat()
+    };
+    for cut in 0..12 {
+        blocks("file.data", |word| {
+            let response = response("xH\r\nH", word);
+            Talk::open().ask(get("")).answer(&response[..cut]).answer(&response[cut..]).frames
+        });
+    }
+    blocks("file.data", |word| {
+        Talk::open().ask(get("").repeat(2)).answer(response("HTTP/1.1 204 No\r\n\r\nx", word)).frames
+    });
+}
+
+#[test]
+fn an_old_response_is_read_with_and_without_its_chunks() {
+    let head = Talk::open().ask(get("")).answer("HTTP/1.0 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n");
+    for (before, between) in [("0\r\n", ""), ("1;", ""), ("1\r\na", ""), ("", ""), ("1;a\r\n", "\r\n3\r\n")] {
+        blocks("file.data", |word| {
+            head.clone()
+                .answer([before, &word[..1]].concat())
+                .send(1, "FA", [between, &word[1..]].concat().as_bytes())
+                .frames
+        });
+    }
+    blocks("file.data", |word| head.clone().answer(format!("0\r\n{word}")).frames);
+    let sound = head.answer("2\r\nab\r\n0\r\n\r\n").frames;
+    assert!(!fires("http", r#"file.data; content:!"ab"; depth:2;"#, &sound));
+}
+
+#[test]
+fn neither_headers_nor_an_attached_mail_hide_an_attachment() {
+    let named = "Content-Type: message/rfc822; name=a.eml\r\n\r\n";
+    for start in ["a: b\r\n".repeat(1030), named.into(), named.repeat(3)] {
+        blocks("file.name", |word| {
+            let part = format!("Content-Type: a/b;\r\n name={word}\r\n\r\nc\r\n.\r\n");
+            Talk::to(25).ask("HELO a\r\nDATA\r\n").ask(&start).ask(part).frames
+        });
+    }
+}
+
+#[test]
+fn an_agent_is_read_after_junk_and_with_a_padded_version() {
+    blocks("snmp.community", |word| {
+        let request = [b"\x30\x0c\x02\x02\0\x01\x04\x04", word.as_bytes(), b"\xa3\0"].concat();
+        [&b"a"[..], &request].map(|bytes| datagram_to([999, 161], bytes)).into()
     });
 }

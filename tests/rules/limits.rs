@@ -78,4 +78,13 @@ fn a_message_that_a_limit_keeps_from_its_rules_is_dropped() {
         Talk::to(25).ask("HELO a\r\nDATA\r\n").ask(String::from_iter((0..count).map(part)))
     };
     assert_eq!([32, 33].map(|count| is_dropped("file.name", &nested(count))), [false, true]);
+
+    let mail =
+        |line: &str, count| Talk::to(25).ask("HELO a\r\nDATA\r\n").ask(line.repeat(count) + "\r\na\r\n.\r\n");
+    let attached = "Content-Type: message/rfc822; name=a\r\n\r\n";
+    assert_eq!([32, 33].map(|count| is_dropped("file.name", &mail(attached, count))), [false, true]);
+    assert_eq!(
+        ["a:\r\n", "Content-A:\r\n"].map(|line| is_dropped("file.name", &mail(line, 1025))),
+        [false, true]
+    );
 }

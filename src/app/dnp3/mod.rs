@@ -84,7 +84,8 @@ impl Messages for Dnp3 {
                 let data = usize::from(len.saturating_sub(5));
                 Extent::Whole(HEADER + data + 2 * data.div_ceil(BLOCK))
             }
-            _ => Extent::Invalid,
+            // A station searches for the next start.
+            _ => Extent::Unreadable(memchr::memchr(5, &bytes[1..]).map_or(bytes.len(), |at| at + 1)),
         }
     }
 
@@ -179,5 +180,12 @@ mod tests {
         let seen = tcp(20_000, &[(ToClient, &response)]);
         assert_eq!(seen.response("object"), ["257", "7682", "12801"]);
         assert!(seen.events().is_empty() && holds(&DNP3, "dnp3_obj", "30,2", b"", 7682));
+    }
+
+    #[test]
+    fn finds_a_frame_after_junk() {
+        let frames = [frame(b"\xc0\xc0\x01"), b"a\x05b".into(), frame(b"\xc1\xc1\x0d")].concat();
+        let seen = testing::Flow::tcp(20_000).play(&[(ToServer, &frames)]);
+        assert_eq!(seen.request("dnp3_func"), ["read", "cold_restart"]);
     }
 }

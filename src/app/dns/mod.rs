@@ -12,8 +12,11 @@ use message::{Entry, HEADER, Message, Section};
 use super::record::name_of;
 use super::*;
 
-pub(super) static DNS: Protocol =
-    Protocol::over_tcp(&["dns"], probe).and_udp().parsed(FIELDS, Framed::<Dns>::start, describe);
+pub(super) static DNS: Protocol = Protocol::over_tcp(&["dns"], probe).and_udp().served_on(53).parsed(
+    FIELDS,
+    Framed::<Dns>::start,
+    describe,
+);
 
 pub(super) static MDNS: Protocol = Protocol::over_udp(&["mdns"], |opening| {
     Guess::when(
@@ -113,7 +116,7 @@ fn probe(opening: &Opening) -> Guess {
                 Guess::No
             }
         }
-        _ => opening.unknown_unless_to(53),
+        _ => Guess::No,
     }
 }
 

@@ -64,9 +64,7 @@ impl Content {
         if bytes.is_empty() {
             return;
         }
-        if !std::mem::replace(&mut self.started, true) {
-            self.start(direction, transaction);
-        }
+        self.open(direction, transaction);
         let side = transaction.side_mut(direction);
         side.length += bytes.len() as u64;
         if matches!(self.sink, Sink::Closed) {
@@ -83,6 +81,14 @@ impl Content {
             Some(Fault::Corrupt) => side.raise("gzip_decompression_failed"),
             Some(Fault::Bomb) => side.exceed("compression_bomb"),
             None => {}
+        }
+    }
+
+    /// Opens its file, unless that has been done.
+    #[inline]
+    pub fn open(&mut self, direction: Direction, transaction: &mut Transaction) {
+        if !std::mem::replace(&mut self.started, true) {
+            self.start(direction, transaction);
         }
     }
 

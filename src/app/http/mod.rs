@@ -2,6 +2,7 @@
 
 mod coding;
 pub(super) mod content;
+mod literal;
 pub(super) mod message;
 mod parser;
 #[cfg(test)]
@@ -148,7 +149,9 @@ fn starts_request(bytes: &[u8]) -> Option<bool> {
 
 /// Whether the bytes are a line that is cut off, and that may be a request with any method.
 pub(super) fn may_become_request(bytes: &[u8]) -> bool {
-    matches!(split_method(bytes), ([_, ..], [] | [b' ' | b'\t', ..])) && !bytes.contains(&b'\n')
+    // No target starts with a control character, but a binary message may have a letter and a space before one.
+    matches!(split_method(bytes), ([_, ..], [] | [b' ' | b'\t'] | [b' ' | b'\t', b'\t'..=b'\r' | b' '.., ..]))
+        && !bytes.contains(&b'\n')
 }
 
 fn probe(opening: &Opening) -> Guess {

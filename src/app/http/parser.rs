@@ -5,6 +5,7 @@ use std::mem;
 use smallvec::SmallVec;
 
 use super::content::Content;
+use super::literal::Literal;
 use super::message::{self, either};
 use super::*;
 use crate::app::head::{Gather, Headers, MAX_HEAD, chomp, contains, is, starts_with};
@@ -15,6 +16,9 @@ use crate::app::{
 
 /// So many events in one direction of a connection raise another.
 const MAX_WARNINGS: usize = 512;
+/// Browsers pass over junk to find a status line that starts so, though none over more than this much.
+const STATUS_MARK: &str = "HTTP/1.";
+const MAX_JUNK: u16 = 16 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
@@ -31,7 +35,9 @@ enum State {
     ChunkEnd,
     Trailer,
     UntilClose,
-    /// A response without a status line, until one comes.
+    /// A response that has no status line yet, with its length and how much of [`STATUS_MARK`] it ends in.
+    Junk(u16, u8),
+    /// A body without framing, until a segment starts a message.
     Stray,
     /// The message is over, unless this segment goes on with something that starts no other.
     Ending,
@@ -53,6 +59,7 @@ struct Half {
     transaction: u64,
     gather: Gather,
     content: Content,
+    literal: Option<Box<Literal>>,
     frame: Option<OpenFrame>,
     /// The events of its finished messages.
     warnings: usize,
@@ -95,12 +102,13 @@ impl Parser for Http {
             half.finish(direction, half.state == State::Stray, ledger);
         }
         while !input.is_empty() && ledger.is_running() {
-            let before = input.0;
+            let (before, state) = (input.0, self.halves[direction.index()].state);
             self.step(direction, &mut input, ledger);
-            ledger.extend_frame(
-                &mut self.halves[direction.index()].frame,
-                &before[..before.len() - input.0.len()],
-            );
+            let (half, used) = (&mut self.halves[direction.index()], &before[..before.len() - input.0.len()]);
+            ledger.extend_frame(&mut half.frame, used);
+            if half.literal.is_some() {
+                half.write_literal(state, used, ledger);
+            }
         }
         let half = &mut self.halves[direction.index()];
         if half.state == State::Ending {
@@ -116,6 +124,7 @@ impl Parser for Http {
             State::Sized(left) | State::Chunk(left) if *left > len => *left -= len,
             State::Chunk(left) if *left == len => half.state = State::ChunkEnd,
             State::UntilClose | State::Stray => {}
+            State::Junk(..) => half.state = State::Stray,
             state => {
                 let aligned = *state == State::Sized(len);
                 half.finish(direction, false, ledger);
@@ -136,14 +145,19 @@ impl Parser for Http {
             self.head(direction, &rest, ledger);
         }
         let half = &mut self.halves[direction.index()];
-        half.finish(direction, matches!(half.state, State::UntilClose | State::Stray), ledger);
+        half.finish(
+            direction,
+            matches!(half.state, State::UntilClose | State::Junk(..) | State::Stray),
+            ledger,
+        );
         if direction == ToClient {
             self.waiting.drain(..).for_each(|(id, _)| ledger.side(id, ToClient).reach(COMPLETE));
         }
     }
 
     fn held(&self) -> usize {
-        self.halves.iter().map(|half| half.gather.0.capacity() + half.content.held()).sum()
+        let literal = self.halves[ToClient.index()].literal.as_ref().map_or(0, |literal| literal.held());
+        self.halves.iter().map(|half| half.gather.0.capacity() + half.content.held()).sum::<usize>() + literal
     }
 }
 
@@ -152,6 +166,9 @@ impl Half {
         if !matches!(mem::take(&mut self.state), State::Idle | State::Lost) {
             let side = ledger.side(self.transaction, direction);
             mem::take(&mut self.content).finish(whole, side);
+            if let Some(mut literal) = self.literal.take() {
+                literal.show(side);
+            }
             let had_room = self.warnings < MAX_WARNINGS;
             self.warnings += side.values(EVENT).count();
             side.raise_if(had_room && self.warnings >= MAX_WARNINGS, "too_many_warnings");
@@ -165,6 +182,51 @@ impl Half {
         if let Some(transaction) = ledger.get(self.transaction) {
             self.content.write(direction, bytes, transaction);
         }
+    }
+
+    /// Takes bytes that were read in `state`.
+    #[cold]
+    fn write_literal(&mut self, state: State, bytes: &[u8], ledger: &mut Ledger) {
+        let (Some(literal), Some(transaction)) = (&mut self.literal, ledger.get(self.transaction)) else {
+            return;
+        };
+        let is_text = |byte: &u8| !byte.is_ascii_whitespace();
+        let hides_text = match state {
+            State::Head => return,
+            State::ChunkSize => bytes.iter().any(|byte| is_text(byte) && !byte.is_ascii_hexdigit()),
+            State::ChunkEnd | State::Trailer => bytes.iter().any(is_text),
+            _ => false,
+        };
+        if hides_text {
+            self.content.open(ToClient, transaction);
+        }
+        literal.write(bytes, hides_text, transaction.side_mut(ToClient));
+        if state == State::Trailer {
+            literal.show(transaction.side_mut(ToClient));
+        }
+    }
+
+    /// Passes on junk as a body, until it turns into a status line.
+    #[cold]
+    fn junk(&mut self, len: u16, mut matched: u8, input: &mut Reader, ledger: &mut Ledger) {
+        let mark = STATUS_MARK.as_bytes();
+        let near = &input.0[..input.0.len().min((MAX_JUNK - len).into())];
+        let last = near.iter().map(u8::to_ascii_uppercase).position(|byte| {
+            matched = if byte == mark[usize::from(matched)] { matched + 1 } else { (byte == mark[0]).into() };
+            usize::from(matched) == mark.len()
+        });
+        let junk = input.take_up_to(last.map_or(near.len(), |last| last + 1));
+        self.write(ToClient, junk, ledger);
+        let len = len + junk.len() as u16;
+        self.state = match last {
+            Some(_) => {
+                mem::take(&mut self.content).finish(false, ledger.side(self.transaction, ToClient));
+                self.gather = Gather(mark.into());
+                State::Line
+            }
+            None if len == MAX_JUNK => State::Stray,
+            None => State::Junk(len, matched),
+        };
     }
 
     /// Passes on up to `left` bytes of the body, and returns how many are then left.
@@ -210,8 +272,10 @@ impl Half {
             "request_body_unexpected",
             "response_body_unexpected",
         ));
-        let line = input.take_up_to(memchr::memchr(b'\n', input.0).map_or(usize::MAX, |end| end + 1));
-        self.write(direction, line, ledger);
+        let line = &input.0[..memchr::memchr(b'\n', input.0).map_or(input.0.len(), |end| end + 1)];
+        let status =
+            (1..line.len()).find(|&at| direction == ToClient && starts_with(&line[at..], STATUS_MARK));
+        self.write(direction, input.take_up_to(status.unwrap_or(line.len())), ledger);
     }
 }
 
@@ -249,6 +313,7 @@ impl Http {
                 half.state = if input.u8() == Some(b'\n') { State::ChunkSize } else { State::ChunkEnd }
             }
             State::UntilClose | State::Stray => half.write(direction, mem::take(input).0, ledger),
+            State::Junk(len, matched) => half.junk(len, matched, input, ledger),
             State::Ending => half.excess(direction, input, ledger),
             State::Lost => *input = Reader::default(),
         }
@@ -270,7 +335,7 @@ impl Http {
             id
         };
         let half = &mut self.halves[direction.index()];
-        (half.transaction, half.state) = (transaction, if starts { State::Line } else { State::Stray });
+        (half.transaction, half.state) = (transaction, if starts { State::Line } else { State::Junk(0, 0) });
         half.frame = ledger.open_frame(direction, [REQUEST_FRAME, RESPONSE_FRAME][direction.index()]);
     }
 
@@ -353,6 +418,9 @@ impl Http {
         half.content = Content::new(direction, &headers, side);
         half.state = body_state(direction, &headers, side);
         if direction == ToClient {
+            if half.state == State::ChunkSize && side.bytes(VERSION) != Some(b"HTTP/1.1") {
+                half.literal = Some(Box::new(Literal::Kept { bytes: Vec::new(), hides_text: false }));
+            }
             self.follow_status(&headers, ledger);
         }
     }

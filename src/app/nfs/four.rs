@@ -8,8 +8,10 @@ const COMMIT: u32 = 5;
 const GETATTR: u32 = 9;
 const GETFH: u32 = 10;
 const LOOKUP: u32 = 15;
+const LOOKUPP: u32 = 16;
 const OPEN: u32 = 18;
 const PUTFH: u32 = 22;
+const PUTPUBFH: u32 = 23;
 const PUTROOTFH: u32 = 24;
 const READ: u32 = 25;
 const RESTOREFH: u32 = 31;
@@ -48,61 +50,65 @@ fn open_result(body: &mut Reader) -> Option<()> {
     }
 }
 
-impl Nfs {
-    pub(super) fn compound_call(
-        &mut self,
-        call: &mut Call,
-        mut body: Reader,
-        ledger: &mut Ledger,
-    ) -> Option<()> {
-        opaque(&mut body)?;
-        for _ in 0..body.skip(4).u32()? {
-            match body.u32()? {
-                SEQUENCE => drop(body.take(32)?),
-                ACCESS => drop(body.take(4)?),
-                GETATTR => bitmap(&mut body)?,
-                GETFH | PUTROOTFH | SAVEFH | RESTOREFH => {}
-                PUTFH => call.handle = name(&mut body)?,
-                LOOKUP => call.name = name(&mut body)?,
-                OPEN => call.name = opened_name(&mut body)?,
-                READ => (call.offset, _) = (body.skip(STATE_ID).number(8)?, body.u32()?),
-                WRITE => {
-                    call.offset = body.skip(STATE_ID).number(8)?;
-                    self.write(call, body.u32()?, opaque(&mut body)?, ledger);
-                }
-                operation @ (CLOSE | COMMIT) => {
-                    body.take(if operation == CLOSE { 4 + STATE_ID } else { 12 })?;
-                    self.finish(ToServer, &call.handle, ledger);
-                }
-                _ => break,
-            }
-        }
-        Some(())
-    }
+/// The bytes of an operation's arguments and of its result, for those where both are fixed.
+fn fixed_sizes(operation: u32) -> Option<[usize; 2]> {
+    Some(match operation {
+        SEQUENCE => [32, 36],
+        ACCESS => [4, 8],
+        CLOSE => [4 + STATE_ID, STATE_ID],
+        COMMIT => [12, 8],
+        LOOKUPP | PUTPUBFH | PUTROOTFH | SAVEFH | RESTOREFH => [0, 0],
+        _ => return None,
+    })
+}
 
-    pub(super) fn compound_reply(
+impl Nfs {
+    pub(super) fn compound(
         &mut self,
+        direction: Direction,
         call: &mut Call,
         mut body: Reader,
         ledger: &mut Ledger,
     ) -> Option<()> {
         opaque(&mut body)?;
+        // A call has its minor version here.
+        body.skip(if direction == ToServer { 4 } else { 0 });
         for _ in 0..body.u32()? {
-            match (body.u32()?, body.u32()?) {
-                (SEQUENCE, 0) => drop(body.take(36)?),
-                (ACCESS, 0) => drop(body.take(8)?),
-                (GETATTR, 0) => attributes(&mut body)?,
-                (PUTFH | PUTROOTFH | SAVEFH | RESTOREFH | LOOKUP, 0) => {}
-                (OPEN, 0) => open_result(&mut body)?,
-                (GETFH, 0) if !call.name.is_empty() => {
+            let operation = body.u32()?;
+            if direction == ToClient && body.u32()? != 0 {
+                break;
+            }
+            match (direction, operation) {
+                (ToServer, GETATTR) => bitmap(&mut body)?,
+                (ToClient, GETATTR) => attributes(&mut body)?,
+                (ToServer, PUTFH) => call.handle = name(&mut body)?,
+                (ToServer, LOOKUP) => call.name = name(&mut body)?,
+                (ToServer, GETFH) | (ToClient, PUTFH | LOOKUP) => {}
+                (ToClient, GETFH) => {
                     call.handle = name(&mut body)?;
-                    self.learn(call.handle.clone(), call.name.clone(), ledger);
+                    if !call.name.is_empty() {
+                        self.learn(call.handle.clone(), call.name.clone(), ledger);
+                    }
                 }
-                (READ, 0) => {
+                (ToServer, OPEN) => call.name = opened_name(&mut body)?,
+                (ToClient, OPEN) => open_result(&mut body)?,
+                (ToServer, READ) => (call.offset, _) = (body.skip(STATE_ID).number(8)?, body.u32()?),
+                (ToClient, READ) => {
                     let is_last = body.u32()? != 0;
                     self.transfer(ToClient, call, opaque(&mut body)?, is_last, ledger);
                 }
-                _ => break,
+                (ToServer, WRITE) => {
+                    call.offset = body.skip(STATE_ID).number(8)?;
+                    self.write(call, body.u32()?, opaque(&mut body)?, ledger);
+                }
+                (ToClient, WRITE) => drop(body.take(16)?),
+                _ => {
+                    let Some(sizes) = fixed_sizes(operation) else { break };
+                    body.take(sizes[direction.index()])?;
+                    if direction == ToServer && matches!(operation, CLOSE | COMMIT) {
+                        self.finish(ToServer, &call.handle, ledger);
+                    }
+                }
             }
         }
         Some(())

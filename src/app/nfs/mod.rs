@@ -119,23 +119,24 @@ struct Nfs {
     files: [BTreeMap<Vec<u8>, Transfer>; 2],
     /// The fragments of a record so far.
     fragments: [Vec<u8>; 2],
-    lost: [bool; 2],
 }
 
 impl Messages for Nfs {
-    fn extent(&self, direction: Direction, bytes: &[u8], _: &Ledger) -> Extent {
+    fn extent(&self, _: Direction, bytes: &[u8], _: &Ledger) -> Extent {
         match Reader(bytes).u32() {
             None => Extent::NeedMore,
-            Some(mark) if mark << 1 >> 26 != 0 || self.lost[direction.index()] && mark >> 31 == 0 => {
-                Extent::Invalid
-            }
+            Some(mark) if mark << 1 >> 26 != 0 => Extent::Invalid,
             Some(mark) => Extent::Whole(4 + (mark << 1 >> 1) as usize),
         }
     }
 
+    fn resumes_at(&self, bytes: &[u8]) -> bool {
+        // A call of RPC 2, or a reply that is accepted or denied.
+        matches!(Reader::at(bytes, 8).number(8), Some(2 | 0x1_0000_0000 | 0x1_0000_0001))
+    }
+
     fn message(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
         ledger.frames(direction, [RPC_PDU, RPC_HEADER, RPC_DATA], bytes, 28);
-        self.lost[direction.index()] = false;
         let (earlier, is_last) = (&mut self.fragments[direction.index()], bytes[0] >= 0x80);
         if is_last && earlier.is_empty() {
             return self.record(direction, &bytes[4..], ledger);
@@ -158,7 +159,7 @@ impl Messages for Nfs {
     }
 
     fn interrupt(&mut self, direction: Direction, _: &mut Ledger) {
-        (self.lost[direction.index()], self.fragments[direction.index()]) = (true, Vec::new());
+        self.fragments[direction.index()] = Vec::new();
     }
 
     fn close(&mut self, direction: Direction, ledger: &mut Ledger) {
@@ -202,7 +203,7 @@ impl Nfs {
         let mut call = Call { version, procedure, ..Call::default() };
         match version {
             2 | 3 => self.arguments(&mut call, body, ledger)?,
-            4 => self.compound_call(&mut call, body, ledger)?,
+            4 => self.compound(ToServer, &mut call, body, ledger)?,
             1 => ledger.raise(ToServer, "unsupported_version"),
             _ => ledger.raise(ToServer, "non_existing_version"),
         }
@@ -262,7 +263,7 @@ impl Nfs {
                 self.transfer(ToClient, &call, opaque(&mut body)?, is_last, ledger);
             }
             (3, 17) => self.learn_listing(body, ledger)?,
-            (4, _) => self.compound_reply(&mut call, body, ledger)?,
+            (4, _) => self.compound(ToClient, &mut call, body, ledger)?,
             _ => {}
         }
         Some(())

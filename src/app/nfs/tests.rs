@@ -62,3 +62,12 @@ fn tells_an_obsolete_version_from_one_that_never_was() {
     let seen = play(&[call(3, 0, &[]), call(1, 1, &[]), call(9, 1, &[])]);
     assert_eq!(seen.events(), ["unsupported_version", "non_existing_version"]);
 }
+
+#[test]
+fn an_operation_on_handles_does_not_hide_a_read() {
+    let seen = play(&[
+        call(4, 1, &[words(&[0, 0, 4, 23, 22]), text(b"file"), words(&[10, 25, 0, 0, 0, 0, 0, 0, 4])]),
+        reply(&[words(&[0, 4, 23, 0, 22, 0, 10, 0]), text(b"file"), words(&[25, 0, 1]), text(b"data")]),
+    ]);
+    assert_eq!(seen.response("file.data"), ["data"]);
+}

@@ -10,12 +10,16 @@ fn crypto(offset: u8, data: &[u8]) -> Vec<u8> {
     [&[6, 0x40, offset, 0x40], &counted(1, data)[..]].concat()
 }
 
-fn initial(version: u32, number: u8, mut frames: Vec<u8>) -> Vec<u8> {
-    let keys = Keys::new(version, CONNECTION, ToServer);
+fn initial(version: u32, number: u8, frames: Vec<u8>) -> Vec<u8> {
+    sealed(CONNECTION, ToServer, version, number, frames)
+}
+
+fn sealed(connection: &[u8], direction: Direction, version: u32, number: u8, mut frames: Vec<u8>) -> Vec<u8> {
+    let keys = Keys::new(version, connection, direction);
     let first = if version == VERSION_2 { 0xd0 } else { 0xc0 };
     let len = (0x4000 | (1 + frames.len() + keys::TAG) as u16).to_be_bytes();
     let header =
-        [&[first][..], &version.to_be_bytes(), &counted(1, CONNECTION), &[0, 0], &len, &[number]].concat();
+        [&[first][..], &version.to_be_bytes(), &counted(1, connection), &[0, 0], &len, &[number]].concat();
     let nonce = keys.nonce(&[number]).into();
     let tag = keys.payload.encrypt_inout_detached(&nonce, &header, frames.as_mut_slice().into()).unwrap();
     let (mut packet, at) = ([&header[..], &frames, &tag].concat(), header.len() - 1);
@@ -61,4 +65,56 @@ fn reads_googles_tags() {
     let seen = udp(443, &[(ToServer, packet)]);
     assert_eq!([seen.request("quic.sni"), seen.request("quic.ua")], [["a.test"], ["me"]]);
     assert_eq!(seen.request("quic.cyu.string"), ["46,SNI-UAID"]);
+}
+
+/// The hello, for `wwx.example.test` if the letter is `x`.
+fn hello_for(letter: u8) -> Vec<u8> {
+    let mut hello = client_hello();
+    let name = memchr::memmem::find(&hello, b"www.").unwrap();
+    hello[name + 2] = letter;
+    hello
+}
+
+#[test]
+fn reads_a_later_hello_on_the_same_tuple() {
+    let first = initial(1, 0, crypto(0, &hello_for(b'a')));
+    let answer = [&[2], &counted(3, &[&b"\x03\x03"[..], &[0; 32], b"\0\x13\x01\0"].concat())[..]].concat();
+    let answer = sealed(CONNECTION, ToClient, 1, 0, crypto(0, &answer));
+    let then = |packet: &[u8]| {
+        let seen = udp(443, &[(ToServer, &first), (ToClient, &answer), (ToServer, packet)]);
+        assert_eq!(seen.events(), [""; 0]);
+        (seen.request("quic.sni"), seen.request("quic.version").len())
+    };
+    let retried = |letter| initial(1, 1, crypto(client_hello().len() as u8, &hello_for(letter)));
+    for packet in [retried(b'b'), sealed(b"another!", ToServer, 1, 0, crypto(0, &hello_for(b'b')))] {
+        assert_eq!(then(&packet), (vec!["wwa.example.test".into(), "wwb.example.test".into()], 2));
+    }
+    for packet in [retried(b'a'), first.clone()] {
+        assert_eq!(then(&packet), (vec!["wwa.example.test".into()], 1));
+    }
+}
+
+#[test]
+fn other_connections_do_not_hide_a_hello() {
+    let hello = client_hello();
+    let play = |others: u8| {
+        let mut packets = vec![initial(1, 0, crypto(0, &hello[..9]))];
+        packets.extend((0..others).map(|id| sealed(&[id; 8], ToServer, 1, 0, vec![1; 9])));
+        packets.push(initial(1, 1, crypto(9, &hello[9..])));
+        let flow = testing::Flow::new(crate::model::protocol::UDP, 443, false);
+        flow.play(&Vec::from_iter(packets.iter().map(|packet| (ToServer, &packet[..]))))
+    };
+    assert_eq!(play(7).request("quic.sni"), ["www.example.test"]);
+    assert_eq!([play(7).limits_hit > 0, play(8).limits_hit > 0], [false, true]);
+}
+
+#[test]
+fn a_datagram_that_the_server_ignores_hides_no_hello() {
+    let packet = initial(1, 0, crypto(0, &client_hello()));
+    for junk in [&b"a"[..], b"\xc0\0\0\0\x01\xff", b"INVITE sip:a SIP/2.0\r\n\r\n"] {
+        assert_eq!(
+            udp(443, &[(ToServer, junk), (ToServer, &packet)]).request("quic.sni"),
+            ["www.example.test"]
+        );
+    }
 }
