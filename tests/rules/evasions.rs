@@ -25,10 +25,15 @@ fn get(word: &str) -> String {
     format!("GET /{word} HTTP/1.1\r\nHost: a\r\n\r\n")
 }
 
-fn post(headers: &str, body: &str) -> Vec<Vec<u8>> {
-    Talk::open()
-        .ask(format!("POST / HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
-        .frames
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn post(headers: &str, body: impl AsRef<[u8]>) -> Vec<Vec<u8>> {
+    let head = format!("POST / HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n", body.as_ref().len());
+    Talk::open().ask([head.as_bytes(), body.as_ref()].concat()).frames
 }
 
 #[test]
@@ -86,10 +91,24 @@ fn any_method_is_found_however_it_is_cut() {
 #[test]
 fn a_request_is_also_read_as_a_server_does_that_ignores_its_encoding() {
     // An empty deflate stream comes first.
-    blocks("http.request_body", |word| post("Content-Encoding: deflate", &format!("\x03\0&a={word}")));
+    blocks("http.request_body", |word| post("Content-Encoding: deflate", format!("\x03\0&a={word}")));
     blocks("file.name", |word| {
         let body = format!("\x03\0\r\n--b\r\nContent-Disposition: a; filename={word}\r\n\r\nc\r\n--b--\r\n");
-        post("Content-Encoding: deflate\r\nContent-Type: multipart/form-data; boundary=b", &body)
+        post("Content-Encoding: deflate\r\nContent-Type: multipart/form-data; boundary=b", body)
+    });
+}
+
+#[test]
+fn a_soundly_compressed_request_is_read_only_as_decoded() {
+    let (coding, body) = ("Content-Encoding: gzip", gzip(&"{a}".repeat(30)));
+    let matches = ["\"{a}\"", "!\"{a}\"", "\"|1f 8b|\""].map(|content| {
+        fires("http", &format!("http.request_body; content:{content};"), &post(coding, &body))
+    });
+    assert_eq!(matches, [true, false, false]);
+    blocks("http.request_body", |word| post(coding, [&body, word.as_bytes()].concat()));
+    blocks("http.request_body", |word| {
+        let with_name = [b"\x1f\x8b\x08\x08", &body[4..10], word.as_bytes(), b"\0", &body[10..]];
+        post(coding, with_name.concat())
     });
 }
 
@@ -99,7 +118,7 @@ fn a_file_has_each_name_that_a_receiver_may_give_it() {
         blocks("file.name", |word| {
             let body =
                 format!("--b\r\nContent-Disposition: a; {}\r\n\r\nc\r\n--b--\r\n", part.replace('%', word));
-            post("Content-Type: multipart/form-data; boundary=b", &body)
+            post("Content-Type: multipart/form-data; boundary=b", body)
         });
     }
     blocks("file.name", |word| {
@@ -218,10 +237,8 @@ fn nothing_that_precedes_the_answer_to_a_syn_moves_the_stream() {
 #[test]
 fn junk_before_a_status_line_hides_no_body() {
     let response = |junk: &str, word: &str| {
-        let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
-        gzip.write_all(word.repeat(20).as_bytes()).unwrap();
-        [format!("{junk}HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n").into(), gzip.finish().unwrap()]
-            .concat()
+        let head = format!("{junk}HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n");
+        [head.into(), gzip(&word.repeat(20))].concat()
     };
     for cut in 0..12 {
         blocks("file.data", |word| {

@@ -4,6 +4,7 @@ use brotli_decompressor::{BrotliDecompressStream, BrotliResult, BrotliState, Sta
 use flate2::{Decompress, FlushDecompress, Status};
 
 use crate::app::Side;
+use crate::app::file::MAX_CONTENT;
 use crate::app::head::{is, trim};
 use crate::flow::effort;
 
@@ -35,6 +36,9 @@ struct Layer {
     method: Method,
     is_gzip: bool,
     expanded: usize,
+    has_ended: bool,
+    /// It is corrupt, or something follows its first stream.
+    is_odd: bool,
 }
 
 /// Why decoding has stopped early.
@@ -76,6 +80,8 @@ impl Decoder {
                 is_gzip: matches!(method, Method::Undecided { raw: false }),
                 method,
                 expanded: 0,
+                has_ended: false,
+                is_odd: false,
             });
         }
         Self(layers)
@@ -83,6 +89,11 @@ impl Decoder {
 
     pub fn is_plain(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Whether the input was one sound stream, as far as the rules read it.
+    pub fn was_sound(&self) -> bool {
+        self.0.first().is_some_and(|outer| !outer.is_odd && (outer.has_ended || outer.expanded > MAX_CONTENT))
     }
 
     /// Gives the decoded bytes to `sink` for as long as that returns true.
@@ -111,11 +122,14 @@ fn decode(
     let Some((layer, inner)) = layers.split_first_mut() else { return sink(bytes) };
     let (mut input, mut out) = (bytes, [0; 8192]);
     loop {
+        layer.is_odd |= layer.has_ended && !input.is_empty();
         let Some((used, made, outcome)) = layer.method.step(input, &mut out) else {
             return matches!(layer.method, Method::Plain) && decode(inner, input, sink, fault);
         };
         input = &input[used..];
         layer.expanded += made;
+        layer.has_ended |= outcome == Outcome::Done;
+        layer.is_odd |= outcome == Outcome::Failed || layer.has_ended && !input.is_empty();
         if outcome == Outcome::Failed {
             *fault = Some(Fault::Corrupt);
             // What never was compressed is read as it is.

@@ -11,6 +11,8 @@ use crate::app::{Direction, Side, ToClient, ToServer, Transaction};
 
 /// A longer file name is cut.
 const MAX_NAME: usize = 4096;
+/// So many printable bytes in a row come by chance about once in 10 MB of compressed data.
+const MIN_TEXT: usize = 16;
 
 #[derive(Default)]
 enum Sink {
@@ -29,6 +31,17 @@ enum Sink {
 struct Verbatim {
     bytes: Vec<u8>,
     form: Option<Mime>,
+}
+
+impl Verbatim {
+    /// Whether it is more than compressed data, in which rules would only match by accident.
+    fn is_worth_reading(&self, decoder: &Decoder) -> bool {
+        // These two headers have no room for a name or a comment.
+        let is_bare = matches!(self.bytes[..], [0x1f, 0x8b, 8, 0, ..] | [0x78, ..]);
+        let mut texts = self.bytes.split(|byte| !matches!(byte, b' '..=b'~'));
+        !self.bytes.is_empty()
+            && (!is_bare || !decoder.was_sound() || texts.any(|text| text.len() >= MIN_TEXT))
+    }
 }
 
 #[derive(Default)]
@@ -132,7 +145,7 @@ impl Content {
             _ => {}
         }
         if let Some(Verbatim { bytes, form }) =
-            self.verbatim.map(|kept| *kept).filter(|kept| !kept.bytes.is_empty())
+            self.verbatim.map(|kept| *kept).filter(|kept| kept.is_worth_reading(&self.decoder))
         {
             side.put(REQUEST_BODY, &bytes);
             if let Some(mut form) = form {
