@@ -13,6 +13,7 @@ use crate::report::{Figure, Samples};
 use crate::traffic::Traffic;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_xskfw");
+const POLICY: &str = "[[policy.rule]]\nin = 'lan'\naction = 'accept'";
 const QUESTIONS: &[&str] = &[
     "status",
     "flows",
@@ -39,6 +40,7 @@ pub fn with_flows() -> Result<Vec<(String, Samples)>> {
         let traffic = Traffic { flows, tcp: true, ..Traffic::USUAL };
         let lab = Xskfw.lab()?;
         let rig = Rig::new(Xskfw, &lab, Job::Pool, traffic)?;
+        lab.firewall.run(&format!("echo \"{POLICY}\" >>/run/pool.toml; '{BINARY}' reload"))?;
         rig.establish()?;
         let time = |question| {
             let ask = || lab.firewall.run(&format!("'{BINARY}' {question} >/dev/null")).map(drop);

@@ -114,7 +114,8 @@ impl<'a> Firewall<'a> {
         };
         let daemon = Daemon::start(host, binary, &arguments, rules)?;
         let forwarding = &daemon.status()?["forwarding"];
-        ensure!(forwarding["kind"] == "direct", "xskfw is not forwarding directly: {forwarding}");
+        let kind = if contender.joint() == Joint::OnePort { "kernel" } else { "direct" };
+        ensure!(forwarding["kind"] == kind, "xskfw's forwarding is not {kind}: {forwarding}");
         Ok(Self::Xskfw(daemon, path))
     }
 

@@ -13,7 +13,13 @@ const ETHERNET: u32 = 1;
 const RULE: &str = r#"drop http any any -> any any (http.uri; content:"/attack"; sid:1;)"#;
 
 /// Replays the packets and returns one of the logs.
-fn replay(engine: &str, link: u32, packets: &[Vec<u8>], rules: &str, log: &str) -> String {
+fn replay(
+    (engine, options): (&str, &[&str]),
+    link: u32,
+    packets: &[Vec<u8>],
+    rules: &str,
+    log: &str,
+) -> String {
     let folder = tempfile::tempdir().unwrap();
     let mut capture = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 65_535, link].map(u32::to_le_bytes).concat();
     for (packet, micros) in packets.iter().zip(1..) {
@@ -24,13 +30,19 @@ fn replay(engine: &str, link: u32, packets: &[Vec<u8>], rules: &str, log: &str) 
     fs::write(folder.path().join("in.pcap"), capture).unwrap();
     fs::write(folder.path().join("test.rules"), format!("{rules}\n")).unwrap();
     let arguments = ["-r", "in.pcap", "-S", "test.rules", "-l", ".", "--simulate-ips"];
-    let output = Command::new(engine).args(arguments).current_dir(&folder).env("TZ", "UTC").output().unwrap();
+    let output = Command::new(engine)
+        .args(arguments)
+        .args(options)
+        .current_dir(&folder)
+        .env("TZ", "UTC")
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     fs::read_to_string(folder.path().join(log)).unwrap()
 }
 
 fn alerts(link: u32, packets: &[Vec<u8>], rules: &str) -> Vec<Value> {
-    let log = replay(XSKFW, link, packets, rules, "eve.json");
+    let log = replay((XSKFW, &[]), link, packets, rules, "eve.json");
     let records = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     records.filter(|record| record["event_type"] == "alert").collect()
 }
@@ -66,6 +78,30 @@ fn reads_every_link_type_and_shim() {
     assert_blocked("PPPoE", ETHERNET, |packet| {
         [&ethernet(&[0x88, 0x64, 0x11, 0, 0, 1, 0, packet.len() as u8 + 2, 0, 0x21]), packet].concat()
     });
+}
+
+#[test]
+fn several_workers_write_what_one_does() {
+    let mut packets = Vec::new();
+    for host in 0..1500u16 {
+        let [high, low] = host.to_be_bytes();
+        let client = [10, 0, high, low];
+        let talk = Talk::new(client, 40_000, 80).connect().ask("GET /mark HTTP/1.1\r\n\r\n");
+        let mut error = Vec::new();
+        let from_router = PacketBuilder::ethernet2([2; 6], [4; 6]).ipv4([192, 0, 2, 254], client, 64);
+        from_router.icmpv4_raw(3, 4, [0; 4]).write(&mut error, &talk.frames[3][14..]).unwrap();
+        packets.extend(talk.ask("GET /att").ask("ack HTTP/1.1\r\n\r\n").frames);
+        packets.insert(packets.len() - 1, error);
+    }
+    let rules = format!(
+        r#"{RULE}
+        alert http any any -> any any (http.uri; content:"/mark"; flowbits:set,marked; sid:2;)
+        alert icmp any any -> any any (itype:3; flowbits:isset,marked; sid:3;)"#
+    );
+    let [one, several] = [&[][..], &["--cpus", "0-2"]]
+        .map(|options| replay((XSKFW, options), ETHERNET, &packets, &rules, "fast.log"));
+    assert_eq!(one.lines().count(), 3 * 1500);
+    assert!(one == several);
 }
 
 #[test]
@@ -135,7 +171,7 @@ alert ip any any -> any any (msg:"Any protocol"; ttl:7; sid:4;)"#;
         let ip = link().ipv4([1; 4], [2; 4], 7);
         ip.write(packets.last_mut().unwrap(), IpNumber(number), &[0; 40]).unwrap();
     }
-    let mut lines: Vec<_> = replay(engine, ETHERNET, &packets, rules, "fast.log")
+    let mut lines: Vec<_> = replay((engine, &[]), ETHERNET, &packets, rules, "fast.log")
         .split_inclusive('\n')
         .map(String::from)
         .collect();

@@ -93,6 +93,17 @@ fn a_flow_is_inspected_only_while_a_rule_can_match() {
 }
 
 #[test]
+fn only_a_rule_ends_inspection_if_that_is_asked_for() {
+    let rules = "alert tcp any any -> any 25 (dsize:99; bypass; sid:1;)";
+    for (port, expected) in [(80, Path::Inspect), (25, Path::Local)] {
+        let mut engine = Engine::with(rules, &["bypass.only-by-rule=true"], INLINE);
+        engine.sids(&Talk::to(port).ask([1; 99]).frames);
+        let (path, why) = standing(&mut engine);
+        assert!(path == expected && (why.contains("only-by-rule") || path == Path::Local), "{path}: {why}");
+    }
+}
+
+#[test]
 fn the_starter_rules_block_their_attacks_and_let_a_plain_request_by() {
     let loaded = load(&settings(&[]), &options(INLINE)).unwrap();
     let cases = [
