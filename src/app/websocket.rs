@@ -147,7 +147,11 @@ impl Half {
     fn write(&mut self, direction: Direction, bytes: &[u8], is_last: bool, ledger: &mut Ledger) {
         let Some(message) = &mut self.messages[self.slot()] else { return };
         self.unmasked.clear();
-        self.unmasked.extend(bytes.iter().zip(self.mask.iter().cycle()).map(|(byte, mask)| byte ^ mask));
+        self.unmasked.extend_from_slice(bytes);
+        let (words, tail) = self.unmasked.as_chunks_mut();
+        let mask = u32::from_ne_bytes(self.mask);
+        words.iter_mut().for_each(|word| *word = (u32::from_ne_bytes(*word) ^ mask).to_ne_bytes());
+        tail.iter_mut().zip(self.mask).for_each(|(byte, mask)| *byte ^= mask);
         self.mask.rotate_left(bytes.len() % 4);
         let side = ledger.side(message.transaction, direction);
         let mut keep = |bytes: &[u8]| {
