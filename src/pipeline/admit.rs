@@ -9,7 +9,7 @@ use super::{Flow, Frame, Network, Outcome, Run, Sorted};
 use crate::classify::{Crossing, Interface};
 use crate::config::Action;
 use crate::detect::Reject;
-use crate::flow::Slot;
+use crate::flow::{Found, Slot};
 use crate::model::layout::*;
 use crate::model::{AlertSource, Direction, DropReason, Event, Happening, Path, Timestamp, Tuple};
 use crate::policy::{Marks, Matched, Policy, Ruling, Totals, Trail};
@@ -313,6 +313,8 @@ impl<'a> Run<'a> {
             self.end(slot, now);
             return false;
         }
+        network
+            .forget_departure_if_direct(Flow { record, found: Found { slot, direction: record.opener() } });
         self.rule_again(network, slot, now);
         self.replan(network, slot);
         true

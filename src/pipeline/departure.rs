@@ -2,7 +2,7 @@
 //! multipath routes can make another than the one that was foreseen.
 
 use super::admit::refuses;
-use super::network::Arrival;
+use super::network::{Arrival, Way};
 use super::track::Seen;
 use super::{Flow, Frame, Network, Outcome, Run, Sorted};
 use crate::classify::{Crossing, Interface};
@@ -22,6 +22,7 @@ impl Network {
     }
 
     /// The flow with its real way out, unless the foreseen one is refused: the stack may have moved there since.
+    /// A flow that goes direct takes the foreseen way too, so one odd packet cannot end its inspection.
     pub(super) fn decisive_crossing(
         &self,
         policy: &Policy,
@@ -29,13 +30,22 @@ impl Network {
         admission: Option<Action>,
     ) -> Crossing {
         let foreseen = self.crossing_of(record);
-        let is_refused = || {
-            foreseen.to != Interface::UNKNOWN
-                && refuses(policy.decide(&foreseen, Marks::default(), admission).action)
-        };
-        match self.departure_of(record) {
-            Some(to) if to != foreseen.to && !is_refused() => Crossing { to, ..foreseen },
-            _ => foreseen,
+        let Some(to) = self.departure_of(record).filter(|&to| to != foreseen.to) else { return foreseen };
+        let real = Crossing { to, ..foreseen };
+        let [foreseen_action, real_action] =
+            [&foreseen, &real].map(|crossing| policy.decide(crossing, Marks::default(), admission).action);
+        let goes_direct = record.side(record.opener()).hop().exit != 0;
+        let is_stricter = refuses(foreseen_action) || goes_direct && real_action == Action::Accept;
+        if is_stricter && foreseen.to != Interface::UNKNOWN { foreseen } else { real }
+    }
+
+    /// The stack sees no more of a flow that now goes direct, and so would never correct where it left.
+    pub(super) fn forget_departure_if_direct(&self, flow: Flow) {
+        if self.departure_of(flow.record).is_some() {
+            let (src, dst) = flow.routed_addresses();
+            if self.way(&flow.arrival(), src, dst) != Way::Stack {
+                flow.record.departure.set(0);
+            }
         }
     }
 

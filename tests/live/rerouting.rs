@@ -117,6 +117,28 @@ fn a_rule_by_mark_is_caught_as_the_packet_leaves() -> Result<()> {
 }
 
 #[test]
+fn a_flow_that_goes_direct_again_is_judged_by_its_route() -> Result<()> {
+    let lab = lab()?;
+    // With a route of two paths anywhere, exits are watched under direct forwarding too.
+    lab.firewall.run("ip route add 198.18.0.0/24 nexthop via 192.168.0.2 nexthop via 203.0.113.2")?;
+    ip_rule(&lab, "add fwmark 1 lookup 1000")?;
+    lab.firewall.run(MARK_ALL)?;
+    let settings = "policy.antispoof = false
+        policy.rule = [{ out = 'wan', action = 'accept' }, { out = 'dmz', action = 'inspect' }]";
+    let forbid = r#"drop udp any any -> any any (content:"forbidden"; sid:2;)"#;
+    let daemon = configured(&lab, settings, ALL_PORTS, forbid)?;
+    let datagrams = Datagrams::connect(&lab.client, &lab.server, targets()[0], 7)?;
+    ["hello", "forbidden"].iter().try_for_each(|text| datagrams.round_trip(text.as_bytes()).map(drop))?;
+
+    ip_rule(&lab, "del fwmark 1 lookup 1000")?;
+    lab.firewall.run("nft flush ruleset")?;
+    wait_for_status(&daemon, |status| status["forwarding"]["kind"] == "direct")?;
+    datagrams.round_trip(b"by dmz")?;
+    assert!(wait_until(|| datagrams.client.send(b"forbidden").is_ok() && datagrams.server_hears_nothing()));
+    alerts(&daemon, 2, 1).map(drop)
+}
+
+#[test]
 fn a_tunnel_is_caught_although_its_packets_name_no_flow() -> Result<()> {
     let lab = lab()?;
     ip_rule(&lab, "add fwmark 1 lookup 1000")?;
