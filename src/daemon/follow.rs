@@ -102,7 +102,7 @@ impl Follower {
         let config = &in_force.config;
         let is_due = self.sampled.as_ref().is_none_or(|(time, _)| time.elapsed() >= SAMPLE);
         if is_due {
-            self.look_for_programs(config, &firewall.network.load().topology)?;
+            self.look_for_programs(config, &firewall.network.load().topology);
         }
         let changes = self.monitor.wait(patience)?;
         let old = firewall.view.load_full();
@@ -141,10 +141,9 @@ impl Follower {
     }
 
     /// Nothing announces a tcx program.
-    pub fn look_for_programs(&mut self, config: &Config, topology: &Topology) -> Result<()> {
+    pub fn look_for_programs(&mut self, config: &Config, topology: &Topology) {
         let duties = forwarding::other_programs(config, &self.monitor.state().routing, topology);
-        self.monitor.tell_duties(duties.context("cannot count the ports' tcx programs")?);
-        Ok(())
+        self.monitor.tell_duties(duties);
     }
 
     /// Tells the programs about the host as it is now, and returns what to tell the operator and the workers.

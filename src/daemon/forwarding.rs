@@ -1,7 +1,7 @@
 //! Decides which ports may skip the host's stack, and what the operator should know about it.
 
 use std::collections::BTreeSet;
-use std::{fmt, io};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -28,15 +28,18 @@ impl fmt::Display for Choice {
 }
 
 /// The tcx programs of others on the ports, and on the interfaces that stand on them.
-pub fn other_programs(config: &Config, routing: &Routing, topology: &Topology) -> io::Result<Vec<Duty>> {
+pub fn other_programs(config: &Config, routing: &Routing, topology: &Topology) -> Vec<Duty> {
     let mut duties = Vec::new();
     for Link { ifindex, name, .. } in topology.covered().filter_map(|(ifindex, _)| routing.link(ifindex)) {
-        if Pins::share_device(&config.paths.pins, *ifindex)? {
-            duties.push(Duty { ifindex: Some(*ifindex), reason: format!("tcx program on {name}") });
-        }
+        let reason = match Pins::share_device(&config.paths.pins, *ifindex) {
+            Ok(false) => continue,
+            Ok(true) => format!("tcx program on {name}"),
+            Err(error) => format!("tcx hook on {name} that cannot be read ({error})"),
+        };
+        duties.push(Duty { ifindex: Some(*ifindex), reason });
     }
     duties.sort_by_key(|duty| duty.ifindex);
-    Ok(duties)
+    duties
 }
 
 /// For each port whether it may skip the stack, and the same in words.

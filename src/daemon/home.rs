@@ -1,6 +1,7 @@
 //! Keeps the inside IPv6 networks in the default `HOME_NET`. At boot, the ports get them only after xskfw has started.
 
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 
@@ -8,6 +9,11 @@ use super::reload::InForce;
 use super::{Firewall, say};
 use crate::config::Config;
 use crate::pipeline::Network;
+
+/// A load resets inspection, and a neighbour's router advertisements can call for one at will. So the pause after
+/// each is twice the last, until all has been quiet for twice the longest.
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 /// The IPv6 prefixes of the interfaces that have a private address. None if the user has set `HOME_NET`.
 pub fn networks(config: &Config, Network { topology, routing, .. }: &Network) -> Vec<IpNet> {
@@ -35,17 +41,25 @@ pub struct Watch {
     seen: Weak<Network>,
     /// So that an attempt that fails is not repeated for the same networks.
     wanted: Option<Vec<IpNet>>,
+    /// When the rules were last loaded, and the pause that follows.
+    loaded: Option<(Instant, Duration)>,
 }
 
 impl Watch {
     /// The rules are loaded on a thread of their own, since the caller must go on following the host.
     pub fn follow(&mut self, firewall: &Arc<Firewall>) {
+        if self.loaded.is_some_and(|(time, pause)| time.elapsed() < pause) {
+            return;
+        }
         let network = firewall.network.load_full();
         if std::mem::replace(&mut self.seen, Arc::downgrade(&network)).ptr_eq(&self.seen) {
             return;
         }
         let wanted = outgrown(&firewall.in_force.load(), &network);
         if std::mem::replace(&mut self.wanted, wanted) != self.wanted && self.wanted.is_some() {
+            let recent = self.loaded.filter(|(time, _)| time.elapsed() < 2 * LONGEST_PAUSE);
+            self.loaded =
+                Some((Instant::now(), recent.map_or(FIRST_PAUSE, |(_, pause)| LONGEST_PAUSE.min(2 * pause))));
             let firewall = firewall.clone();
             std::thread::spawn(move || {
                 if let Err(error) = firewall.reloader.widen_home(&firewall) {

@@ -66,7 +66,7 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
     let topology = Topology::new(routing, &held, config.wire);
     let mut follower =
         Follower::new(monitor, ports.clone(), in_force.rulebook.clone(), pins.outlive_this_process())?;
-    follower.look_for_programs(config, &topology)?;
+    follower.look_for_programs(config, &topology);
     let (view, network) = follower.survey(config, &maps)?;
     let mut pipelines = make_pipelines(&in_force, &maps, cpus.len() as u16);
     let scribe = Scribe::start_if_wanted(&in_force, &network.mappings, &maps)?;

@@ -143,11 +143,13 @@ fn class(text: &str) -> Option<(String, Class)> {
     Some((name.trim().to_ascii_lowercase(), class))
 }
 
-/// Hashes what each dataset and each list of file hashes holds, which the rules' text only names.
+/// Hashes what each dataset and each list of file hashes holds, which the rules' text only names. One
+/// that the rules themselves write changes without any edit, and is left out.
 fn hash_lists<'a>(rules: impl Iterator<Item = &'a Rule>, fingerprint: &mut impl Hasher) {
     let mut seen = AHashSet::new();
     for check in rules.flat_map(|rule| &rule.inspections).flat_map(Inspection::checks) {
         if let Check::Dataset(list, _) = check
+            && list.save_to.is_none()
             && seen.insert(Arc::as_ptr(list))
         {
             list.to_text().hash(fingerprint);
