@@ -38,7 +38,7 @@ pub enum Contender {
     KeepingAll,
     /// xskfw replaying on two CPUs.
     TwoWorkers,
-    /// xskfw's worker alone, without the threads that read and log.
+    /// xskfw's worker alone, without the thread that writes the logs.
     Worker,
     /// xskfw with capture compiled out of its programs.
     Untapped,

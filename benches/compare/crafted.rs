@@ -185,7 +185,7 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
 
     made::write(&capture, 0, 0, |_| Ok(()))?;
     let loading = run(Contender::Xskfw, &capture, &rules)?.seconds;
-    // For each byte, in nanoseconds: the worker's time, and that of reading and logging too.
+    // For each byte, in nanoseconds: the worker's time, and that of logging too.
     let measure = |capture: &std::path::Path| -> Result<([Vec<f64>; 2], f64)> {
         let bytes = bits_in(capture)? / 8.0;
         let runs: Vec<_> =

@@ -1,31 +1,26 @@
-//! A capture file as the packet source. The calling thread reads it and writes the logs, and workers inspect.
+//! A capture file as the packet source. Workers read and inspect it, and the calling thread writes the logs.
 
 pub mod capture;
-mod parcel;
+mod worker;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, mem, thread};
+use std::{io, thread};
 
 use anyhow::Context;
-use crossbeam_channel::{Receiver, Sender, bounded};
-use nix::time::ClockId;
+use core_affinity::CoreId;
+use crossbeam_channel::{Receiver, bounded};
 
 use crate::config::Config;
 use crate::detect::{Mode, RuleSet};
-use crate::model::Timestamp;
 use crate::output::Logs;
 use crate::pipeline::Pipeline;
-use crate::wire::{DecodeError, Headers, tunnel};
-use capture::{Capture, CaptureError, Link, Record};
-use parcel::Parcel;
+use capture::{Capture, CaptureError};
+use worker::{Report, Worker};
 
-/// Each worker is dealt about this much in a round. A packet counts for more than its bytes, for its records.
-const PARCEL_BYTES: usize = 256 << 10;
-const PACKET_BYTES: usize = 128;
-/// How many rounds the reader is ahead of the slowest worker, so that one costly parcel leaves no other idle.
-const ROUNDS_AHEAD: usize = 8;
+/// How far a worker may be ahead of the logs and of the others, so that one costly stretch leaves none idle.
+const REPORTS_AHEAD: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Totals {
@@ -35,14 +30,26 @@ pub struct Totals {
     pub malformed: u64,
     /// Packets that no rule saw because the flow table was full.
     pub unseen: u64,
-    /// The workers' CPU time, which leaves out reading and the writing of logs.
+    /// The workers' CPU time, which leaves out the writing of logs.
     pub inspecting: Duration,
     /// Why the capture ended early. Everything before that point was replayed.
     pub ended_by: Option<CaptureError>,
 }
 
-/// Runs a capture through the pipeline and writes the alerts into `folder`, with a worker on each of the
-/// configured CPUs, or else with one. `progress` is told how many bytes of the file have been read.
+impl Totals {
+    fn add(&mut self, share: Self) {
+        self.packets += share.packets;
+        self.bytes += share.bytes;
+        self.alerts += share.alerts;
+        self.malformed += share.malformed;
+        self.unseen += share.unseen;
+        self.inspecting += share.inspecting;
+        self.ended_by = self.ended_by.take().or(share.ended_by);
+    }
+}
+
+/// Runs a capture through the pipeline and writes the alerts into `folder`. A file gets a worker on each of the
+/// configured CPUs, and a pipe one. `progress` is told how many bytes have been read.
 pub fn replay(
     capture: Capture,
     folder: &Path,
@@ -52,151 +59,55 @@ pub fn replay(
     progress: impl FnMut(u64),
 ) -> anyhow::Result<Totals> {
     let unwritable = || format!("cannot write the logs in {}", folder.display());
-    let logs = Logs::open(folder, &config.eve, Vec::new()).with_context(unwritable)?;
+    let mut logs = Logs::open(folder, &config.eve, Vec::new()).with_context(unwritable)?;
+    let mut captures =
+        config.cpus.iter().skip(1).map_while(|_| capture.open_again()).collect::<Result<Vec<_>, _>>()?;
+    captures.push(capture);
     thread::scope(|scope| {
-        let (mut lanes, mut workers) = (Vec::new(), Vec::new());
-        for number in 0..config.cpus.len().max(1) {
+        let (count, mut reports, mut workers) = (captures.len(), Vec::new(), Vec::new());
+        for (number, capture) in captures.into_iter().enumerate() {
             let pipeline =
                 Pipeline::standalone(config, mode, rules.clone()).context("cannot make the flow table")?;
-            let ((there, arriving), (leaving, back)) = (bounded(ROUNDS_AHEAD), bounded(ROUNDS_AHEAD));
-            let cpu = config.cpus.get(number).copied();
-            workers.push(scope.spawn(move || work(pipeline, cpu, arriving, leaving)));
-            lanes.push(Lane { there, back });
+            let (sender, receiver) = bounded(REPORTS_AHEAD);
+            reports.push(receiver);
+            workers.push(scope.spawn(move || {
+                // The configuration may be that of a larger machine, and a replay is as right on any CPU.
+                config.cpus.get(number).inspect(|&&id| _ = core_affinity::set_for_current(CoreId { id }));
+                Worker::new(capture, pipeline, number, count).run(sender)
+            }));
         }
-        let dealer = Dealer { capture, logs, lanes, totals: Totals::default(), now: Timestamp::default() };
-        let mut totals = dealer.run(progress).with_context(unwritable)?;
+        write_all(reports, &mut logs, progress).with_context(unwritable)?;
+        let mut totals = Totals::default();
         for worker in workers {
-            totals.inspecting += worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            totals.add(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
         }
         Ok(totals)
     })
 }
 
-/// Returns the thread's CPU time.
-fn work(
-    mut pipeline: Pipeline,
-    cpu: Option<usize>,
-    arriving: Receiver<Parcel>,
-    leaving: Sender<Parcel>,
-) -> nix::Result<Duration> {
-    // The configuration may be that of a larger machine, and a replay is as right on any CPU.
-    cpu.into_iter().for_each(|id| _ = core_affinity::set_for_current(core_affinity::CoreId { id }));
-    for mut parcel in arriving {
-        parcel.inspect(&mut pipeline);
-        if leaving.send(parcel).is_err() {
-            break;
-        }
-    }
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from)
-}
-
-struct Lane {
-    there: Sender<Parcel>,
-    back: Receiver<Parcel>,
-}
-
-struct Dealer {
-    capture: Capture,
-    logs: Logs,
-    lanes: Vec<Lane>,
-    totals: Totals,
-    now: Timestamp,
-}
-
-impl Dealer {
-    fn run(mut self, mut progress: impl FnMut(u64)) -> io::Result<Totals> {
-        let (mut away, mut more) = (0, true);
-        while more || away > 0 {
-            let mut round: Vec<Parcel> = if more && away < ROUNDS_AHEAD {
-                self.lanes.iter().map(|_| Parcel::default()).collect()
-            } else {
-                away -= 1;
-                // A worker that has gone has panicked, which joining it shows.
-                let Ok(round) = self.lanes.iter().map(|lane| lane.back.recv()).collect() else { break };
-                round
-            };
-            self.write(&mut round)?;
-            if more {
-                more = self.deal(&mut round).unwrap_or_else(|error| {
-                    self.totals.ended_by = Some(error);
-                    false
-                });
-                progress(self.capture.bytes_read());
-                for (lane, mut parcel) in self.lanes.iter().zip(round) {
-                    parcel.ended = (!more).then_some(self.now);
-                    let _ = lane.there.send(parcel);
-                }
-                away += 1;
-            }
-        }
-        self.logs.flush().map(|()| self.totals)
-    }
-
-    /// Returns whether the capture has more.
-    fn deal(&mut self, round: &mut [Parcel]) -> Result<bool, CaptureError> {
-        let mut dealt = 0;
-        while dealt < PARCEL_BYTES * round.len() {
-            let Some(record) = self.capture.next_record()? else { return Ok(false) };
-            let worker = if round.len() == 1 { 0 } else { spread(&record) % round.len() };
-            self.totals.packets += 1;
-            let len = round[worker].add(&record, self.totals.packets);
-            self.totals.bytes += len as u64;
-            (self.now, dealt) = (record.time, dealt + len + PACKET_BYTES);
-        }
-        Ok(true)
-    }
-
-    /// Empties the parcels into the logs, in the order of time.
-    fn write(&mut self, round: &mut [Parcel]) -> io::Result<()> {
-        for parcel in round.iter_mut() {
-            self.totals.alerts += parcel.alerts.len() as u64;
-            self.totals.malformed += mem::take(&mut parcel.malformed);
-            self.totals.unseen += mem::take(&mut parcel.unseen);
-        }
-        let mut alerts: Vec<_> = round.iter().flat_map(|parcel| &parcel.alerts).collect();
-        let mut events: Vec<_> = round.iter().flat_map(|parcel| &parcel.events).collect();
-        if round.len() > 1 {
+/// Takes a report of each worker at a time, and writes them in the order of time.
+fn write_all(
+    workers: Vec<Receiver<Report>>,
+    logs: &mut Logs,
+    mut progress: impl FnMut(u64),
+) -> io::Result<()> {
+    loop {
+        let reports: Vec<_> = workers.iter().flat_map(Receiver::recv).collect();
+        let Some(first) = reports.first() else { return logs.flush() };
+        progress(first.bytes_read);
+        let mut alerts: Vec<_> = reports.iter().flat_map(|report| &report.alerts).collect();
+        let mut events: Vec<_> = reports.iter().flat_map(|report| &report.events).collect();
+        if reports.len() > 1 {
             alerts.sort_by_key(|alert| alert.time);
             events.sort_by_key(|event| event.time);
         }
         let mut events = events.into_iter().peekable();
         for alert in alerts {
             while let Some(event) = events.next_if(|event| event.time < alert.time) {
-                self.logs.write_event(event)?;
+                logs.write_event(event)?;
             }
-            self.logs.write_alert(alert)?;
+            logs.write_alert(alert)?;
         }
-        events.try_for_each(|event| self.logs.write_event(event))?;
-        for parcel in round {
-            parcel.alerts.clear();
-            parcel.events.clear();
-        }
-        Ok(())
+        events.try_for_each(|event| logs.write_event(event))?;
     }
-}
-
-/// A number that is the same for all that passes between two addresses, and for ICMP errors about it.
-fn spread(record: &Record) -> usize {
-    let mut framed = Vec::new();
-    let frame = match record.link {
-        Link::Ethernet => record.bytes,
-        _ => {
-            record.append_ethernet(&mut framed);
-            &framed
-        }
-    };
-    let headers = Headers::decode_usual(frame).or_else(|| {
-        let headers = match Headers::decode(frame) {
-            Err(DecodeError::NotIp { ether_type, offset, vlans }) => {
-                tunnel::unwrap(frame, ether_type, offset, vlans)?.ok()?
-            }
-            decoded => decoded.ok()?,
-        };
-        Some(headers.quoted(frame).unwrap_or(headers))
-    });
-    // The keys are fixed, so that each replay of a capture is dealt alike.
-    const HASHER: ahash::RandomState = ahash::RandomState::with_seeds(1, 2, 3, 4);
-    headers.map_or(0, |Headers { tuple, .. }| {
-        (HASHER.hash_one(tuple.src).wrapping_add(HASHER.hash_one(tuple.dst)) >> 32) as usize
-    })
 }

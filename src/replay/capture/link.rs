@@ -58,6 +58,16 @@ impl Link {
 }
 
 impl Record<'_> {
+    /// Shows the packet as an Ethernet frame, without a copy if it is one.
+    #[inline]
+    pub fn as_ethernet<T>(&self, look: impl FnOnce(&[u8]) -> T) -> T {
+        let mut framed = Vec::new();
+        if self.link != Link::Ethernet {
+            self.append_ethernet(&mut framed);
+        }
+        look(if framed.is_empty() { self.bytes } else { &framed })
+    }
+
     /// Appends the packet as an Ethernet frame. Other links get zero addresses, and EtherType zero
     /// where they carry nothing known.
     #[inline]

@@ -115,6 +115,11 @@ impl Capture {
         Ok(capture)
     }
 
+    /// Another reader from the start, unless it is a pipe.
+    pub fn open_again(&self) -> Option<Result<Self, CaptureError>> {
+        self.file.metadata().is_ok_and(|file| file.is_file()).then(|| Self::open(&self.path))
+    }
+
     /// `None` at the end of the file.
     #[inline]
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>, CaptureError> {
