@@ -5,7 +5,7 @@
 #include <linux/types.h>
 
 /* Raise this whenever a pinned type changes its layout or meaning. */
-#define LAYOUT_VERSION 1
+#define LAYOUT_VERSION 2
 
 /* Fields that two sides use at once. In Rust they are atomics. */
 typedef volatile __u8 shared_u8;
