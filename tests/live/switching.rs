@@ -19,7 +19,9 @@ fn on_link(host: u8) -> Addresses {
 /// The client is host 1 of one link, and the server host 2. The firewall has no address.
 fn one_link(layout: Layout) -> Result<Lab> {
     let lab = Lab::new(layout)?;
-    lab.firewall.run("ip address flush dev lan; ip address flush dev wan")?;
+    // The machine's own ebtables modules would keep bridges from being offloaded.
+    lab.firewall
+        .run("ip address flush dev lan; ip address flush dev wan; mount -t tmpfs none /sys/module")?;
     for (host, Addresses { ipv4, ipv6 }) in [(&lab.client, on_link(1)), (&lab.server, on_link(2))] {
         host.run(&format!("ip address add {ipv4}/24 dev eth0; ip address add {ipv6}/64 dev eth0 nodad"))?;
     }
@@ -207,7 +209,7 @@ fn a_bridge_that_is_made_later_is_filtered_and_keeps_its_own_rules() -> Result<(
     datagrams.round_trip(b"again")?;
 
     // Few kernels have the module, so a folder stands in for it.
-    lab.firewall.run("mount -t tmpfs none /sys/module; mkdir /sys/module/ebtable_filter")?;
+    lab.firewall.run("mkdir /sys/module/ebtable_filter")?;
     assert!(forwards("kernel")?.to_string().contains("ebtables-legacy"));
     Ok(())
 }
