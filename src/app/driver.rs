@@ -140,6 +140,10 @@ impl App {
         affordable
     }
 
+    pub fn holds_nothing(&self) -> bool {
+        self.held() == 0
+    }
+
     fn held(&self) -> usize {
         let undetected: usize = self.undetected.iter().map(Vec::capacity).sum();
         self.parser.as_ref().map_or(0, |parser| parser.held()) + undetected + self.ledger.held()

@@ -55,10 +55,11 @@ impl Inspector {
             return false;
         }
         let mut app = App::new(&subject.headers.tuple, flow.summary.direction);
-        if flow.tcp.is_some_and(|step| step.midstream || step.before >= tcp::State::Established) {
+        let is_late = flow.tcp.is_some_and(|step| step.midstream || step.before >= tcp::State::Established);
+        if is_late {
             app.picked_up();
         }
-        let streams = flow.tcp.map(|_| Box::new(Reassembler::new(&subject.headers.tuple)));
+        let streams = flow.tcp.map(|_| Box::new(Reassembler::new(&subject.headers.tuple, is_late)));
         state.deep = Some(Box::new(Deep { streams, app, progress: Default::default(), closed: [false; 2] }));
         true
     }
@@ -236,7 +237,12 @@ impl Inspector {
         alerts: &mut Vec<Alert>,
     ) {
         let Some(deep) = &mut state.deep else { return };
-        deep.streams.iter_mut().for_each(|streams| streams.flush());
+        crate::model::shared::prefetch(&**deep);
+        match &mut deep.streams {
+            Some(streams) => streams.flush(),
+            None if deep.app.holds_nothing() => return,
+            None => {}
+        }
         let admission = state.connected.then_some(Admission::Empty);
         // Closing the server's direction can complete a request.
         for direction in [Direction::ToServer, Direction::ToClient, Direction::ToServer] {

@@ -18,9 +18,10 @@ use crate::detect::rule::{
 use crate::flow::effort;
 use crate::model::{Direction, protocol};
 
-/// Past this many attempts, those that only log wait for [`BATCH_BYTES`] more. Otherwise a body that holds
-/// every key, sent in tiny segments, would have each of them tried again for each segment.
-const CROWD: usize = 32;
+/// Past this many attempts, those that only log wait for as many bytes as the square of their number, up to
+/// [`BATCH_BYTES`]. Otherwise a body that holds every key, sent in tiny segments, would have each of them tried
+/// again for each segment.
+const CROWD: usize = 8;
 const BATCH_BYTES: usize = 1024;
 /// The effort that an open transaction costs each packet of its flow.
 const VISIT_EFFORT: usize = 15;
@@ -39,6 +40,8 @@ pub struct Attempt {
     rule: RuleId,
     /// The rule has matched, and will not again.
     spent: bool,
+    /// The rule's header is known to fit the flow.
+    concerned: bool,
     /// It cannot match until the flow has a flowbit.
     dormant: bool,
     /// It has been tried, and a match would do nothing but log.
@@ -96,7 +99,7 @@ impl Trial<'_> {
         let is_complete = transaction.side(direction).progress() == COMPLETE;
         if let Some(Pending { attempts: kept, unread, .. }) = place.map(|place| &mut pending[place]) {
             *unread += stream.map_or(BATCH_BYTES, |stream| stream.chunk.new_bytes().len());
-            defers = kept.len() > CROWD && *unread < BATCH_BYTES && !is_complete;
+            defers = kept.len() > CROWD && *unread < BATCH_BYTES.min(kept.len().pow(2)) && !is_complete;
             *unread *= usize::from(defers);
             attempts.append(kept);
         }
@@ -175,10 +178,12 @@ impl Trial<'_> {
         if attempt.dormant && !self.scene.is_marked() || !effort::spend(RULE_EFFORT) {
             return true;
         }
-        if !self.concerns(rule) {
-            return false;
+        if !mem::replace(&mut attempt.concerned, true) {
+            if !self.concerns(rule) {
+                return false;
+            }
+            attempt.patient = rule.action == Action::Alert && !rule.may_block() && rule.effects.is_empty();
         }
-        attempt.patient = rule.action == Action::Alert && !rule.may_block() && rule.effects.is_empty();
         let connected =
             if packet.tuple().protocol == protocol::TCP { Traits::ESTABLISHED } else { Traits::empty() };
         if !self.admits(rule, connected) {

@@ -87,14 +87,16 @@ impl<'a> Chunk<'a> {
 #[derive(Debug, Default)]
 pub struct Reassembler {
     halves: [Half; 2],
+    /// It began after the handshake, so a repeated answer to the SYN says nothing about where its streams start.
+    is_late: bool,
 }
 
 impl Reassembler {
     /// Takes the tuple of either direction.
     #[inline]
-    pub fn new(tuple: &Tuple) -> Self {
+    pub fn new(tuple: &Tuple, is_late: bool) -> Self {
         let charge = Charge::between(tuple);
-        Self { halves: [charge.sibling(), charge].map(Half::new) }
+        Self { halves: [charge.sibling(), charge].map(Half::new), is_late }
     }
 
     /// Takes in any segment of the connection, bare acknowledgements too. Where it contradicts
@@ -118,7 +120,7 @@ impl Reassembler {
         }
         let opening = step.before < State::Established;
         if segment.has(ACK) {
-            if segment.has(SYN) && direction == Direction::ToClient && !step.midstream {
+            if segment.has(SYN) && direction == Direction::ToClient && !self.is_late {
                 self.take_answer(segment.seq(), segment.ack());
             }
             self.halves[direction.reverse().index()].acknowledge(segment.ack(), opening);
