@@ -95,25 +95,34 @@ impl Trial<'_> {
         if place.is_none() && self.candidates.rules.is_empty() {
             return;
         }
-        let (mut attempts, mut defers) = (mem::take(self.attempts), false);
-        let is_complete = transaction.side(direction).progress() == COMPLETE;
-        if let Some(Pending { attempts: kept, unread, .. }) = place.map(|place| &mut pending[place]) {
-            *unread += stream.map_or(BATCH_BYTES, |stream| stream.chunk.new_bytes().len());
-            defers = kept.len() > CROWD && *unread < BATCH_BYTES.min(kept.len().pow(2)) && !is_complete;
-            *unread *= usize::from(defers);
-            attempts.append(kept);
-        }
+        let (is_complete, mut defers) = (transaction.side(direction).progress() == COMPLETE, false);
+        let attempts = match place.map(|place| &mut pending[place]) {
+            Some(Pending { attempts, unread, .. }) => {
+                *unread += stream.map_or(BATCH_BYTES, |stream| stream.chunk.new_bytes().len());
+                defers = attempts.len() > CROWD
+                    && *unread < BATCH_BYTES.min(attempts.len().pow(2))
+                    && !is_complete;
+                *unread *= usize::from(defers);
+                attempts
+            }
+            None => &mut *self.attempts,
+        };
+        let mut attempts = mem::take(attempts);
         if !self.candidates.rules.is_empty() {
-            attempts
-                .extend(self.candidates.rules.drain(..).map(|rule| Attempt { rule, ..Attempt::default() }));
-            // Stable, so that an attempt under way stays ahead of a new one.
-            attempts.sort_by_key(|attempt| attempt.rule);
-            attempts.dedup_by_key(|attempt| attempt.rule);
+            // Sorting the new ones alone keeps a crowd from being moved for each key that is seen again.
+            let (new, kept) = (&mut self.candidates.rules, attempts.len());
+            new.retain(|&rule| attempts.binary_search_by_key(&rule, |attempt| attempt.rule).is_err());
+            new.sort_unstable();
+            new.dedup();
+            attempts.extend(new.drain(..).map(|rule| Attempt { rule, ..Attempt::default() }));
+            if (1..attempts.len()).contains(&kept) {
+                attempts.sort_by_key(|attempt| attempt.rule);
+            }
         }
         self.scene.transaction = Some(transaction.id);
         effort::spend(attempts.len() * 4 + pending.len());
         attempts.retain_mut(|attempt| {
-            attempt.spent || defers && attempt.patient || {
+            attempt.spent || defers && attempt.patient || attempt.dormant && !self.scene.is_marked() || {
                 let started = self.evaluator.sampler.start();
                 let goes_on = self.pursue(attempt, transaction, stream);
                 self.rules.costs.charge(attempt.rule, started);
@@ -121,19 +130,22 @@ impl Trial<'_> {
             }
         });
         self.scene.transaction = None;
-        match (place, attempts.is_empty() || is_complete) {
-            (Some(place), true) => _ = pending.swap_remove(place),
-            (Some(place), false) => pending[place].attempts.append(&mut attempts),
-            (None, true) => {}
-            (None, false) => pending.push(Pending {
-                transaction: transaction.id,
-                direction,
-                attempts: attempts.clone(),
-                unread: 0,
-            }),
+        let goes_on = !attempts.is_empty() && !is_complete;
+        match place {
+            Some(place) if goes_on => pending[place].attempts = attempts,
+            Some(place) => _ = pending.swap_remove(place),
+            None => {
+                let keep = || Pending {
+                    transaction: transaction.id,
+                    direction,
+                    attempts: attempts.clone(),
+                    unread: 0,
+                };
+                pending.extend(goes_on.then(keep));
+                attempts.clear();
+                *self.attempts = attempts;
+            }
         }
-        attempts.clear();
-        *self.attempts = attempts;
     }
 
     fn gather_for(&mut self, transaction: &Transaction) {
@@ -175,7 +187,7 @@ impl Trial<'_> {
         stream: Option<&StreamView>,
     ) -> bool {
         let (rule, packet) = (self.rules.rule(attempt.rule), self.scene.packet);
-        if attempt.dormant && !self.scene.is_marked() || !effort::spend(RULE_EFFORT) {
+        if !effort::spend(RULE_EFFORT) {
             return true;
         }
         if !mem::replace(&mut attempt.concerned, true) {

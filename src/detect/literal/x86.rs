@@ -59,9 +59,12 @@ impl Vectors {
     ) {
         // SAFETY: `available` found AVX2.
         unsafe {
-            match GRAM {
-                2 => grams_avx2::<GRAM, 2>(filter, bytes, candidate),
-                _ => grams_avx2::<GRAM, 1>(filter, bytes, candidate),
+            // Clearing the room for many blocks would be a large part of a short scan.
+            match (GRAM, bytes.len() <= 64) {
+                (2, true) => grams_avx2::<GRAM, 2, 2>(filter, bytes, candidate),
+                (2, false) => grams_avx2::<GRAM, 2, 16>(filter, bytes, candidate),
+                (_, true) => grams_avx2::<GRAM, 1, 2>(filter, bytes, candidate),
+                (_, false) => grams_avx2::<GRAM, 1, 16>(filter, bytes, candidate),
             }
         }
     }
@@ -167,14 +170,13 @@ fn hash_grams<const GRAM: usize>(bytes: &[u8], shift: u32) -> __m256i {
 }
 
 /// Loads from the table are the cost, so a window that holds two grams or more is tested at every other
-/// place only. `PHASES` is then one, and otherwise two.
+/// place only. `PHASES` is then one, and otherwise two. It takes `BLOCKS` of 32 bytes at a time.
 #[target_feature(enable = "avx2,bmi2")]
-fn grams_avx2<const GRAM: usize, const PHASES: usize>(
+fn grams_avx2<const GRAM: usize, const PHASES: usize, const BLOCKS: usize>(
     filter: &grams::Filter<GRAM>,
     bytes: &[u8],
     mut candidate: impl FnMut(usize, u8),
 ) {
-    const BLOCKS: usize = 16;
     let (table, shift) = filter.table();
     assert!(usize::from(u16::MAX >> shift) < table.len());
     let (grams, mut state) =
