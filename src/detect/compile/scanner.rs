@@ -12,6 +12,8 @@ use crate::flow::effort;
 /// A key that must end within this many bytes is only looked for there.
 pub const HEAD: usize = 128;
 const TRIGGER_EFFORT: usize = 4;
+/// A scan that goes on in a stream first reads the end of the last one again.
+const RESUME_EFFORT: usize = 60;
 
 /// The rules to try, and the state that keeps a repeated literal from adding its rules again.
 #[derive(Debug, Default)]
@@ -111,11 +113,8 @@ impl Scanner {
     /// bounds on length apply to.
     #[inline]
     pub fn scan_floating(&self, data: &[u8], from: usize, len: usize, candidates: &mut Candidates) {
-        let Some(keys) =
-            self.floating.as_ref().filter(|_| effort::spend(data.len().saturating_sub(from) / 4))
-        else {
-            return;
-        };
+        let effort = data.len().saturating_sub(from) / 4 + if from > 0 { RESUME_EFFORT } else { 0 };
+        let Some(keys) = self.floating.as_ref().filter(|_| effort::spend(effort)) else { return };
         let Candidates { rules, found_in, scan } = candidates;
         *scan = scan.wrapping_add(1);
         if found_in.len() < keys.spans.len() || *scan == 0 {

@@ -187,7 +187,8 @@ impl Trial<'_> {
         stream: Option<&StreamView>,
     ) -> bool {
         let (rule, packet) = (self.rules.rule(attempt.rule), self.scene.packet);
-        if !effort::spend(RULE_EFFORT) {
+        // Going on with an attempt also searches for what it awaits.
+        if !effort::spend(RULE_EFFORT * (1 + usize::from(attempt.concerned))) {
             return true;
         }
         if !mem::replace(&mut attempt.concerned, true) {
