@@ -37,7 +37,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
         let _affordable = app.feed(direction, data, needs, &limits);
         for transaction in app.transactions().rev().take(4) {
-            transaction.describe(direction, &mut serde_json::Map::new());
+            transaction.describe(direction).to_map();
         }
         app.settle(direction);
     }

@@ -54,9 +54,7 @@ impl Seen {
                         self.values.insert((transaction.id, direction.index(), field.name()), values);
                     }
                 }
-                let mut record = serde_json::Map::new();
-                transaction.describe(direction, &mut record);
-                self.records.insert(transaction.id, record.into());
+                self.records.insert(transaction.id, transaction.describe(direction).to_map().into());
             }
         }
         Direction::BOTH.into_iter().for_each(|direction| app.settle(direction));

@@ -372,19 +372,19 @@ impl Transaction {
     }
 
     /// Its EVE fields, such as `tx_id` and `http`, for an alert on a packet in this direction.
-    pub fn describe(&self, direction: Direction, details: &mut serde_json::Map<String, serde_json::Value>) {
-        let protocol = self.protocol.get();
+    pub fn describe(&self, direction: Direction) -> Members {
+        let (protocol, mut fields) = (self.protocol.get(), Members::default());
         if self.is_frame {
-            return;
+            return fields;
         }
-        details.insert("tx_id".into(), self.logged_id.into());
-        let (Record { own, companions, .. }, mut fields) = (self.record(false), Members::default());
+        let Record { own, companions, .. } = self.record(false);
+        fields.put("tx_id", self.logged_id);
         fields.put_named(&protocol.object_name(), own);
         fields.append(&companions);
         if protocol.fields.iter().any(|field| field.per_file) {
             fields.put("files", file::describe(self.side(direction)));
         }
-        details.extend(fields.to_map());
+        fields
     }
 
     /// The side of a single message, or else the request.

@@ -13,6 +13,7 @@ use crate::detect::rule::{Action, Effect, Kind, Limit, PayloadUse, Rate, Rule, T
 use crate::detect::shared::{Hosts, Overrun, Ruling};
 use crate::detect::{FlowVerdict, Judgement, PacketVerdict, Subject};
 use crate::flow::effort;
+use crate::model::json::Members;
 use crate::model::{Alert, AlertAction, AlertSource, DropReason};
 use crate::wire::checksum;
 
@@ -23,6 +24,8 @@ pub struct Match {
     rule: RuleId,
     transaction: Option<u64>,
     found: Found,
+    /// Of the transaction. It stays text until a threshold has let the alert by.
+    described: Members,
     details: Map<String, Json>,
 }
 
@@ -58,18 +61,18 @@ impl Trial<'_> {
             let in_frame = |(at, bytes)| (packet.headers.end - packet.payload.len() + at, bytes);
             self.replacements.extend(findings.replacements.drain(..).map(in_frame));
         }
-        let mut details = Map::new();
+        let (mut described, mut details) = (Members::default(), Map::new());
         if rule.alerts {
             effort::spend(transaction.map_or(0, |transaction| ALERT_EFFORT + transaction.extent()));
-            transaction
-                .into_iter()
-                .for_each(|transaction| transaction.describe(packet.direction, &mut details));
+            described =
+                transaction.map(|transaction| transaction.describe(packet.direction)).unwrap_or_default();
             details::describe_match(rule, packet, findings, &self.rules.extras.names, &mut details);
         }
         self.matches.push(Match {
             rule: id,
             transaction: transaction.map(|transaction| transaction.id),
             found,
+            described,
             details,
         });
         rule.effects.iter().for_each(|effect| _ = self.wish(effect));
@@ -101,7 +104,7 @@ impl Inspector {
         if let Some(rule) = matches.iter().map(|matched| self.rules.rule(matched.rule)).find(bypasses) {
             judgement.flow = FlowVerdict::Bypass { sid: rule.signature.sid };
         }
-        for Match { rule: id, found, mut details, .. } in matches.drain(..) {
+        for Match { rule: id, found, described, mut details, .. } in matches.drain(..) {
             let rule = self.rules.rule(id);
             let (action, silent) = match self.limit(id, packet, memory) {
                 Ruling::Void => continue,
@@ -114,6 +117,7 @@ impl Inspector {
             if rule.alerts && !silent && alerts.len() - earlier == self.rules.extras.max_alerts {
                 self.rules.shared.count(Overrun::AlertsPerPacket, 1);
             } else if rule.alerts && !silent {
+                details.extend((!described.is_empty()).then(|| described.to_map()).into_iter().flatten());
                 details::describe_state(
                     memory.as_deref(),
                     &self.work.packet_texts,
