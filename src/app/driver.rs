@@ -69,6 +69,15 @@ pub struct App {
     charge: Charge,
 }
 
+/// All that an idle [`App`] of datagrams knows, in a few bytes.
+#[derive(Clone, Copy)]
+pub struct Dormant {
+    reversed: bool,
+    detection: Detection,
+    by_direction: [Detection; 2],
+    next_id: u8,
+}
+
 impl App {
     /// Takes the tuple and direction of any of the flow's packets. Allocates nothing.
     pub fn new(tuple: &Tuple, direction: Direction) -> Self {
@@ -79,6 +88,34 @@ impl App {
         app.ledger.addresses = [tuple.src, tuple.dst];
         app.ledger.addresses.rotate_left(direction.index());
         app
+    }
+
+    /// What [`Self::wake`] needs to make a new one the same as this, if that is so little.
+    pub fn dormant(&self) -> Option<Dormant> {
+        let Self { reversed, detection, by_direction, ref ledger, .. } = *self;
+        let is_idle = !self.tcp
+            && self.parser.as_ref().is_none_or(|parser| parser.remembers_nothing())
+            && (ledger.phase, ledger.frames, self.is_awaited, self.original)
+                == (Phase::Open, 0, [false; 2], None)
+            && self.holds_nothing();
+        Some(Dormant { reversed, detection, by_direction, next_id: ledger.next_id.try_into().ok()? })
+            .filter(|_| is_idle)
+    }
+
+    pub fn wake(&mut self, dormant: Dormant, needs: &Needs) {
+        if dormant.reversed {
+            self.reverse();
+        }
+        (self.by_direction, self.ledger.next_id) = (dormant.by_direction, dormant.next_id.into());
+        if let Detection::Known(protocol) = dormant.detection {
+            self.adopt(protocol, needs);
+        }
+    }
+
+    fn reverse(&mut self) {
+        self.reversed = true;
+        self.ports.reverse();
+        self.ledger.addresses.reverse();
     }
 
     pub fn detection(&self) -> Detection {
@@ -332,9 +369,7 @@ impl App {
                 Guess::Yes if may_be_http(id) => return Detection::Pending,
                 Guess::Yes => return Detection::Known(id),
                 Guess::Reversed if self.may_reverse() => {
-                    self.reversed = true;
-                    self.ports.reverse();
-                    self.ledger.addresses.reverse();
+                    self.reverse();
                     return Detection::Known(id);
                 }
                 Guess::NeedMore if self.tcp => outcome = Detection::Pending,

@@ -208,6 +208,10 @@ impl<M: Messages> Parser for Framed<M> {
     fn held(&self) -> usize {
         self.cutters.iter().map(Cutter::held).sum::<usize>() + self.messages.held()
     }
+
+    fn remembers_nothing(&self) -> bool {
+        !self.tcp && size_of::<M>() == 0
+    }
 }
 
 #[test]

@@ -46,8 +46,8 @@ pub(super) struct Ledger {
     pub bequeathed: Option<&'static str>,
     pub limits_hit: u32,
     pub is_blinded: bool,
-    next_id: u64,
-    frames: u64,
+    pub next_id: u64,
+    pub frames: u64,
     /// Takes what is written to a transaction that is gone.
     nowhere: Option<Box<Side>>,
 }

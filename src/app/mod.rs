@@ -49,7 +49,7 @@ mod tls;
 mod transaction;
 mod websocket;
 
-pub use driver::{App, DETECTION_EVENTS, Detection, Phase};
+pub use driver::{App, DETECTION_EVENTS, Detection, Dormant, Phase};
 use framing::{Extent, Framed, Messages};
 pub use keepsake::Keepsake;
 use ledger::{Handover, Ledger};

@@ -167,6 +167,11 @@ pub(super) trait Parser: Send {
 
     /// Bytes of memory held.
     fn held(&self) -> usize;
+
+    /// Whether a new parser could take its place.
+    fn remembers_nothing(&self) -> bool {
+        false
+    }
 }
 
 pub(super) struct Parsing {

@@ -104,6 +104,14 @@ fn only_a_rule_ends_inspection_if_that_is_asked_for() {
 }
 
 #[test]
+fn an_idle_flow_of_datagrams_goes_on_where_it_was() {
+    let mut engine = Engine::new(r#"alert dns any any -> any any (dns.query; content:"abc"; sid:1;)"#);
+    let query = datagram(53, b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x03abc\0\0\x01\0\x01");
+    let alerts = engine.alerts(&[query.clone(), query.clone(), query.clone(), query]);
+    assert_eq!(Vec::from_iter(alerts.iter().map(|alert| alert.details["tx_id"].clone())), [0, 1, 2, 3]);
+}
+
+#[test]
 fn the_starter_rules_block_their_attacks_and_let_a_plain_request_by() {
     let loaded = load(&settings(&[]), &options(INLINE)).unwrap();
     let cases = [

@@ -2,7 +2,7 @@
 
 use super::payload::Watch;
 use super::transactions::Pending;
-use crate::app::{App, Detection, Phase};
+use crate::app::{App, Detection, Dormant, Phase};
 use crate::detect::RuleSet;
 use crate::detect::compile::{Interest, Need};
 use crate::detect::eval::{Memory, Protocols};
@@ -43,6 +43,8 @@ pub(super) struct State {
     pub known: Known,
     pub memory: Option<Box<Memory>>,
     pub deep: Option<Box<Deep>>,
+    /// Stands in for `deep` while that would hold nothing more.
+    pub dormant: Option<Dormant>,
     pub connection: Option<Box<Connection>>,
 }
 
@@ -105,6 +107,7 @@ impl State {
             known: Known::default(),
             memory: None,
             deep: None,
+            dormant: None,
             connection: None,
         })
     }

@@ -59,6 +59,7 @@ impl Inspector {
         if is_late {
             app.picked_up();
         }
+        state.dormant.take().into_iter().for_each(|dormant| app.wake(dormant, &self.rules.needs));
         let streams = flow.tcp.map(|_| Box::new(Reassembler::new(&subject.headers.tuple, is_late)));
         state.deep = Some(Box::new(Deep { streams, app, progress: Default::default(), closed: [false; 2] }));
         true
@@ -140,6 +141,11 @@ impl Inspector {
                 || !state.known.protocols.directions.contains(&Detection::Pending))
         {
             self.let_go(state, subject.headers, &flow.summary, subject.time);
+        }
+        // Most flows of datagrams have one exchange, and then wait for their timeout.
+        if admission.is_none() && flow.summary.packets.iter().sum::<u64>() <= 2 {
+            state.dormant = state.deep.as_ref().and_then(|deep| deep.app.dormant());
+            state.deep.take_if(|_| state.dormant.is_some());
         }
         judgement
     }
