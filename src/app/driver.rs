@@ -75,6 +75,7 @@ pub struct Dormant {
     reversed: bool,
     detection: Detection,
     by_direction: [Detection; 2],
+    is_awaited: [bool; 2],
     next_id: u8,
 }
 
@@ -92,21 +93,21 @@ impl App {
 
     /// What [`Self::wake`] needs to make a new one the same as this, if that is so little.
     pub fn dormant(&self) -> Option<Dormant> {
-        let Self { reversed, detection, by_direction, ref ledger, .. } = *self;
+        let Self { reversed, detection, by_direction, is_awaited, ref ledger, .. } = *self;
         let is_idle = !self.tcp
             && self.parser.as_ref().is_none_or(|parser| parser.remembers_nothing())
-            && (ledger.phase, ledger.frames, self.is_awaited, self.original)
-                == (Phase::Open, 0, [false; 2], None)
+            && (ledger.phase, ledger.frames, self.original) == (Phase::Open, 0, None)
             && self.holds_nothing();
-        Some(Dormant { reversed, detection, by_direction, next_id: ledger.next_id.try_into().ok()? })
-            .filter(|_| is_idle)
+        let next_id = ledger.next_id.try_into().ok()?;
+        is_idle.then_some(Dormant { reversed, detection, by_direction, is_awaited, next_id })
     }
 
     pub fn wake(&mut self, dormant: Dormant, needs: &Needs) {
         if dormant.reversed {
             self.reverse();
         }
-        (self.by_direction, self.ledger.next_id) = (dormant.by_direction, dormant.next_id.into());
+        (self.by_direction, self.is_awaited) = (dormant.by_direction, dormant.is_awaited);
+        self.ledger.next_id = dormant.next_id.into();
         if let Detection::Known(protocol) = dormant.detection {
             self.adopt(protocol, needs);
         }

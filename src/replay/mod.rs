@@ -20,7 +20,7 @@ use capture::{Capture, CaptureError};
 use worker::{Report, Worker};
 
 /// How far a worker may be ahead of the logs and of the others, so that one costly stretch leaves none idle.
-const REPORTS_AHEAD: usize = 16;
+const REPORTS_AHEAD: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Totals {
