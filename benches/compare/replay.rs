@@ -44,13 +44,16 @@ pub struct Run {
 }
 
 impl Run {
-    /// In words. It fails if too few alerts are the same.
-    fn agreement(&self, other: &Self, mix: &str) -> Result<String> {
+    fn rules_fired(&self) -> HashSet<Option<&str>> {
+        self.alerts.iter().map(|alert| alert.split(' ').next()).collect()
+    }
+
+    /// In words, and as a share.
+    fn agreement(&self, other: &Self, mix: &str) -> (String, f64) {
         let (both, either) =
             (self.alerts.intersection(&other.alerts).count(), self.alerts.union(&other.alerts).count());
         let words = format!("the {mix} mix, where {both} of {either} alerts (rule and flow) are the same");
-        ensure!(both as f64 >= LEAST_AGREEMENT * either as f64, "they disagree on {words}");
-        Ok(words)
+        (words, if either == 0 { 1.0 } else { both as f64 / either as f64 })
     }
 }
 
@@ -155,13 +158,15 @@ fn beside(contenders: [(Contender, usize); 2], readings: &[Reading]) -> Result<V
             let [one, other] =
                 contenders.map(|(contender, cpus)| run_on(cpus, contender, &capture, rules.path()));
             let runs = [one?, other?];
-            runs[0].agreement(&runs[1], name).map(|_| runs)
+            // Among workers, a threshold may let another of a host's flows alert.
+            ensure!(runs[0].rules_fired() == runs[1].rules_fired(), "different rules fire on the {name} mix");
+            Ok(runs)
         };
         let runs = (0..rounds(11)?).map(round).collect::<Result<Vec<_>>>()?;
         for (title, read) in readings {
             let values = |at: usize| (contenders[at].0, runs.iter().map(|round| read(&round[at])).collect());
             let samples = Samples::new(Figure::cost("seconds"), vec![values(0), values(1)]);
-            tables.push((format!("{title} on {}", runs[0][0].agreement(&runs[0][1], name)?), samples));
+            tables.push((format!("{title} on {}", runs[0][0].agreement(&runs[0][1], name).0), samples));
         }
     }
     Ok(tables)
@@ -211,7 +216,8 @@ pub fn compare_on(
     let mut tables = vec![("loading".into(), loading), ("loading".into(), peak(&loads))];
     for (name, capture) in mixes {
         let (bits, runs) = (bits_in(capture)?, run_all(capture)?);
-        let agreement = runs[0][0].agreement(&runs[0][contenders.len() - 1], name)?;
+        let (agreement, share) = runs[0][0].agreement(&runs[0][contenders.len() - 1], name);
+        ensure!(share >= LEAST_AGREEMENT, "the engines disagree on {agreement}");
         agreed += runs[0][0].alerts.len();
         let rate =
             samples(Figure::rate("Gbit/s"), &runs, &|at, run| bits / (run.seconds - load_times[at]) / 1e9);
