@@ -58,7 +58,7 @@ fn openings(count: u32, one_server: bool) -> Vec<Packet> {
 
 fn resident_bytes() -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    let size = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+    let size = status.lines().find_map(|line| line.strip_circumfix("VmRSS:", "kB"));
     size.unwrap().trim().parse::<usize>().unwrap() << 10
 }
 

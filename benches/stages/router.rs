@@ -98,9 +98,9 @@ impl Router {
     pub fn forward(&mut self, packets: &[Packet], mut left: impl FnMut(&[Packet])) -> Duration {
         let mut spent = Duration::ZERO;
         for arriving in packets.chunks(BATCH) {
-            let (now, mut batch) = (self.now(), SmallVec::<[Packet; BATCH]>::from_slice(arriving));
+            let (now, mut batch) = (self.now(), SmallVec::<Packet, BATCH>::from(arriving));
             let origin = |port| Origin { port, ..Origin::default() };
-            let mut frames: SmallVec<[Frame; BATCH]> = batch
+            let mut frames: SmallVec<Frame, BATCH> = batch
                 .iter_mut()
                 .map(|packet| Frame::new(&mut packet.bytes, origin(packet.port), now))
                 .collect();

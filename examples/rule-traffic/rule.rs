@@ -89,7 +89,7 @@ impl Rule {
     fn apply(&mut self, buffer: &mut String, keyword: &str, argument: &str) -> Option<()> {
         let (negated, text) =
             argument.strip_prefix('!').map_or((false, argument), |text| (true, text.trim()));
-        let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text);
+        let text = text.strip_circumfix('"', '"').unwrap_or(text);
         let words: Vec<_> = text.split(',').map(str::trim).collect();
         let relative = words.contains(&"relative");
         match keyword {

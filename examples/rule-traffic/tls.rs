@@ -59,7 +59,7 @@ fn name(text: &[u8]) -> Vec<u8> {
     let part = |bounds: &[usize]| {
         let (key, oid) = attribute(bounds[0]).copied().unwrap_or(("", ATTRIBUTES[0].1));
         let value = &text[bounds[0] + key.len()..bounds[1]];
-        let value = value.strip_suffix(b", ").unwrap_or(value);
+        let value = value.trim_suffix(b", ");
         der(0x31, &[&der(SEQUENCE, &[&der(OID, &[oid]), &der(12, &[value])])])
     };
     der(SEQUENCE, &[&starts.windows(2).flat_map(part).collect::<Vec<_>>()])

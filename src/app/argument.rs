@@ -6,7 +6,7 @@ use super::Test;
 pub(super) fn negation(text: &str) -> (bool, &str) {
     let (negated, text) = text.trim().strip_prefix('!').map_or((false, text), |rest| (true, rest));
     let text = text.trim();
-    (negated, text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text))
+    (negated, text.strip_circumfix('"', '"').unwrap_or(text))
 }
 
 /// Decimal, or hexadecimal after `0x`.

@@ -163,7 +163,7 @@ pub(super) struct Flaws {
 
 #[derive(Debug, Default)]
 pub(super) struct Headers<'a> {
-    pub list: SmallVec<[Header<'a>; 16]>,
+    pub list: SmallVec<Header<'a>, 16>,
     pub flaws: Flaws,
 }
 

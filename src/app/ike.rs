@@ -127,7 +127,7 @@ fn read_proposals(direction: Direction, is_first: bool, proposals: Reader, side:
     for proposal in chain(2, proposals) {
         let mut proposal = proposal?.1;
         let [_, protocol, spi, _] = proposal.array()?;
-        let mut algorithms = SmallVec::<[(u64, u64); 16]>::new();
+        let mut algorithms = SmallVec::<(u64, u64), 16>::new();
         for transform in chain(3, *proposal.skip(spi.into())) {
             let mut transform = transform?.1;
             let (kind, id) = (transform.u8()?, transform.skip(1).u16()?);

@@ -219,7 +219,7 @@ impl Ldap {
 fn describe(transaction: &Transaction, record: &mut Record) {
     let (request, response) = (transaction.side(ToServer), transaction.side(ToClient));
     let operation = |number| Record::of(|message| message.set("operation", name_of(OPERATIONS, number)));
-    let mut asked = request.number(REQUEST).map(operation).unwrap_or_default();
+    let mut asked = request.number(REQUEST).map_or_default(operation);
     asked.text("dn", request.bytes(REQUEST_NAME));
     record.set("request", asked);
     record

@@ -72,16 +72,16 @@ impl Ledger {
         if self.transactions.capacity() == 0 {
             self.transactions.reserve_exact(1);
         }
-        self.transactions.push_back(Transaction {
-            id: self.next_id,
-            logged_id: self.next_id - self.frames,
+        let id = self.next_id;
+        self.next_id += 1;
+        self.transactions.push_back_mut(Transaction {
+            id,
+            logged_id: id - self.frames,
             protocol: self.protocol,
             only: None,
             is_frame: false,
             sides: self.wanted.map(Side::wanting),
-        });
-        self.next_id += 1;
-        self.transactions.back_mut().expect("one was just added")
+        })
     }
 
     /// A burst of finished messages is freed when it has been read, and closes nothing.

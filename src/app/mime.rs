@@ -291,7 +291,7 @@ impl Mime {
         } else if ended && self.cross_boundary(line.trim_ascii_end(), side, notice) {
             input.take(more.len() + 1);
         } else {
-            let held = line[..earlier].strip_suffix(b"\r").unwrap_or(&line[..earlier]);
+            let held = line[..earlier].trim_suffix(b"\r");
             let line_end = mem::replace(&mut self.line_end, if held.len() < earlier { b"\r" } else { b"" });
             self.content(line_end, side, notice);
             self.content(held, side, notice);

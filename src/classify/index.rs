@@ -34,7 +34,7 @@ pub struct Classifier {
 #[derive(Default)]
 struct Node {
     /// In rising order.
-    rules: smallvec::SmallVec<[u32; FEW]>,
+    rules: smallvec::SmallVec<u32, FEW>,
     branches: Box<[Branch]>,
 }
 

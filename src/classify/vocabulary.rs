@@ -216,7 +216,7 @@ pub fn address_range(text: &str) -> Result<RangeInclusive<u128>, String> {
 
 /// A name, or with a star at its end every name that starts so.
 fn interface_range(text: &str) -> Result<RangeInclusive<u128>, String> {
-    let stem = text.strip_suffix('*').unwrap_or(text);
+    let stem = text.trim_suffix('*');
     if text.is_empty() || stem.len() > MAX_INTERFACE_NAME || stem.contains(['*', '/', ' ', '!', '\0']) {
         return Err(format!("`{text}` cannot be the name of an interface"));
     }

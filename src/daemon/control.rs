@@ -78,7 +78,7 @@ pub(super) fn open(folder: &Path, request: &Request) -> Result<UnixStream> {
         stream => stream.with_context(|| format!("cannot connect to {}", path.display()))?,
     };
     // A large rule set takes as long as it takes.
-    stream.set_read_timeout(Some(PATIENCE).filter(|_| !matches!(request, Request::Reload(_))))?;
+    stream.set_read_timeout((!matches!(request, Request::Reload(_))).then_some(PATIENCE))?;
     writeln!(stream, "{}", serde_json::to_string(request)?)?;
     Ok(stream)
 }

@@ -13,7 +13,7 @@ use crate::pipeline::Network;
 /// A load resets inspection, and a neighbour's router advertisements can call for one at will. So the pause after
 /// each is twice the last, until all has been quiet for twice the longest.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+const LONGEST_PAUSE: Duration = Duration::from_hours(1);
 
 /// The IPv6 prefixes of the interfaces that have a private address. None if the user has set `HOME_NET`.
 pub fn networks(config: &Config, Network { topology, routing, .. }: &Network) -> Vec<IpNet> {

@@ -124,7 +124,7 @@ impl Worker {
     /// Takes the packets one by one, since each may change the path of the next.
     #[cold]
     fn process_with_copies(&mut self, now: Timestamp) {
-        let batch = self.batch.drain(..).collect::<SmallVec<[Item; BATCH]>>();
+        let batch = self.batch.drain(..).collect::<SmallVec<Item, BATCH>>();
         for mut item in batch {
             let mut frame = Frame::new(self.io.rings.bytes(&mut item.packet), item.origin, now);
             let path = self.pipeline.path_ahead(&mut frame);
@@ -145,7 +145,7 @@ impl Worker {
     fn decide(&mut self, now: Timestamp, mut then: impl FnMut(&mut Io, Item, Fate)) {
         let mut fates = [(Fate::Consumed, None); BATCH];
         {
-            let mut frames = SmallVec::<[Frame; BATCH]>::new();
+            let mut frames = SmallVec::<Frame, BATCH>::new();
             let rings = &self.io.rings;
             frames.extend(
                 self.batch.iter_mut().map(|item| Frame::new(rings.bytes(&mut item.packet), item.origin, now)),

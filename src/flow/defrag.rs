@@ -12,7 +12,7 @@ use crate::model::{DropReason, Timestamp, Tuple};
 use crate::wire::{Fragment, Headers, IPV6_LEN, checksum, put_be16};
 
 /// How long a packet's fragments wait for the rest.
-pub const TIMEOUT: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_mins(1);
 /// As many as the largest packet has when cut as finely as possible.
 const MAX_FRAGMENTS: usize = 8192;
 /// What a packet and a fragment cost besides their bytes.

@@ -102,7 +102,7 @@ impl<State: Default> FlowTable<State> {
     #[inline]
     pub fn forget_state(&mut self, slot: Slot) -> State {
         let page = self.states[slot.index() / PAGE].as_mut();
-        page.map(|page| std::mem::take(&mut page[slot.index() % PAGE])).unwrap_or_default()
+        page.map_or_default(|page| std::mem::take(&mut page[slot.index() % PAGE]))
     }
 
     /// Takes every flow's state at once, for another thread to drop.

@@ -334,7 +334,7 @@ fn notice_route(routing: &mut Routing, changes: &mut Changes, message: Message) 
 
 fn notice_neighbour(routing: &mut Routing, changes: &mut Changes, message: Message) {
     if let Some((station, port)) = bridge::parse(message.body) {
-        let port = Some(port).filter(|_| message.kind == libc::RTM_NEWNEIGH);
+        let port = (message.kind == libc::RTM_NEWNEIGH).then_some(port);
         if routing.stations.get(&station).copied() != port {
             let stations = Arc::make_mut(&mut routing.stations);
             match port {

@@ -7,13 +7,14 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
-    NLA_F_NESTED, NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
-    NLMSG_ERROR, NetlinkBuffer, NlasIterator, parse_ip,
+    NLA_F_NESTED, NLM_F_ACK, NLM_F_ACK_TLVS, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer,
+    NetlinkHeader, NlaBuffer, parse_ip,
 };
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{SockFilter, SockRef};
 
-const HEADER_LEN: usize = 16;
+const NLMSG_ERROR: u16 = libc::NLMSG_ERROR as u16;
+const NLMSG_DONE: u16 = libc::NLMSG_DONE as u16;
 /// The kernel sizes a dump's datagrams by the reader's buffer, up to 32 KiB.
 const DATAGRAM_LEN: usize = 64 << 10;
 /// Holds some ten thousand notifications; more than that costs a full dump.
@@ -26,10 +27,9 @@ pub struct Request(Vec<u8>);
 impl Request {
     /// `header` is the family's fixed part.
     pub fn new(kind: u16, flags: u16, header: &[u8]) -> Self {
-        let mut request = Self(vec![0; HEADER_LEN]);
-        let mut buffer = NetlinkBuffer::new(&mut request.0);
-        buffer.set_message_type(kind);
-        buffer.set_flags(NLM_F_REQUEST | flags);
+        let mut request = Self(vec![0; NetlinkHeader::LEN]);
+        request.0[4..6].copy_from_slice(&kind.to_ne_bytes());
+        request.0[6..8].copy_from_slice(&(NLM_F_REQUEST | flags).to_ne_bytes());
         request.raw(header)
     }
 
@@ -46,7 +46,7 @@ impl Request {
         self.0.extend(bytes);
         self.0.resize(self.0.len().next_multiple_of(4), 0);
         let length = self.0.len() as u32;
-        NetlinkBuffer::new(&mut self.0).set_length(length);
+        self.0[..4].copy_from_slice(&length.to_ne_bytes());
         self
     }
 
@@ -129,10 +129,11 @@ impl<'a> Bytes<'a> {
         String::from_utf8_lossy(self.0.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
     }
 
-    pub fn attrs(self) -> impl Iterator<Item = (u16, Bytes<'a>)> {
-        NlasIterator::new(self.0).map_while(Result::ok).map(|attr| {
-            let (kind, length) = (attr.kind(), attr.length().into());
-            (kind, Bytes(attr.into_inner()).take(length).skip(4))
+    pub fn attrs(mut self) -> impl Iterator<Item = (u16, Bytes<'a>)> {
+        std::iter::from_fn(move || {
+            let attr = NlaBuffer::new(self.0).ok()?;
+            self = self.skip(usize::from(attr.length()).next_multiple_of(4));
+            Some((attr.kind_bare(), Bytes(attr.value())))
         })
     }
 
@@ -181,7 +182,7 @@ impl Message<'_> {
             return Ok(());
         }
         let error = io::Error::from_raw_os_error(-code);
-        let details = self.body.skip(if self.kind == NLMSG_ERROR { 4 + HEADER_LEN } else { 4 });
+        let details = self.body.skip(if self.kind == NLMSG_ERROR { 4 + NetlinkHeader::LEN } else { 4 });
         match details.get(NLMSGERR_ATTR_MSG).filter(|_| self.flags & NLM_F_ACK_TLVS != 0) {
             Some(words) if code != -libc::ENODEV => Err(io::Error::new(error.kind(), words.string())),
             _ => Err(error),
@@ -191,9 +192,10 @@ impl Message<'_> {
 
 fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Message<'_>> {
     std::iter::from_fn(move || {
-        let message = NetlinkBuffer::new_checked(datagram).ok()?;
+        let message = NetlinkBuffer::new(datagram).ok()?;
+        let body = Bytes(datagram).skip(NetlinkHeader::LEN).take(message.payload_length());
         datagram = Bytes(datagram).skip((message.length() as usize).next_multiple_of(4)).0;
-        Some(Message { kind: message.message_type(), flags: message.flags(), body: Bytes(message.payload()) })
+        Some(Message { kind: message.message_type(), flags: message.flags(), body })
     })
 }
 
@@ -204,12 +206,12 @@ pub struct Socket {
 
 impl Socket {
     pub fn open(protocol: i32) -> io::Result<Self> {
-        let mut socket = netlink_sys::Socket::new(protocol as isize)?;
+        let socket = netlink_sys::Socket::new(protocol)?;
         socket.bind_auto()?;
         socket.set_cap_ack(true)?;
         socket.set_ext_ack(true)?;
-        socket.set_netlink_get_strict_chk(true)?;
-        Ok(Self { socket, datagram: Vec::with_capacity(DATAGRAM_LEN) })
+        socket.set_netlink_strict_chk(true)?;
+        Ok(Self { socket, datagram: vec![0; DATAGRAM_LEN] })
     }
 
     pub fn route() -> io::Result<Self> {
@@ -225,13 +227,11 @@ impl Socket {
     pub fn hear_only_others(&self, own: &Self) -> io::Result<()> {
         use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
         const SENDER_AT: u32 = 12;
-        let mut address = netlink_sys::SocketAddr::new(0, 0);
-        own.socket.get_address(&mut address)?;
         let is = |sender: u32, skip| SockFilter::new((BPF_JMP | BPF_JEQ) as u16, skip, 0, sender.to_be());
         SockRef::from(self).attach_filter(&[
             SockFilter::new((BPF_LD | BPF_ABS) as u16, 0, 0, SENDER_AT),
             is(0, 2),
-            is(address.port_number(), 1),
+            is(own.socket.local_addr()?.port_number(), 1),
             SockFilter::new(BPF_RET as u16, 0, 0, u32::MAX),
             SockFilter::new(BPF_RET as u16, 0, 0, 0),
         ])
@@ -245,7 +245,7 @@ impl Socket {
     pub fn pending(&mut self) -> io::Result<Option<impl Iterator<Item = Message<'_>>>> {
         match self.receive(libc::MSG_DONTWAIT) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            outcome => outcome.map(|()| Some(messages(&self.datagram))),
+            outcome => outcome.map(Some),
         }
     }
 
@@ -279,8 +279,7 @@ impl Socket {
         self.send(request.bytes())?;
         let mut consistent = true;
         loop {
-            self.receive(0)?;
-            for message in messages(&self.datagram) {
+            for message in self.receive(0)? {
                 consistent &= message.flags & NLM_F_DUMP_INTR == 0;
                 if matches!(message.kind, NLMSG_DONE | NLMSG_ERROR) {
                     return message.outcome().map(|()| consistent);
@@ -290,14 +289,9 @@ impl Socket {
         }
     }
 
-    fn receive(&mut self, flags: i32) -> io::Result<()> {
-        loop {
-            self.datagram.clear();
-            match self.socket.recv(&mut self.datagram, flags) {
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                outcome => return outcome.map(drop),
-            }
-        }
+    fn receive(&mut self, flags: i32) -> io::Result<impl Iterator<Item = Message<'_>>> {
+        let len = self.socket.recv(&mut self.datagram, flags)?;
+        Ok(messages(&self.datagram[..len]))
     }
 }
 

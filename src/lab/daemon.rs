@@ -76,7 +76,7 @@ impl<'a> Daemon<'a> {
 
     fn mebibytes(&self, field: &'static str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let size = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+        let size = status.lines().find_map(|line| line.strip_circumfix(field, "kB"));
         Ok(size.context(field)?.trim().parse::<f64>()? / 1024.0)
     }
 

@@ -33,7 +33,7 @@ pub use trickle::Trickle;
 pub use web::WebServer;
 
 /// Long enough for an emulated or overloaded machine; only a failure waits it out.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_mins(1);
 
 /// Returns whether the condition came true within [`PATIENCE`].
 pub fn wait_until(mut condition: impl FnMut() -> bool) -> bool {

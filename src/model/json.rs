@@ -1,5 +1,6 @@
 //! JSON that is written as text straight away. Logs have too many records to build a tree for each.
 
+use core::fmt::NumBuffer;
 use std::borrow::Cow;
 
 use serde_json::{Map, Value};
@@ -199,7 +200,7 @@ macro_rules! written_as {
 
 written_as!(str, String, Cow<'_, str>: |text, out| Text(text.as_bytes()).write(out));
 written_as!(u8, u16, u32, u64, usize, i8, i16, i32, i64: |number, out| {
-    out.extend_from_slice(itoa::Buffer::new().format(*number).as_bytes())
+    out.extend_from_slice(number.format_into(&mut NumBuffer::new()).as_bytes())
 });
 written_as!(bool: |truth, out| if *truth { out.extend_from_slice(b"true") } else { out.extend_from_slice(b"false") });
 

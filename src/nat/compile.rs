@@ -133,7 +133,7 @@ impl<'a> Compiler<'a, '_> {
 
     fn masquerade(&mut self, interface: &str) {
         let name = Interface::named(interface).number();
-        let out = Arc::new(Spans::from_iter([name..=name]).into());
+        let out = Arc::new(Spans::from_iter(std::iter::once(name..=name)).into());
         let target = Target::Shared(Arc::default());
         self.add_source(SourceRule { out, target, takes_global: false, line: None }, Vec::new());
     }
@@ -237,7 +237,7 @@ impl<'a> Compiler<'a, '_> {
     fn check_claims(&mut self) -> Result<(), ConfigError> {
         self.claims.sort_by_key(|(range, _)| *range.start());
         let Some([(_, one), (shared, other)]) =
-            self.claims.windows(2).find(|pair| pair[0].0.contains(pair[1].0.start()))
+            self.claims.array_windows().find(|[one, next]| one.0.contains(next.0.start()))
         else {
             return Ok(());
         };

@@ -137,7 +137,7 @@ fn explain_flow(account: &mut Account, network: &Network, record: &FlowRecord, w
 /// The first packet of a connection, with the link header that a router's neighbour would give it.
 fn opening(network: &Network, ingress: u32, tuple: &Tuple) -> Option<(u8, Vec<u8>)> {
     let port = *network.topology.ports_beneath(ingress).first()?;
-    let tags = network.topology.outlets(ingress).first().map(|outlet| outlet.tags).unwrap_or_default();
+    let tags = network.topology.outlets(ingress).first().map_or_default(|outlet| outlet.tags);
     let is_switched = network.standing(port).segment != 0 && network.standing(port).carrier == ingress;
     let to = network.standing(port).mac.filter(|_| !is_switched).unwrap_or([2; 6]);
     let [src, dst] = [tuple.src_port, tuple.dst_port].map(u16::to_be_bytes);

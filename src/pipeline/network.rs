@@ -280,7 +280,7 @@ impl Network {
             .switch(standing.carrier, at.tags, at.switched_vlan(), at.mac)
             .filter(|_| standing.active)?;
         let carries = |&other: &u8| self.standing(other).carrier == to.ifindex && self.standing(other).active;
-        let members: smallvec::SmallVec<[u8; 8]> = (0..self.ports.len() as u8).filter(carries).collect();
+        let members: smallvec::SmallVec<u8, 8> = (0..self.ports.len() as u8).filter(carries).collect();
         let exit = Exit::switched(*Routing::spread(&members, src, dst)?, to.ifindex, to.tags, EXIT_BRIDGED);
         Some((exit, Some(at.mac), to.mtu))
     }

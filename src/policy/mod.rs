@@ -58,7 +58,7 @@ enum Ending {
 const ENDINGS: usize = 4;
 
 /// Numbers of rules, in order. Only the last decides.
-pub type Matched = SmallVec<[u32; 4]>;
+pub type Matched = SmallVec<u32, 4>;
 
 pub struct Ruling {
     pub action: Action,

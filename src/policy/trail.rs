@@ -58,7 +58,7 @@ impl Trails {
         }
         let number = trail & ((1 << NUMBER_BITS) - 1);
         match number.checked_sub(self.rules) {
-            None => Some(Matched::from_slice(&[number])),
+            None => Some(Matched::from(&[number])),
             Some(at) => {
                 self.combinations.read().unwrap_or_else(PoisonError::into_inner).0.get(at as usize).cloned()
             }

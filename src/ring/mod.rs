@@ -104,7 +104,7 @@ impl Rings {
     pub fn wait(&self, other: BorrowedFd, longest: Duration) -> bool {
         let timeout = if self.sockets.iter().any(Socket::is_behind) { longest.min(RETRY) } else { longest };
         let sockets = self.sockets.iter().map(Socket::as_fd);
-        let mut watched: SmallVec<[PollFd; 16]> =
+        let mut watched: SmallVec<PollFd, 16> =
             std::iter::once(other).chain(sockets).map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // An interrupted wait is only a short one.
         let _ = ppoll(&mut watched, Some(timeout.into()), None);

@@ -221,14 +221,14 @@ impl Packet {
         to: usize,
         trailer: &[u8],
         has_room: impl FnOnce(usize) -> bool,
-    ) -> Option<SmallVec<[Frame; 10]>> {
+    ) -> Option<SmallVec<Frame, 10>> {
         let capacity = pools[to].capacity;
         let count = (self.bytes(pools).len() + trailer.len()).div_ceil(capacity);
         if !has_room(count) || pools[to].stock(count) < count {
             return None;
         }
         let free = &mut pools[to].free;
-        let mut frames: SmallVec<[Frame; 10]> =
+        let mut frames: SmallVec<Frame, 10> =
             free.drain(free.len() - count..).map(|descriptor| Frame { pool: to, descriptor }).collect();
         let (mut head, mut tail) = (&*self.bytes(pools), trailer);
         for (number, frame) in (1..).zip(&mut frames) {

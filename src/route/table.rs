@@ -48,7 +48,7 @@ impl Entry {
 }
 
 /// The routes to one prefix, lowest metric first.
-type Entries = SmallVec<[Entry; 1]>;
+type Entries = SmallVec<Entry, 1>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Table {

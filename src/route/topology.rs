@@ -56,9 +56,9 @@ pub struct Topology {
     pub ports: Vec<Standing>,
     /// The interface that frames for the host belong to, by port and tags.
     entrances: HashMap<(u8, Tags), u32>,
-    outlets: HashMap<u32, SmallVec<[Outlet; 2]>>,
+    outlets: HashMap<u32, SmallVec<Outlet, 2>>,
     /// The held ports that each interface stands on.
-    beneath: HashMap<u32, SmallVec<[u8; 2]>>,
+    beneath: HashMap<u32, SmallVec<u8, 2>>,
     macs: HashSet<(u8, [u8; 6])>,
 }
 

@@ -285,7 +285,7 @@ fn describe_entry(message: &Message, entry: &Entry, record: &mut Record) -> Opti
         let mut name = Vec::with_capacity(64);
         // A broken name is logged as far as it goes.
         let _ = message.write_name(at, &mut name);
-        String::from_utf8(name).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
+        String::from_utf8_lossy_owned(name)
     };
     record.set("rrname", name(entry.name));
     record.set("rrtype", type_name(entry.kind));

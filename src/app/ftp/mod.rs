@@ -147,7 +147,7 @@ impl Ftp {
         }
         side.reach(COMPLETE);
         if let Some((address, port)) =
-            Some(argument).filter(|_| is(verb, "PORT") || is(verb, "EPRT")).and_then(endpoint)
+            (is(verb, "PORT") || is(verb, "EPRT")).then_some(argument).and_then(endpoint)
         {
             if address != Some(client) {
                 side.put_number(BOUNCE, true);

@@ -54,8 +54,7 @@ pub struct Content {
 
 impl Content {
     pub fn new(direction: Direction, headers: &Headers, side: &mut Side) -> Self {
-        let decoder =
-            headers.get("content-encoding").map(|header| Decoder::new(header, side)).unwrap_or_default();
+        let decoder = headers.get("content-encoding").map_or_default(|header| Decoder::new(header, side));
         let mut verbatim = None;
         let sink = if direction == ToClient {
             let names =

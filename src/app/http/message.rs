@@ -80,7 +80,7 @@ pub fn merge(headers: &mut Headers, mut notice: impl FnMut(&'static str, &'stati
     let key = |name: &[u8]| {
         name.iter().fold(0_u32, |key, byte| key.wrapping_mul(31).wrapping_add((byte | 0x20).into()))
     };
-    let keys: SmallVec<[u32; 32]> = headers.list.iter().map(|header| key(header.name)).collect();
+    let keys: SmallVec<u32, 32> = headers.list.iter().map(|header| key(header.name)).collect();
     if (1..keys.len()).all(|index| !keys[..index].contains(&keys[index])) {
         return;
     }

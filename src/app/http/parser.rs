@@ -69,7 +69,7 @@ struct Half {
 struct Http {
     halves: [Half; 2],
     /// Requests that have no response yet, oldest first.
-    waiting: SmallVec<[(u64, Method); 2]>,
+    waiting: SmallVec<(u64, Method), 2>,
     /// Of the response being read.
     answered: Method,
     status: u16,

@@ -38,10 +38,7 @@ impl<'a> Authority<'a> {
             [b'[', address @ .., b']'] => {
                 str::from_utf8(address).is_ok_and(|text| text.parse::<std::net::Ipv6Addr>().is_ok())
             }
-            name => {
-                name.len() < 256
-                    && name.strip_suffix(b".").unwrap_or(name).split(|&byte| byte == b'.').all(is_label)
-            }
+            name => name.len() < 256 && name.trim_suffix(b".").split(|&byte| byte == b'.').all(is_label),
         };
         valid_host && !self.has_bad_port()
     }

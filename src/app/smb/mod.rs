@@ -113,7 +113,7 @@ struct Smb {
     /// The session and the tree of the answer being read.
     place: [u64; 2],
     transfers: Transfers,
-    frames: [SmallVec<[Option<OpenFrame>; 1]>; 2],
+    frames: [SmallVec<Option<OpenFrame>, 1>; 2],
 }
 
 impl Messages for Smb {

@@ -142,8 +142,8 @@ impl<'a> Hello<'a> {
 
     /// `transport` is `t` for TCP and `q` for QUIC.
     pub fn write_ja4(&self, transport: char, out: &mut Vec<u8>) {
-        let mut ciphers: SmallVec<[u16; 64]> = values(self.ciphers).collect();
-        let mut kinds: SmallVec<[u16; 64]> = self.extensions().map(|(kind, _)| kind).collect();
+        let mut ciphers: SmallVec<u16, 64> = values(self.ciphers).collect();
+        let mut kinds: SmallVec<u16, 64> = self.extensions().map(|(kind, _)| kind).collect();
         let version = match self.version() {
             0x0304 => "13",
             0x0303 => "12",

@@ -54,7 +54,7 @@ pub fn text(firewall: &Firewall) -> String {
     add_failover(&mut all, &status);
 
     // A worker that hangs may hold the mappings' lock.
-    let usage = status.held.nat_ports.map(|_| firewall.network.load().mappings.usage()).unwrap_or_default();
+    let usage = status.held.nat_ports.map_or_default(|_| firewall.network.load().mappings.usage());
     let used = usage.iter().flat_map(|of| {
         [("tcp", of.tcp), ("udp", of.udp), ("icmp", of.icmp)].map(|(proto, used)| {
             ([label("address", of.outside_ip), label("proto", proto)].concat(), used as f64)

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// The other node's flows have arrived once their number has grown by no more than a hundredth in this time.
 const LULL: Duration = Duration::from_secs(2);
 /// Their number may also grow because the traffic does.
-const LONGEST_RESYNC: Duration = Duration::from_secs(60);
+const LONGEST_RESYNC: Duration = Duration::from_mins(1);
 
 /// What keepalived's scripts tell the running firewall.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -58,9 +58,7 @@ impl Scene<'_> {
                 .into_iter()
                 .filter_map(|property| packet.number(property))
                 .any(|value| test.holds(value)),
-            Condition::Vlan(test, among) => {
-                among.holds(&packet.vlans().collect::<SmallVec<[u64; 8]>>(), &test)
-            }
+            Condition::Vlan(test, among) => among.holds(&packet.vlans().collect::<SmallVec<u64, 8>>(), &test),
             Condition::Event(ref event) => self.events.meets(event),
             Condition::Reputation { ref scores, ends, test } => ends.iter().any(|&end| {
                 let score = scores.score(if end == End::Source {

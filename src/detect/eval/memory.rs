@@ -13,7 +13,7 @@ const MAX_NOTED: usize = 1024;
 /// Each list is short, and bounded by the rules or by [`MAX_NOTED`].
 #[derive(Debug, Default)]
 pub struct Memory {
-    pub bits: SmallVec<[Name; 4]>,
+    pub bits: SmallVec<Name, 4>,
     pub counters: Vec<(Name, u32)>,
     pub texts: Vec<(Name, Box<[u8]>)>,
     /// By rule and the limit's place in it.

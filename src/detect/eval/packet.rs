@@ -117,11 +117,11 @@ impl<'a> Packet<'a> {
 
     /// Identifiers from the outermost tag in.
     pub fn vlans(&self) -> impl Iterator<Item = u64> {
-        let tags = self.frame.get(ETHERNET_LEN - 2..self.headers.network).unwrap_or_default().chunks_exact(4);
-        tags.take_while(|tag| {
-            matches!(be16(tag, 0), ether_type::VLAN | ether_type::QINQ | ether_type::QINQ_OLD)
-        })
-        .map(|tag| (be16(tag, 2) & 0x0fff).into())
+        let tags = self.frame.get(ETHERNET_LEN - 2..self.headers.network).unwrap_or_default();
+        let is_tag = |tag: &&[u8; 4]| {
+            matches!(be16(*tag, 0), ether_type::VLAN | ether_type::QINQ | ether_type::QINQ_OLD)
+        };
+        tags.as_chunks().0.iter().take_while(is_tag).map(|tag| (be16(tag, 2) & 0x0fff).into())
     }
 
     /// The kinds of its IPv4 options.

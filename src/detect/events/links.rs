@@ -63,7 +63,7 @@ fn pppoe<'a>(kind: u16, header: &'a [u8], events: &mut Events) -> Option<(u16, &
 }
 
 fn ppp<'a>(header: &'a [u8], events: &mut Events) -> Option<(u16, &'a [u8])> {
-    let (protocol, rest) = match *header.strip_prefix(b"\xff\x03").unwrap_or(header) {
+    let (protocol, rest) = match *header.trim_prefix(b"\xff\x03") {
         [short, ref rest @ ..] if short & 1 == 1 => (short.into(), rest),
         [high, low, ref rest @ ..] => (u16::from_be_bytes([high, low]), rest),
         _ => (0, header),
@@ -146,8 +146,8 @@ pub(super) fn survey_gre(header: &[u8], events: &mut Events) {
         && !events.raise_if(carried.len() < 8, "erspan", "header_too_small")
     {
         events.raise_if(carried[0] >> 4 != 1, "erspan", "unsupported_version");
-        let tags = carried.get(8 + 12..).unwrap_or_default().chunks_exact(4);
-        let tags = tags.take_while(|tag| matches!(be16(tag, 0), VLAN | QINQ | QINQ_OLD));
+        let tags = carried.get(8 + 12..).unwrap_or_default().as_chunks::<4>().0;
+        let tags = tags.iter().take_while(|&tag| matches!(be16(tag, 0), VLAN | QINQ | QINQ_OLD));
         events.raise_if(tags.count() > MAX_VLANS, "erspan", "too_many_vlan_layers");
     }
 }

@@ -76,7 +76,7 @@ struct Trial<'a> {
     refusal: &'a mut Option<DropReason>,
     attempts: &'a mut Vec<transactions::Attempt>,
     /// The files of its transaction that the rule on trial has matched.
-    matched_files: smallvec::SmallVec<[u16; 4]>,
+    matched_files: smallvec::SmallVec<u16, 4>,
 }
 
 impl Work {

@@ -270,7 +270,7 @@ impl Trial<'_> {
             return Standing::Failed;
         }
         if let Demand::Number(test, among @ (Among::All | Among::Index(_))) = &inspection.demand {
-            let numbers: SmallVec<[u64; 8]> = side.values(id).map(|value| value.number).collect();
+            let numbers: SmallVec<u64, 8> = side.values(id).map(|value| value.number).collect();
             return if settled && among.holds(&numbers, test) { Standing::Passed } else { unmatched };
         }
         let mut values = side.values(id).zip(0..).skip(attempt.place.1 as usize).peekable();

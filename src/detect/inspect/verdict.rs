@@ -64,8 +64,7 @@ impl Trial<'_> {
         let (mut described, mut details) = (Members::default(), Map::new());
         if rule.alerts {
             effort::spend(transaction.map_or(0, |transaction| ALERT_EFFORT + transaction.extent()));
-            described =
-                transaction.map(|transaction| transaction.describe(packet.direction)).unwrap_or_default();
+            described = transaction.map_or_default(|transaction| transaction.describe(packet.direction));
             details::describe_match(rule, packet, findings, &self.rules.extras.names, &mut details);
         }
         self.matches.push(Match {

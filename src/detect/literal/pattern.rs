@@ -70,7 +70,7 @@ pub(super) fn choose_windows(patterns: &mut [Pattern], width: usize) {
             recent = recent << 8 | u32::from(byte & FOLD);
             (recent.wrapping_mul(0x9e37_79b1) >> (32 - bits)) as usize
         };
-        bytes.iter().map(slot).collect::<smallvec::SmallVec<[usize; 64]>>()
+        bytes.iter().map(slot).collect::<smallvec::SmallVec<usize, 64>>()
     };
     let skipped = |pattern: &Pattern| pattern.bytes.len().saturating_sub(LONGEST_TAIL + width);
 

@@ -118,7 +118,7 @@ impl Draft<'_> {
         for (index, (part, mut check)) in self.steps.drain(..).enumerate().rev() {
             if let Check::Base64(base64) = &mut check {
                 let decoded = self.parts.iter().position(|part| part.decoded_by == Some(index));
-                base64.checks = decoded.map(|part| std::mem::take(&mut lists[part])).unwrap_or_default();
+                base64.checks = decoded.map_or_default(|part| std::mem::take(&mut lists[part]));
             }
             lists[part].insert(0, check);
         }

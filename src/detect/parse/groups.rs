@@ -100,7 +100,7 @@ impl Groups {
                 let value =
                     self.variables.get(name).cloned().ok_or_else(|| unknown("variable", name, names))?;
                 Some(self.remembered(&value, depth + 1)?)
-            } else if let Some(inside) = item.strip_prefix('[').and_then(|item| item.strip_suffix(']')) {
+            } else if let Some(inside) = item.strip_circumfix('[', ']') {
                 Some(Arc::new(self.list(inside, depth + 1)?))
             } else {
                 None

@@ -14,7 +14,7 @@ pub fn unquoted(text: &str) -> &str {
 }
 
 pub fn quoted(text: &str) -> Parsed<&str> {
-    let inside = text.trim().strip_prefix('"').and_then(|text| text.strip_suffix('"'));
+    let inside = text.trim().strip_circumfix('"', '"');
     inside
         .ok_or_else(|| "the value needs double quotes around it, and a `;` inside it is written `\\;`".into())
 }

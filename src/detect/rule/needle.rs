@@ -87,7 +87,7 @@ impl Needle {
         }
         let lanes = |(bytes, fold, wanted): (&[u8], u8, u8), at: usize| {
             let block: [u8; LANES] = bytes[at..at + LANES].try_into().expect("the range has this length");
-            (u8x16::new(block) | u8x16::splat(fold)).simd_eq(u8x16::splat(wanted))
+            (u8x16::from_array(block) | u8x16::splat(fold)).simd_eq(u8x16::splat(wanted))
         };
         let (mut start, last) = (0, places - LANES);
         loop {

@@ -6,7 +6,7 @@ use crate::detect::rule::Extent;
 use crate::model::Timestamp;
 
 /// A host that sends nothing for so long loses its counted tags.
-const IDLE: Duration = Duration::from_secs(600);
+const IDLE: Duration = Duration::from_mins(10);
 
 /// A packet is logged once however many tags cover it, so the longest of each kind stands for them all.
 #[derive(Clone, Copy, Debug, Default)]

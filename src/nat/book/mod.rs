@@ -140,7 +140,7 @@ struct Subscriber {
     /// Its port is drawn one mapping ahead, so that what depends on it can be loaded in time.
     next: Outlook,
     /// With the number of mappings in each.
-    blocks: SmallVec<[(u32, u32); 2]>,
+    blocks: SmallVec<(u32, u32), 2>,
     /// How many flows each mapping has to each address, where the filtering asks.
     peers: HashMap<(Kind, u16, u128), u32>,
 }

@@ -114,7 +114,7 @@ fn ports_cannot_be_guessed_and_leave_the_hosts_own_alone() -> Result<()> {
         desk.change(|network| network.busy_ports.insert(17, (0..=u16::MAX).step_by(2)));
         let ports: Vec<_> =
             (1..300).map(|port| desk.udp("lan", format!("10.0.1.2:{port}"), FAR).src().port()).collect();
-        let steps: BTreeSet<_> = ports.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
+        let steps: BTreeSet<_> = ports.array_windows().map(|[one, next]| next.wrapping_sub(*one)).collect();
         assert!(steps.len() > 280 && ports.iter().all(|port| port % 2 == 1 && *port >= 1024), "{ports:?}");
         desk.wait(400);
         let again = (1..300)
