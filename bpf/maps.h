@@ -182,6 +182,10 @@ struct detained {
 #define PORT_MORE_MACS 0x40
 /* It is one end of a wire; the other is the port next to it. */
 #define PORT_WIRE 0x80
+/* The kernel merges the TCP segments that arrive on it (GRO). */
+#define PORT_MERGES 0x100
+/* It is virtual, and passes merged segments on whole. */
+#define PORT_TAKES_MERGED 0x200
 
 struct port {
 	shared_u32 ifindex;

@@ -34,6 +34,18 @@ static __always_inline bool retag_in_xdp(struct xdp_md *ctx, const struct packet
 	return true;
 }
 
+/* A direction counts as bulky by all that it has carried, since each change of its way may reorder a few segments. */
+#define BULK_BYTES (1 << 20)
+#define BULK_AVERAGE 512
+
+static __always_inline bool is_bulky(const struct packet *packet, const struct flow *flow)
+{
+	__u64 bytes = flow->own->xdp_bytes;
+
+	return packet->tuple.protocol == IPPROTO_TCP && bytes > BULK_BYTES &&
+	       bytes / BULK_AVERAGE > flow->own->xdp_packets;
+}
+
 /* Carries out the flow's entry if the packet allows. */
 static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *shared, __u8 place,
 				     const struct packet *packet, const struct flow *flow, __u32 len)
@@ -61,6 +73,9 @@ static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *
 	/* What XDP cannot send, the tc program forwards. */
 	needed = PORT_TAKES_REDIRECT | (len > end - start ? PORT_TAKES_MULTI_BUFFER : 0);
 	if ((departure->flags & needed) != needed)
+		return XDP_PASS;
+	/* Behind a virtual port, each frame costs this machine more than merging it does. */
+	if (departure->flags & PORT_TAKES_MERGED && port_at(shared, place)->flags & PORT_MERGES && is_bulky(packet, flow))
 		return XDP_PASS;
 	if (port_at(shared, place)->flags & PORT_VIRTUAL && has_unfinished_checksum(start, end, packet))
 		return XDP_PASS;

@@ -28,7 +28,7 @@ pub fn replay(rules: &Arc<RuleSet>, frames: impl Iterator<Item = (u16, Vec<u8>)>
         pipeline.process(&mut [Frame::new(&mut bytes, Origin::default(), now)]);
         pipeline.maintain(now);
     }
-    pipeline.finish(now);
+    while pipeline.finish(now) {}
 }
 
 /// From the client of one connection to port 80, or else from its server.

@@ -174,6 +174,10 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         ("datagrams that each raise many alerts", 7, &|out, bait| {
             (0..100).try_for_each(|_| out.datagram(ToClient, &bait.alarms))
         }),
+        ("a flow for each datagram that raises an alert", 7, &|out, _| {
+            out.datagram(ToClient, b"uid=0(root)")
+        }),
+        ("a connection for each smallest request", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n"])),
         ("pipelined requests", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n".repeat(90)])),
         ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
         ("HPACK bombs", 80, &|out, _| out.converse(&[header_bomb()])),

@@ -64,6 +64,10 @@ impl<'a> Firewall<'a> {
     pub fn start(contender: Contender, host: &'a Host, job: Job) -> Result<Self> {
         let job = job.of(contender);
         let rules = if let Job::Inspect(rules) = job { rules } else { "" };
+        // GRO is on wherever a real port is. Suricata's manual has it switched off.
+        if !matches!(contender, Contender::SuricataAfPacket | Contender::SuricataNfqueue) {
+            host.run("ethtool -K lan gro on; ethtool -K wan gro on")?;
+        }
         if let Some(binary) = contender.binary() {
             return Self::xskfw(host, &binary, contender, job, rules);
         }
@@ -149,8 +153,7 @@ impl<'a> Firewall<'a> {
             }}\n"
         );
         host.write("/run/rules", &rules)?;
-        // GRO is on wherever a real port is; it is what makes the kernel fast at bulk transfers.
-        host.run("nft -f /run/rules; ethtool -K lan gro on; ethtool -K wan gro on")?;
+        host.run("nft -f /run/rules")?;
         // Flows wait while the other contenders are measured.
         host.sysctl("netfilter.nf_conntrack_udp_timeout", 300)?;
         Ok(Self::Nftables(host))

@@ -145,9 +145,8 @@ impl Router {
     }
 
     pub fn end_all(&mut self) {
-        self.pipeline.finish(self.now());
-        // The next round of the sweep frees their slots.
-        self.pipeline.finish(self.now());
+        // The round of the sweep after a flow's end frees its slot.
+        while self.pipeline.finish(self.now()) || self.pipeline.holdings().slots > 0 {}
         assert_eq!(self.pipeline.flow_count(), 0);
     }
 }

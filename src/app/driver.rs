@@ -365,7 +365,7 @@ impl App {
             .then(|| ProtocolId::all().find(|id| id.get().port == Some(opening.server_port)))
             .flatten();
         self.is_awaited[direction.index()] = service.is_some();
-        for id in candidates(self.tcp).filter(|&id| service.is_none_or(|service| service == id)) {
+        for id in service.into_iter().chain(candidates(self.tcp).take_while(|_| service.is_none())) {
             match (id.get().probe)(&opening) {
                 Guess::Yes if may_be_http(id) => return Detection::Pending,
                 Guess::Yes => return Detection::Known(id),

@@ -132,7 +132,9 @@ impl Opening<'_> {
     /// Looks for any of the texts at the start, in any letter case.
     pub fn starts(&self, sender: Direction, texts: &[&str]) -> Guess {
         let mut guess = Guess::No;
-        for text in texts.iter().map(|text| text.as_bytes()) {
+        let first = self.bytes.first();
+        let may_fit = |text: &&[u8]| first.is_none_or(|first| first.eq_ignore_ascii_case(&text[0]));
+        for text in texts.iter().map(|text| text.as_bytes()).filter(may_fit) {
             let shared = text.len().min(self.bytes.len());
             if text[..shared].eq_ignore_ascii_case(&self.bytes[..shared]) {
                 if shared == text.len() {

@@ -226,6 +226,7 @@ impl Follower {
 
     /// Writes what the programs need to know of each port, and returns the same for `status`.
     fn tell_ports(&self, maps: &Maps, network: &Network) -> Vec<PortStatus> {
+        let has_virtual_port = self.ports.iter().any(Port::is_virtual);
         let describe = |(number, port): (usize, &Port)| {
             let (shared, seen, standing) =
                 (&maps.settings().ports[number], network.ports[number], network.topology.ports[number]);
@@ -233,11 +234,16 @@ impl Follower {
             let link = self.monitor.state().routing.link(ifindex);
             let features = link::xdp_features(ifindex).unwrap_or_default();
             let takes_redirect = port.xdp == Hook::Xdp && features.contains(XdpFeatures::TAKES_REDIRECT);
+            let is_wire = matches!(standing.switching, Switching::Wire(_));
+            let offloads = (has_virtual_port && !is_wire).then(|| link::features(ifindex).ok()).flatten();
+            let is_on = |name| offloads.as_ref().is_some_and(|offloads| offloads.is_active(name));
             let flags = [
                 (PORT_HIDES, seen.hides),
                 (PORT_HIDES_GLOBAL, seen.hides_global),
                 (PORT_MORE_MACS, standing.more_macs),
-                (PORT_WIRE, matches!(standing.switching, Switching::Wire(_))),
+                (PORT_WIRE, is_wire),
+                (PORT_MERGES, is_on("rx-gro")),
+                (PORT_TAKES_MERGED, port.is_virtual() && is_on("tx-tcp-segmentation")),
                 (PORT_TAKES_REDIRECT, takes_redirect),
                 (PORT_TAKES_MULTI_BUFFER, features.contains(XdpFeatures::TAKES_MULTI_BUFFER_REDIRECT)),
                 (PORT_VIRTUAL, port.is_virtual()),

@@ -99,7 +99,7 @@ impl Worker {
             busy |= self.process(now);
         }
         for socket in 0..self.io.rings.socket_count() {
-            self.io.receive(socket, &mut self.batch);
+            self.io.receive(socket, now, &mut self.batch);
             busy |= self.process(now);
         }
         busy
@@ -199,8 +199,8 @@ impl Io {
     }
 
     #[inline]
-    fn receive(&mut self, socket: usize, batch: &mut Vec<Item>) {
-        self.rings.receive::<BATCH>(socket, |device, packet| {
+    fn receive(&mut self, socket: usize, now: Timestamp, batch: &mut Vec<Item>) {
+        self.rings.receive_fairly::<BATCH>(socket, now, |device, packet| {
             batch.push(Item { packet, origin: Origin { port: device as u8, ..Origin::default() } });
         });
         let Some(first) = batch.first() else { return };

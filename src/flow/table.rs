@@ -11,6 +11,8 @@ use crate::model::{Direction, Timestamp, Tuple};
 /// Slots move between the workers in lots of at most this many.
 const LOT: usize = 256;
 const PAGE: usize = 256;
+/// How many steps ahead the walk starts to load a record.
+const AHEAD: usize = 8;
 
 /// The slots that no worker holds.
 #[derive(Default)]
@@ -223,7 +225,7 @@ impl<State: Default> FlowTable<State> {
         if self.cursor >= self.owned.len() {
             self.cursor = 0;
         }
-        if let Some(&ahead) = self.owned.get(self.cursor + 8) {
+        if let Some(&ahead) = self.owned.get(self.cursor + AHEAD) {
             prefetch(self.index.record(ahead));
         }
         let slot = *self.owned.get(self.cursor)?;
@@ -234,6 +236,11 @@ impl<State: Default> FlowTable<State> {
         self.owned.swap_remove(self.cursor);
         self.give_back(slot);
         None
+    }
+
+    /// A slot that the walk is about to reach, and whose record it has loaded.
+    pub fn soon_in_turn(&self) -> Option<Slot> {
+        self.owned.get(self.cursor + AHEAD / 2).copied()
     }
 
     /// Starts the walk again, and returns the number of steps that visit every flow.

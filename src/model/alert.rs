@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::json::Members;
 use super::{Direction, Timestamp, Tuple};
 
 /// The part of a rule that logs show.
@@ -52,7 +53,9 @@ pub struct Alert {
     pub flow: Option<FlowSummary>,
     pub app_proto: Option<&'static str>,
     /// Further top-level EVE fields, such as `http` and `tx_id`.
-    pub details: serde_json::Map<String, serde_json::Value>,
+    pub details: Members,
+    /// Further fields of EVE's `alert` object.
+    pub findings: Members,
     /// Where the packet came from; the pipeline fills it in.
     pub source: AlertSource,
 }

@@ -124,8 +124,8 @@ impl<Name: AsRef<str>, T: Json> Extend<(Name, T)> for Members {
     }
 }
 
-impl FromIterator<(String, Value)> for Members {
-    fn from_iter<I: IntoIterator<Item = (String, Value)>>(members: I) -> Self {
+impl<Name: AsRef<str>, T: Json> FromIterator<(Name, T)> for Members {
+    fn from_iter<I: IntoIterator<Item = (Name, T)>>(members: I) -> Self {
         let mut all = Self::default();
         all.extend(members);
         all
@@ -142,7 +142,7 @@ impl Json for Members {
     }
 }
 
-fn write_with_serde(value: &(impl serde::Serialize + ?Sized), out: &mut Vec<u8>) {
+pub fn write_with_serde(value: &(impl serde::Serialize + ?Sized), out: &mut Vec<u8>) {
     serde_json::to_writer(out, value).expect("a vector takes any bytes");
 }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::LogFile;
 use crate::model::Timestamp;
+use crate::model::json::write_with_serde;
 use crate::nat::{Entry, Event, Grant, Kind};
 
 pub const FILE: &str = "nat.log";
@@ -45,7 +46,7 @@ impl MappingLog {
             tail.rsplit(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice::<Line>(line).ok());
         let mut log = Self(log);
         if tail.last().is_some_and(|&byte| byte != b'\n') {
-            log.0.add(|line| io::Write::write_all(line, b"\n"))?;
+            log.0.add(|line| line.push(b'\n'))?;
         }
         Ok((log, last.map_or(1, |line| line.seq + 1)))
     }
@@ -54,13 +55,10 @@ impl MappingLog {
     pub fn write(&mut self, seq: u64, time: Timestamp, entry: Option<Entry>) -> io::Result<()> {
         let time = Time::from_microsecond((time.0 / 1000) as i64).map_err(io::Error::other)?;
         let (event, grant) = entry.map(|entry| (entry.event, entry.grant)).unzip();
+        let record = Line { seq, time, format: entry.is_none().then_some(FORMAT), event, grant };
         self.0.add(|line| {
-            serde_json::to_writer(
-                &mut *line,
-                &Line { seq, time, format: entry.is_none().then_some(FORMAT), event, grant },
-            )?;
+            write_with_serde(&record, line);
             line.push(b'\n');
-            Ok(())
         })
     }
 }

@@ -52,13 +52,11 @@ impl Logs {
     }
 
     pub fn write_alert(&mut self, alert: &Alert) -> io::Result<()> {
-        self.fast_format.alert(&mut self.fast.waiting, alert, &mut self.clock);
-        let fast = self.fast.flush_if_due();
+        let fast = self.fast.add(|line| self.fast_format.alert(line, alert, &mut self.clock));
         if !self.alerts_in_eve {
             return fast;
         }
-        self.format.alert(&mut self.eve.waiting, alert, &mut self.clock);
-        fast.and(self.eve.flush_if_due())
+        fast.and(self.eve.add(|line| self.format.alert(line, alert, &mut self.clock)))
     }
 
     pub fn write_event(&mut self, event: &Event) -> io::Result<()> {
@@ -68,8 +66,7 @@ impl Logs {
                 path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, &file.bytes));
             written.map_err(|error| naming("store", &path, error))?;
         }
-        self.format.event(&mut self.eve.waiting, event, &mut self.clock);
-        self.eve.flush_if_due()
+        self.eve.add(|line| self.format.event(line, event, &mut self.clock))
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -105,12 +102,8 @@ impl LogFile {
     }
 
     /// `write` appends one line, with its end.
-    pub fn add(&mut self, write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> io::Result<()> {
-        write(&mut self.waiting)?;
-        self.flush_if_due()
-    }
-
-    fn flush_if_due(&mut self) -> io::Result<()> {
+    pub fn add(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> io::Result<()> {
+        write(&mut self.waiting);
         if self.waiting.len() >= BATCH { self.flush() } else { Ok(()) }
     }
 
@@ -170,19 +163,13 @@ fn local(time: Timestamp, zone: &TimeZone) -> ZonedDateTime {
 /// Suricata writes IPv6 addresses without any shortening.
 fn write_address(out: &mut Vec<u8>, address: IpAddr) {
     match address {
-        IpAddr::V4(address) => {
-            // Copies of a fixed length need no call, and no branch on the number of digits.
-            let (mut text, mut len) = ([0; 16], 0);
-            for octet in address.octets() {
-                let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
-                let zeros = usize::from(octet < 100) + usize::from(octet < 10);
-                text[len..len + 4]
-                    .copy_from_slice(&(u32::from_le_bytes(digits) >> (8 * zeros)).to_le_bytes());
-                len += 4 - zeros;
-            }
-            out.extend_from_slice(&text);
-            out.truncate(out.len() - text.len() + len);
-        }
+        IpAddr::V4(address) => address.octets().into_iter().for_each(|octet| {
+            // A copy of a fixed length needs no call, and no branch on the number of digits.
+            let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
+            let zeros = usize::from(octet < 100) + usize::from(octet < 10);
+            out.extend_from_slice(&(u32::from_le_bytes(digits) >> (8 * zeros)).to_le_bytes());
+            out.truncate(out.len() - zeros);
+        }),
         IpAddr::V6(address) => address.segments().into_iter().for_each(|segment| {
             out.extend([12, 8, 4, 0].map(|shift| b"0123456789abcdef"[usize::from(segment >> shift & 15)]));
             out.push(b':');

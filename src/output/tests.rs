@@ -38,7 +38,8 @@ fn alert() -> Alert {
             bytes: [3, 4],
         }),
         app_proto: Some("http"),
-        details: serde_json::Map::from_iter([("tx_id".into(), json!(0))]),
+        details: [("tx_id", 0)].into_iter().collect(),
+        findings: Default::default(),
         source: AlertSource::Port(0),
     }
 }

@@ -460,7 +460,7 @@ impl<'a> Run<'a> {
                 vlans: [crossing.vlan, 0],
                 flow: None,
                 source: AlertSource::default(),
-                what: Happening::Described("policy", [("policy".into(), fields)].into_iter().collect()),
+                what: Happening::Described("policy", [("policy", fields)].into_iter().collect()),
             });
         }
     }

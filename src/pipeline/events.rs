@@ -51,7 +51,10 @@ impl Notes {
 
 /// Zeros stand in for what the frame lacks.
 fn start_of(bytes: &[u8]) -> [u8; 20] {
-    std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
+    bytes
+        .first_chunk()
+        .copied()
+        .unwrap_or_else(|| std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0)))
 }
 
 /// The flow's state and its connection's, in Suricata's words.

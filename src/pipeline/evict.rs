@@ -71,6 +71,7 @@ impl Run<'_> {
         };
         let Some(slot) = candidates.find(|&slot| can_go(index.record(slot))) else { return flows.overflow() };
         if index.record(slot).has(FLOW_IN_USE) {
+            self.prefetch_end(slot);
             self.end(slot, now);
             self.state.flows_evicted += 1;
         }

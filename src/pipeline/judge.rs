@@ -32,16 +32,10 @@ pub(super) fn summary(record: &FlowRecord, Found { slot, direction }: Found) -> 
 /// Adds to an alert what the rules do not see: the flow's outside addresses, and its marks.
 #[cold]
 pub(super) fn add_context(alert: &mut Alert, record: &FlowRecord, network: &Network) {
-    if let Some(nat) = record.translation() {
-        alert.details.insert("nat".into(), json!(nat));
-    }
-    if record.mark.get() != 0 {
-        alert.details.insert("mark".into(), record.mark.get().into());
-    }
-    let extra = network.rulebook.marking.on(record.path()).extra;
-    if extra.iter().any(|&mark| mark != 0) {
-        alert.details.insert("extra_marks".into(), json!(extra));
-    }
+    let (mark, extra) = (record.mark.get(), &network.rulebook.marking.on(record.path()).extra[..]);
+    alert.details.put("nat", json!(record.translation()));
+    alert.details.put("mark", (mark != 0).then_some(mark));
+    alert.details.put("extra_marks", extra.iter().any(|&mark| mark != 0).then_some(extra));
 }
 
 impl<'a> Run<'a> {
@@ -258,7 +252,6 @@ impl<'a> Run<'a> {
     /// Ends one of this worker's flows.
     pub(super) fn end(&mut self, slot: Slot, now: Timestamp) {
         let record = self.index.record(slot);
-        self.index.hashes(record).for_each(|hash| self.index.prefetch_bucket(hash));
         if let Some(network) = self.network {
             network.release_mappings(record, now);
             if let Some(policy) = &network.rulebook.policy {

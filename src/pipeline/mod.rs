@@ -252,10 +252,11 @@ impl Pipeline {
         self.run().maintain(now)
     }
 
-    /// Ends every flow, as at the end of a capture.
-    pub fn finish(&mut self, now: Timestamp) {
-        self.state.notes.shutting_down = true;
-        self.run().finish(now);
+    /// Ends flows, as at the end of a capture. Call it again while it returns true; their records can be written
+    /// in between.
+    #[must_use]
+    pub fn finish(&mut self, now: Timestamp) -> bool {
+        self.run().finish(now)
     }
 }
 

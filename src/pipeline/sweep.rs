@@ -1,5 +1,6 @@
 //! The slow walk over a worker's flows that times them out and keeps their entries true.
 
+use std::mem;
 use std::time::Duration;
 
 use ahash::HashSet;
@@ -55,6 +56,8 @@ impl Run<'_> {
         progress.owed -= visits;
         progress.urgent = progress.urgent.saturating_sub(visits);
         for _ in 0..visits {
+            let is_due = |&slot: &Slot| self.index.record(slot).is_expired(now, &self.state.options.timeouts);
+            self.state.flows.soon_in_turn().filter(is_due).inspect(|&slot| self.prefetch_end(slot));
             if let Some(slot) = self.state.flows.next_in_turn() {
                 self.visit(slot, now);
             }
@@ -63,12 +66,23 @@ impl Run<'_> {
         self.state.sweep.owed > 0
     }
 
-    pub(super) fn finish(&mut self, now: Timestamp) {
-        for _ in 0..self.state.flows.restart_round() {
+    pub(super) fn finish(&mut self, now: Timestamp) -> bool {
+        if !mem::replace(&mut self.state.notes.shutting_down, true) {
+            self.state.flows.restart_round();
+        }
+        for _ in 0..self.state.flows.round_len().min(STRIDE) {
+            self.state.flows.soon_in_turn().inspect(|&slot| self.prefetch_end(slot));
             if let Some(slot) = self.state.flows.next_in_turn() {
                 self.end(slot, now);
             }
         }
+        !self.state.flows.is_empty()
+    }
+
+    /// Starts to load what ending the flow will touch.
+    pub(super) fn prefetch_end(&self, slot: Slot) {
+        self.index.hashes(self.index.record(slot)).for_each(|hash| self.index.prefetch_bucket(hash));
+        self.state.flows.peek_state(slot).inspect(|session| session.prefetch());
     }
 
     fn visit(&mut self, slot: Slot, now: Timestamp) {

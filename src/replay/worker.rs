@@ -45,17 +45,20 @@ impl Worker {
 
     /// Returns what its share came to. It stops early if nobody takes its reports.
     pub fn run(mut self, reports: Sender<Report>) -> nix::Result<Totals> {
-        let mut more = true;
-        while more {
-            more = self.read_stretch().unwrap_or_else(|error| {
-                self.totals.ended_by = Some(error);
-                false
-            });
-            self.inspect();
-            if !more {
-                self.pipeline.finish(self.latest.1);
+        let (mut is_reading, mut has_flows) = (true, true);
+        while has_flows {
+            if is_reading {
+                is_reading = self.read_stretch().unwrap_or_else(|error| {
+                    self.totals.ended_by = Some(error);
+                    false
+                });
+                self.inspect();
+            } else {
+                has_flows = self.pipeline.finish(self.latest.1);
             }
-            more &= reports.send(self.report()).is_ok();
+            if reports.send(self.report()).is_err() {
+                break;
+            }
         }
         Ok(Totals { inspecting: ClockId::CLOCK_THREAD_CPUTIME_ID.now()?.into(), ..self.totals })
     }

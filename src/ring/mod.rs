@@ -1,5 +1,6 @@
 //! AF_XDP sockets, the memory that their frames lie in, and the hand-over between workers.
 
+mod backlog;
 mod bind;
 mod exchange;
 mod pool;
@@ -17,6 +18,8 @@ pub use exchange::{Bell, Exchange};
 pub use pool::Packet;
 use pool::Pool;
 use socket::Socket;
+
+use crate::model::Timestamp;
 
 /// How soon a worker looks again at a socket that lacks frames, or has some that the device would not take.
 const RETRY: Duration = Duration::from_millis(2);
@@ -49,6 +52,31 @@ impl Rings {
         let socket = &mut self.sockets[socket];
         let device = socket.device;
         socket.receive::<N>(&mut self.pools[socket.pool], |packet| each(device, packet));
+    }
+
+    /// The same, but while a queue stands, flows that have nothing in it go first.
+    #[inline]
+    pub fn receive_fairly<const N: usize>(
+        &mut self,
+        socket: usize,
+        now: Timestamp,
+        mut each: impl FnMut(usize, Packet),
+    ) {
+        let (socket, mut count) = (&mut self.sockets[socket], 0);
+        let device = socket.device;
+        let mut pass_on = |packet: Packet| {
+            let size = packet.size();
+            count += 1;
+            each(device, packet);
+            size
+        };
+        if socket.backlog.is_standing(now) {
+            socket.sort_arrivals(&mut self.pools);
+            socket.backlog.take_batch(N, pass_on);
+        } else {
+            socket.receive::<N>(&mut self.pools[socket.pool], |packet| _ = pass_on(packet));
+        }
+        socket.backlog.note_batch(count == N, now);
     }
 
     #[inline]

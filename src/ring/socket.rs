@@ -11,10 +11,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::socket::{MsgFlags, recv, send, setsockopt, sockopt};
+use smallvec::SmallVec;
 use xsk_rs::config::{BindFlags, Interface, LibxdpFlags, QueueSize, SocketConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
+use super::backlog::Backlog;
 use super::pool::{FOR_COPYING, Frame, Packet, Pool};
+use crate::model::shared::prefetch_line;
 
 pub(super) const TRANSMIT_SLOTS: u32 = 1024;
 /// From Linux 6.17: how many frames one system call may send in copy mode, instead of 32.
@@ -25,6 +28,8 @@ pub(super) struct Socket {
     pub queue: u32,
     pub pool: usize,
     pub zero_copy: bool,
+    /// Each packet in it keeps a place of the fill ring empty, so that no more can wait than the ring holds.
+    pub backlog: Backlog<Packet>,
     receiver: RxQueue,
     transmitter: TxQueue,
     fill: FillQueue,
@@ -74,6 +79,7 @@ impl Socket {
             queue,
             pool,
             zero_copy: false,
+            backlog: Backlog::new(),
             receiver,
             transmitter,
             fill,
@@ -127,6 +133,19 @@ impl Socket {
             pool.release(frame);
             if !descriptor.has_more_frames() {
                 each(Packet::Owned(std::mem::take(&mut self.partial)));
+            }
+        }
+    }
+
+    /// Moves what has arrived into the backlog.
+    pub(super) fn sort_arrivals(&mut self, pools: &mut [Pool]) {
+        const LOT: usize = 32;
+        while self.receiver.nb_avail_exact() > 0 && self.backlog.len() < self.receive_slots as usize {
+            let mut packets = SmallVec::<Packet, LOT>::new();
+            self.receive::<LOT>(&mut pools[self.pool], |packet| packets.push(packet));
+            packets.iter_mut().for_each(|packet| prefetch_line(packet.bytes(pools)));
+            for mut packet in packets {
+                self.backlog.push(self.backlog.lane(packet.bytes(pools)), packet);
             }
         }
     }
@@ -185,12 +204,18 @@ impl Socket {
         true
     }
 
+    /// How many frames the fill ring is due.
+    fn wanted(&self) -> usize {
+        self.unfilled.saturating_sub(self.backlog.len())
+    }
+
     pub(super) fn refill(&mut self, pool: &mut Pool) {
-        if self.unfilled == 0 {
+        let wanted = self.wanted();
+        if wanted == 0 {
             return;
         }
         // SAFETY: the frames are of the socket's UMEM, and the pool forgets those that the ring takes.
-        self.unfilled -= pool.lend(self.unfilled, |frames| unsafe { self.fill.produce(frames) });
+        self.unfilled -= pool.lend(wanted, |frames| unsafe { self.fill.produce(frames) });
         if self.zero_copy && self.fill.needs_wakeup() {
             // This call only wakes the driver, as the next sleep will too.
             let _ = recv(self.as_fd().as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
@@ -203,11 +228,11 @@ impl Socket {
     }
 
     pub(super) fn is_behind(&self) -> bool {
-        self.unfilled > 0 || (self.stalled && self.outstanding > 0)
+        self.wanted() > 0 || (self.stalled && self.outstanding > 0)
     }
 
     pub(super) fn percent_full(&mut self) -> u32 {
-        100 * self.receiver.nb_avail_exact() / self.receive_slots
+        (100 * (self.receiver.nb_avail_exact() + self.backlog.len() as u32) / self.receive_slots).min(100)
     }
 
     pub(super) fn overruns(&self) -> u64 {

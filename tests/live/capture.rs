@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use pcap_parser::traits::{PcapNGPacketBlock, PcapReaderIterator};
 use pcap_parser::{Block, OptionCode, PcapBlockOwned, PcapError, PcapNGReader};
-use xskfw::lab::{CLIENT, Daemon, Lab, Layout, Process, SERVER, WAN, Wiring};
+use xskfw::lab::{CLIENT, Daemon, Lab, Layout, Process, SERVER, WAN, WebServer, Wiring};
 use xskfw::wire::{Headers, checksum};
 
 use crate::support::*;
@@ -156,6 +156,28 @@ fn at_200_megabits_and_mtu_1500_the_captured_frames_are_the_forwarded_ones() -> 
 #[test]
 fn at_200_megabits_and_mtu_9000_the_captured_frames_are_the_forwarded_ones() -> Result<()> {
     a_fast_offloaded_flow_is_captured_exactly(9000)
+}
+
+#[test]
+fn a_bulky_stream_leaves_a_virtual_port_merged_and_is_captured_as_frames() -> Result<()> {
+    const BYTES: usize = 8_000_000;
+    for (merges, server) in [(false, SERVER.ipv4), (true, SERVER.ipv4), (true, SERVER.ipv6)] {
+        let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+        lab.firewall.run(&format!("ethtool -K wan gro {}", if merges { "on" } else { "off" }))?;
+        let (daemon, _web) = (start(&lab, MASQUERADE, NO_RULES)?, WebServer::start(&lab.server, 80)?);
+        let capturing = Capturing::start(&lab, &daemon, "src port 80", |seen| (seen.side, seen.len))?;
+        assert_eq!(fetch(&lab.client, server, &format!("/bytes/{BYTES}"))?.len(), BYTES);
+        let (frames, lost) = capturing.stop()?;
+        assert!(frames.iter().all(|&(_, len)| len <= 1514));
+        let on = |side| frames.iter().filter(|(seen, _)| seen == side).count() as u64;
+        assert!(
+            on("wan in").abs_diff(on("lan out")) <= lost + 2 && on("lan out") + lost > BYTES as u64 / 1500
+        );
+        let mean =
+            BYTES / lab.client.read("/sys/class/net/eth0/statistics/rx_packets")?.trim().parse::<usize>()?;
+        assert_eq!(mean > 1500, merges, "{mean} bytes in a packet");
+    }
+    Ok(())
 }
 
 fn each_path_shows_each_frame_once_on_each_side(layout: Layout) -> Result<()> {

@@ -1,11 +1,12 @@
 //! Floods, each bounded, while other connections must go on.
 
 use std::io::Write;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 
 use anyhow::Result;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use nix::sys::socket::{setsockopt, sockopt};
 use xskfw::lab::{CLIENT, Crowd, Daemon, Forger, Lab, Layout, PATIENCE, SERVER, Wiring, wait_until};
 use xskfw::load::tcp::Segment;
 use xskfw::wire::tcp::{ACK, SYN};
@@ -175,6 +176,31 @@ fn endless_tiny_and_disordered_segments_starve_no_other_stream() -> Result<()> {
     echo.send("n")?;
     assert!(echo.is_cut());
     siege.end(&lab, 16.0)
+}
+
+#[test]
+fn a_sparse_flow_goes_ahead_of_a_standing_queue_which_keeps_its_order() -> Result<()> {
+    const QUEUED: u16 = 1500;
+    let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+    let daemon = start(&lab, BOTH_PORTS, FORBID)?;
+    let bulk = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    bulk.round_trip(b"hello")?;
+    setsockopt(&bulk.server, sockopt::RcvBufForce, &(8 << 20))?;
+    // Flows are told apart by a random hash, so one of the two may be taken for the bulky one.
+    let bind = || lab.client.enter(|| UdpSocket::bind((CLIENT.ipv4, 0)));
+    let sparse = [bind()?, bind()?];
+    daemon.process.with_thread_stopped("worker-0", || {
+        (0..QUEUED).try_for_each(|serial| bulk.client.send(&serial.to_be_bytes()).map(drop))?;
+        sparse.iter().try_for_each(|socket| socket.send_to(&QUEUED.to_be_bytes(), (SERVER.ipv4, 7)).map(drop))
+    })??;
+    let receive = |_| {
+        let mut serial = [0; 2];
+        bulk.server.recv(&mut serial).map(|_| u16::from_be_bytes(serial))
+    };
+    let arrived = (0..QUEUED + 2).map(receive).collect::<Result<Vec<_>, _>>()?;
+    assert!(arrived.iter().copied().filter(|&serial| serial < QUEUED).eq(0..QUEUED));
+    assert!(arrived[..arrived.len() - 2].contains(&QUEUED), "both waited for the whole queue");
+    wait_for_status(&daemon, |status| status["held"]["frames"] == 0).map(drop)
 }
 
 /// A response of a few hundred bytes that two layers of gzip make 64 MiB of.

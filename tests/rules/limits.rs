@@ -39,6 +39,32 @@ fn two_hosts_that_fill_the_memory_leave_enough_for_the_others() {
 }
 
 #[test]
+fn segments_out_of_order_have_half_of_the_memory_whatever_bodies_hold() {
+    let rule = r#"drop http any any -> any any (file.data; content:"evil"; sid:1;)"#;
+    let small = ["stream.reassembly.memcap=16mb"];
+    let loaded = load_text(rule.as_bytes(), &settings(&small), &options(INLINE)).unwrap();
+    let mut engine = Engine::of(&loaded, &small, INLINE);
+    let is_kept = |engine: &mut Engine, talk: Talk| {
+        engine.alerts(&talk.frames);
+        engine.dropped.last() == Some(&false)
+    };
+    let talk = |port| Talk::new(CLIENT, port, 80).connect();
+    let early = |port| talk(port).ask("a").stray(0, 1, "A", &[b'a'; 16_000]);
+    let download = |port| {
+        talk(port).ask("GET / HTTP/1.1\r\n\r\n").answer("HTTP/1.1 200 OK\r\n\r\n").answer([b'a'; 16_000])
+    };
+    let mut ports = 1..;
+    while loaded.rules.stream_memory() < 9 << 20 {
+        assert!(is_kept(&mut engine, download(ports.next().unwrap())));
+    }
+    assert!(is_kept(&mut engine, early(ports.next().unwrap())));
+
+    let mut engine = Engine::with(rule, &small, INLINE);
+    let kept = (1..1000).filter(|&port| is_kept(&mut engine, early(port))).count();
+    assert!((6 << 20..8 << 20).contains(&(kept * 16_000)), "{kept}");
+}
+
+#[test]
 fn a_request_that_the_depth_cuts_in_two_is_not_judged_as_whole() {
     let rules = r#"drop http any any -> any any (http.header_names; content:!"User-Agent"; sid:1;)
         drop http any any -> any any (http.uri; content:".sh"; endswith; sid:2;)"#;

@@ -15,7 +15,7 @@ fn records_in(folder: &std::path::Path, types: &str, rules: &str, frames: &[Vec<
     let mut engine = Engine::with(rules, &[&types], INLINE);
     let mut logs = Logs::open(folder, &settings(&[&types]).eve, Vec::new()).unwrap();
     engine.alerts(frames).iter().for_each(|alert| logs.write_alert(alert).unwrap());
-    engine.pipeline.finish(engine.now);
+    while engine.pipeline.finish(engine.now) {}
     engine.pipeline.output().events.iter().for_each(|event| logs.write_event(event).unwrap());
     logs.flush().unwrap();
     let text = std::fs::read_to_string(folder.join("eve.json")).unwrap();

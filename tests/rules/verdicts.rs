@@ -108,7 +108,10 @@ fn an_idle_flow_of_datagrams_goes_on_where_it_was() {
     let mut engine = Engine::new(r#"alert dns any any -> any any (dns.query; content:"abc"; sid:1;)"#);
     let query = datagram(53, b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x03abc\0\0\x01\0\x01");
     let alerts = engine.alerts(&[query.clone(), query.clone(), query.clone(), query]);
-    assert_eq!(Vec::from_iter(alerts.iter().map(|alert| alert.details["tx_id"].clone())), [0, 1, 2, 3]);
+    assert_eq!(
+        Vec::from_iter(alerts.iter().map(|alert| alert.details.to_map()["tx_id"].clone())),
+        [0, 1, 2, 3]
+    );
 }
 
 #[test]

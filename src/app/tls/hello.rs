@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use core::fmt::NumBuffer;
+
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
@@ -36,14 +38,9 @@ fn values(list: &[u8]) -> impl Iterator<Item = u16> + Clone {
 }
 
 fn push_decimals(out: &mut Vec<u8>, numbers: impl IntoIterator<Item = u16>) {
-    for (index, mut number) in numbers.into_iter().enumerate() {
-        out.extend_from_slice(if index > 0 { b"-" } else { b"" });
-        let start = out.len();
-        while number > 0 || out.len() == start {
-            out.push(b'0' + (number % 10) as u8);
-            number /= 10;
-        }
-        out[start..].reverse();
+    for (index, number) in numbers.into_iter().enumerate() {
+        out.extend((index > 0).then_some(b'-'));
+        out.extend(number.format_into(&mut NumBuffer::new()).bytes());
     }
 }
 
@@ -122,8 +119,12 @@ impl<'a> Hello<'a> {
 
     /// JA3 for a client, JA3S for a server.
     pub fn put_ja3(&self, [hash, text]: [FieldId; 2], side: &mut Side) {
-        side.build(text, |out| self.write_ja3(out));
-        side.build(hash, |out| push_md5(out, |out| self.write_ja3(out)));
+        if side.wants_any(&[hash, text]) {
+            let mut written = Vec::with_capacity(512);
+            self.write_ja3(&mut written);
+            side.put(text, &written);
+            side.build(hash, |out| push_md5(out, |out| out.extend_from_slice(&written)));
+        }
     }
 
     fn write_ja3(&self, out: &mut Vec<u8>) {

@@ -11,7 +11,7 @@ use super::{Keeper, Mirror, Told};
 use crate::daemon::Firewall;
 use crate::flow::Slot;
 use crate::host::conntrack::{Entry, Event, Events};
-use crate::model::layout::FLOW_REFUSED;
+use crate::model::layout::{FLOW_INTRODUCED, FLOW_REFUSED, FlowRecord};
 use crate::model::{Direction, Timestamp, Tuple};
 use crate::pipeline::{Connection, totals};
 
@@ -123,7 +123,11 @@ impl Mirror {
                 if connection.is_held_in(record) {
                     let is_handed_on = |told: &Told| Turn::of(&entry) == Turn::of(&told.entry).next();
                     is_news &= is_theirs || self.told_of(firewall, slot).is_none_or(is_handed_on);
-                } else if is_theirs || record.is_closing() || record.has(FLOW_REFUSED) {
+                } else if is_theirs
+                    || record.is_closing()
+                    || record.has(FLOW_REFUSED)
+                    || is_only_picked_up(record)
+                {
                     over.push(slot);
                 }
             }
@@ -185,6 +189,11 @@ impl Mirror {
             *renew_at = firewall.maps.now().secs();
         }
     }
+}
+
+/// An entry that arrives while no process holds room for labels has none, so the next start takes it for the host's.
+fn is_only_picked_up(record: &FlowRecord) -> bool {
+    record.has(FLOW_INTRODUCED) && totals(record).packets == 0
 }
 
 /// Either tuple of an entry may be an inside one, which no packet arrives with.

@@ -192,7 +192,6 @@ impl RuleSet {
         self.limits.budget.used()
     }
 
-    /// Writes the datasets that have a `save` or `state` file, each whole or not at all.
     /// An estimate of the time that each rule has taken after the prefilter, the costliest first.
     pub fn costliest(&self, most: usize) -> Vec<(&crate::model::Signature, std::time::Duration)> {
         let all = self.rules.iter().map(|rule| &*rule.signature).zip(self.costs.estimates());
@@ -202,6 +201,7 @@ impl RuleSet {
         costly
     }
 
+    /// Writes the datasets that have a `save` or `state` file, each whole or not at all.
     pub fn save_datasets(&self) -> anyhow::Result<()> {
         for dataset in &self.extras.datasets {
             let Some(path) = &dataset.save_to else { continue };

@@ -1,39 +1,37 @@
 //! The EVE fields that come from a rule's own keywords.
 
-use serde_json::{Map, Value as Json, json};
+use serde_json::{Map, Value};
 
 use crate::detect::eval::{Findings, Memory, Packet};
 use crate::detect::rule::{End, Name, Rule, TextScope};
+use crate::model::json::{Members, Text};
 
-fn text(bytes: &[u8]) -> Json {
-    String::from_utf8_lossy(bytes).into()
-}
-
-/// Adds `alert.source`, `alert.target` and `alert.context`.
-pub fn describe_match(
-    rule: &Rule,
-    packet: &Packet,
-    findings: &Findings,
-    names: &[Box<str>],
-    details: &mut Map<String, Json>,
-) {
-    let (tuple, mut alert) = (packet.tuple(), Map::new());
+/// `source`, `target` and `context`, for the `alert` object.
+pub fn describe_match(rule: &Rule, packet: &Packet, findings: &Findings, names: &[Box<str>]) -> Members {
+    let (tuple, mut alert) = (packet.tuple(), Members::default());
     if let Some(target) = rule.target {
         let mut ends = [(tuple.src_ip(), tuple.src_port), (tuple.dst_ip(), tuple.dst_port)];
         ends.rotate_left(usize::from(target == End::Source));
         for (name, (ip, port)) in ["source", "target"].into_iter().zip(ends) {
-            let end = if tuple.has_ports() { json!({"ip": ip, "port": port}) } else { json!({"ip": ip}) };
-            alert.insert(name.into(), end);
+            alert.nest(name, |end| {
+                end.put("ip", ip.to_string());
+                end.put("port", tuple.has_ports().then_some(port));
+            });
         }
     }
+    if findings.texts.is_empty() && findings.contexts.is_empty() {
+        return alert;
+    }
     let captured = findings.texts.iter().filter(|(variable, _)| variable.scope == TextScope::Alert);
-    let captured = captured.map(|(variable, bytes)| (names[variable.name as usize].to_string(), text(bytes)));
+    let captured = captured.map(|(variable, bytes)| {
+        (names[variable.name as usize].to_string(), String::from_utf8_lossy(bytes).into())
+    });
     let listed = findings.contexts.iter();
     let listed =
         listed.filter_map(|(dataset, json)| dataset.context_key.clone().zip(serde_json::from_str(json).ok()));
-    let context: Map<_, _> = captured.chain(listed).collect();
-    alert.extend((!context.is_empty()).then(|| ("context".into(), context.into())));
-    details.extend((!alert.is_empty()).then(|| ("alert".into(), alert.into())));
+    // A map, since a name can come twice.
+    alert.put("context", Value::Object(Map::from_iter(captured.chain(listed))));
+    alert
 }
 
 /// Adds `metadata`: the flow's bits, counters and variables, and the packet's variables.
@@ -41,24 +39,21 @@ pub fn describe_state(
     memory: Option<&Memory>,
     packet_texts: &[(Name, Box<[u8]>)],
     names: &[Box<str>],
-    details: &mut Map<String, Json>,
+    details: &mut Members,
 ) {
     let name = |name: Name| &*names[name as usize];
-    let texts = |texts: &[(Name, Box<[u8]>)]| -> Vec<_> {
-        texts.iter().map(|(variable, bytes)| json!({name(*variable): text(bytes)})).collect()
+    let texts = |texts: &[(Name, Box<[u8]>)]| -> Vec<Members> {
+        texts.iter().map(|(variable, bytes)| Members::from_iter([(name(*variable), Text(bytes))])).collect()
     };
-    let mut metadata = Map::new();
-    let mut add =
-        |key: &str, present: bool, value: Json| metadata.extend(present.then(|| (key.into(), value)));
+    let mut metadata = Members::default();
     if let Some(Memory { bits, counters, texts: flow_texts, .. }) = memory {
-        add("flowbits", !bits.is_empty(), bits.iter().map(|&bit| name(bit)).collect());
-        add(
+        metadata.put("flowbits", Vec::from_iter(bits.iter().map(|&bit| name(bit))));
+        metadata.put(
             "flowints",
-            !counters.is_empty(),
-            counters.iter().map(|&(counter, value)| (name(counter), value)).collect(),
+            Members::from_iter(counters.iter().map(|&(counter, value)| (name(counter), value))),
         );
-        add("flowvars", !flow_texts.is_empty(), texts(flow_texts).into());
+        metadata.put("flowvars", texts(flow_texts));
     }
-    add("pktvars", !packet_texts.is_empty(), texts(packet_texts).into());
-    details.extend((!metadata.is_empty()).then(|| ("metadata".into(), metadata.into())));
+    metadata.put("pktvars", texts(packet_texts));
+    details.put("metadata", metadata);
 }

@@ -14,7 +14,7 @@ mod wishes;
 use std::sync::Arc;
 
 pub use session::Session;
-use session::{Known, State};
+use session::{Interests, Known, State};
 use verdict::Match;
 
 use super::compile::{Candidates, Interest, Need, RuleId};
@@ -40,6 +40,7 @@ pub struct Inspector {
     mode: Mode,
     work: Work,
     lender: allowance::Lender,
+    interests: Interests,
     /// Of transactions that have finished, for the caller to take.
     pub records: Vec<crate::model::Event>,
 }
@@ -168,7 +169,8 @@ fn in_flow<'a>(mut packet: Packet<'a>, flow: &'a FlowSummary, known: &Known, pha
 
 impl Inspector {
     pub fn new(rules: Arc<RuleSet>, mode: Mode) -> Self {
-        Self { rules, mode, work: Work::default(), lender: Default::default(), records: Vec::new() }
+        let (work, lender, interests, records) = Default::default();
+        Self { rules, mode, work, lender, interests, records }
     }
 
     /// Does `work`, or returns nothing if that panics. The session that it worked on must then be dropped.
@@ -307,7 +309,7 @@ impl Inspector {
         let (tuple, direction) = (&subject.headers.tuple, flow.summary.direction);
         let state = match &mut session.0 {
             Some(state) if state.generation == self.rules.generation => state,
-            slot => slot.insert(State::new(&self.rules, tuple, direction)),
+            slot => slot.insert(State::new(&self.rules, &mut self.interests, tuple, direction)),
         };
         let standing = match flow.tcp {
             Some(step) => match self.follow(subject, state, direction, step) {

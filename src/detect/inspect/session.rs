@@ -1,5 +1,7 @@
 //! What inspection keeps for one flow.
 
+use std::sync::Arc;
+
 use super::payload::Watch;
 use super::transactions::Pending;
 use crate::app::{App, Detection, Dormant, Phase};
@@ -29,7 +31,7 @@ impl Session {
 
 pub(super) struct State {
     pub generation: u32,
-    pub interest: Interest,
+    pub interest: Arc<Interest>,
     /// By the flow's direction: address rules have yet to see a packet.
     pub awaits_first: [bool; 2],
     pub established: bool,
@@ -86,8 +88,24 @@ pub(super) struct Progress {
     pub pending: Vec<Pending>,
 }
 
+/// The interests of a worker's flows. Few differ, and a copy in each flow would be half of its state.
+#[derive(Default)]
+pub(super) struct Interests(Vec<Arc<Interest>>);
+
+impl Interests {
+    const MOST: usize = 64;
+
+    fn share(&mut self, interest: Interest) -> Arc<Interest> {
+        if let Some(known) = self.0.iter().find(|known| ***known == interest) {
+            return known.clone();
+        }
+        self.0.truncate(Self::MOST - 1);
+        self.0.push_mut(Arc::new(interest)).clone()
+    }
+}
+
 impl State {
-    pub fn new(rules: &RuleSet, tuple: &Tuple, direction: Direction) -> Box<Self> {
+    pub fn new(rules: &RuleSet, interests: &mut Interests, tuple: &Tuple, direction: Direction) -> Box<Self> {
         let mut awaits_first = [false; 2];
         rules.addresses.find(tuple, |id| {
             let rule = rules.rule(id);
@@ -98,7 +116,7 @@ impl State {
         });
         Box::new(Self {
             generation: rules.generation,
-            interest: rules.interests.of_flow(tuple),
+            interest: interests.share(rules.interests.of_flow(tuple)),
             awaits_first,
             established: false,
             savings: 0,

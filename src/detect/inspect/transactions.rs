@@ -40,8 +40,8 @@ pub struct Attempt {
     rule: RuleId,
     /// The rule has matched, and will not again.
     spent: bool,
-    /// The rule's header is known to fit the flow.
-    concerned: bool,
+    /// It has been tried before, so the rule's header is known to fit the flow.
+    tried: bool,
     /// It cannot match until the flow has a flowbit.
     dormant: bool,
     /// It has been tried, and a match would do nothing but log.
@@ -188,10 +188,10 @@ impl Trial<'_> {
     ) -> bool {
         let (rule, packet) = (self.rules.rule(attempt.rule), self.scene.packet);
         // Going on with an attempt also searches for what it awaits.
-        if !effort::spend(RULE_EFFORT * (1 + usize::from(attempt.concerned))) {
+        if !effort::spend(RULE_EFFORT * (1 + usize::from(attempt.tried))) {
             return true;
         }
-        if !mem::replace(&mut attempt.concerned, true) {
+        if !mem::replace(&mut attempt.tried, true) {
             if !self.concerns(rule) {
                 return false;
             }

@@ -2,8 +2,6 @@
 
 use std::mem;
 
-use serde_json::{Map, Value as Json};
-
 use super::payload::Found;
 use super::{Inspector, Trial, details};
 use crate::app::{Detection, Transaction};
@@ -24,9 +22,9 @@ pub struct Match {
     rule: RuleId,
     transaction: Option<u64>,
     found: Found,
-    /// Of the transaction. It stays text until a threshold has let the alert by.
-    described: Members,
-    details: Map<String, Json>,
+    /// As in [`Alert`].
+    details: Members,
+    findings: Members,
 }
 
 impl Trial<'_> {
@@ -61,19 +59,17 @@ impl Trial<'_> {
             let in_frame = |(at, bytes)| (packet.headers.end - packet.payload.len() + at, bytes);
             self.replacements.extend(findings.replacements.drain(..).map(in_frame));
         }
-        let (mut described, mut details) = (Members::default(), Map::new());
-        if rule.alerts {
+        let (details, findings) = if rule.alerts {
             effort::spend(transaction.map_or(0, |transaction| ALERT_EFFORT + transaction.extent()));
-            described = transaction.map_or_default(|transaction| transaction.describe(packet.direction));
-            details::describe_match(rule, packet, findings, &self.rules.extras.names, &mut details);
-        }
-        self.matches.push(Match {
-            rule: id,
-            transaction: transaction.map(|transaction| transaction.id),
-            found,
-            described,
-            details,
-        });
+            (
+                transaction.map_or_default(|transaction| transaction.describe(packet.direction)),
+                details::describe_match(rule, packet, findings, &self.rules.extras.names),
+            )
+        } else {
+            Default::default()
+        };
+        let transaction = transaction.map(|transaction| transaction.id);
+        self.matches.push(Match { rule: id, transaction, found, details, findings });
         rule.effects.iter().for_each(|effect| _ = self.wish(effect));
     }
 }
@@ -103,7 +99,7 @@ impl Inspector {
         if let Some(rule) = matches.iter().map(|matched| self.rules.rule(matched.rule)).find(bypasses) {
             judgement.flow = FlowVerdict::Bypass { sid: rule.signature.sid };
         }
-        for Match { rule: id, found, described, mut details, .. } in matches.drain(..) {
+        for Match { rule: id, found, mut details, findings, .. } in matches.drain(..) {
             let rule = self.rules.rule(id);
             let (action, silent) = match self.limit(id, packet, memory) {
                 Ruling::Void => continue,
@@ -116,14 +112,13 @@ impl Inspector {
             if rule.alerts && !silent && alerts.len() - earlier == self.rules.extras.max_alerts {
                 self.rules.shared.count(Overrun::AlertsPerPacket, 1);
             } else if rule.alerts && !silent {
-                details.extend((!described.is_empty()).then(|| described.to_map()).into_iter().flatten());
                 details::describe_state(
                     memory.as_deref(),
                     &self.work.packet_texts,
                     &self.rules.extras.names,
                     &mut details,
                 );
-                alerts.push(self.alert(rule, action, packet, details));
+                alerts.push(self.alert(rule, action, packet, details, findings));
             }
             if action == Action::Pass {
                 break;
@@ -204,7 +199,14 @@ impl Inspector {
         ruling
     }
 
-    fn alert(&self, rule: &Rule, action: Action, packet: &Packet, details: Map<String, Json>) -> Alert {
+    fn alert(
+        &self,
+        rule: &Rule,
+        action: Action,
+        packet: &Packet,
+        details: Members,
+        findings: Members,
+    ) -> Alert {
         // Suricata rejects even where it is not inline, and logs so.
         let rejects = matches!(action, Action::Reject(_)) && !self.mode.live;
         Alert {
@@ -232,6 +234,7 @@ impl Inspector {
                 Detection::Pending => None,
             },
             details,
+            findings,
             source: AlertSource::default(),
         }
     }

@@ -88,10 +88,7 @@ impl Inspector {
                 vlans: subject.headers.vlans,
                 flow: subject.flow.map(|flow| flow.summary),
                 source: AlertSource::default(),
-                what: Happening::Described(
-                    "packet",
-                    fields.into_iter().map(|(key, value)| (key.into(), value)).collect(),
-                ),
+                what: Happening::Described("packet", fields.into_iter().collect()),
             });
         }
     }

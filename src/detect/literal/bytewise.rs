@@ -1,7 +1,7 @@
 //! The filter for few literals: each of a window's four bytes is looked up alone, which a vector
 //! shuffle does for 32 or 64 positions at once.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::BUCKETS;
 use super::pattern::{Pattern, choose_windows};
@@ -77,6 +77,22 @@ impl Filter {
             }
         }
         filter
+    }
+
+    /// The share of places that pass by their nibbles, in random bytes, in text or in padding, whichever is most.
+    pub fn passing(&self) -> f64 {
+        let of = |alphabet: RangeInclusive<u8>| {
+            let admitted = |bucket: usize, [low, high]: &[[u8; 16]; 2]| {
+                let admits = |&byte: &u8| {
+                    (low[usize::from(byte & 15)] & high[usize::from(byte >> 4)]) >> bucket & 1 != 0
+                };
+                alphabet.clone().filter(admits).count() as f64 / alphabet.len() as f64
+            };
+            (0..BUCKETS)
+                .map(|bucket| self.by_nibble.iter().map(|place| admitted(bucket, place)).product::<f64>())
+                .sum()
+        };
+        [0..=u8::MAX, b' '..=b'~', b'a'..=b'z', 0..=0].map(of).into_iter().fold(0.0, f64::max)
     }
 
     /// Calls `candidate(end, buckets)` for the windows whose last byte is in `lasts`.

@@ -29,6 +29,8 @@ const BUCKETS: usize = 8;
 const SMALL_SET: usize = 80;
 /// A literal under four bytes counts as this many, since it lets more through.
 const SHORT_WEIGHT: usize = 4;
+/// More short literals stay with the bytewise filter if they are so alike that it passes at most this share of places.
+const MOST_PASSING: f64 = 0.02;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Literal<'a> {
@@ -82,11 +84,16 @@ impl Matcher {
     pub fn new<'a>(literals: impl IntoIterator<Item = Literal<'a>>) -> Self {
         let mut literals: Vec<_> = literals.into_iter().collect();
         let mut rest = Pattern::merge(&mut literals);
-        let weight = |pattern: &Pattern| if pattern.bytes.len() < 4 { SHORT_WEIGHT } else { 1 };
-        let [mut long, mut short] = [4, 2].map(|shortest| {
-            let is_many = rest.iter().map(weight).sum::<usize>() > SMALL_SET;
-            rest.extract_if(.., |pattern| is_many && pattern.bytes.len() >= shortest).collect::<Vec<_>>()
-        });
+        let is_many = |patterns: &[Pattern]| {
+            let weight = |pattern: &Pattern| if pattern.bytes.len() < 4 { SHORT_WEIGHT } else { 1 };
+            patterns.iter().map(weight).sum::<usize>() > SMALL_SET
+        };
+        let wants_triples = is_many(&rest);
+        let mut long: Vec<_> =
+            rest.extract_if(.., |pattern| wants_triples && pattern.bytes.len() >= 4).collect();
+        let wants_pairs = is_many(&rest) && bytewise::Filter::new(&mut rest).passing() > MOST_PASSING;
+        let mut short: Vec<_> =
+            rest.extract_if(.., |pattern| wants_pairs && pattern.bytes.len() >= 2).collect();
 
         let mut refused = Vec::new();
         Self {

@@ -80,6 +80,18 @@ fn random_sets_match_as_the_reference_does() {
 }
 
 #[test]
+fn many_short_literals_keep_the_cheaper_filter_only_if_they_are_alike() {
+    let mut rng = Rng::with_seed(2);
+    for (firsts, seconds, has_pairs) in [(0x70..=0x7f, 0x90..=0x9f, false), (b'a'..=b'z', b'a'..=b'z', true)]
+    {
+        let set: Set =
+            (0..100).map(|_| (vec![rng.u8(firsts.clone()), rng.u8(seconds.clone())], false)).collect();
+        assert_eq!(matcher_of(&set).pairs.is_some(), has_pairs);
+        assert!(compare(&set, (0..40).map(|_| haystack(&mut rng, b"az\x70\x9f", &set))) > 0);
+    }
+}
+
+#[test]
 fn a_literal_is_found_at_every_place_and_from_every_start() {
     let filler = (0..SMALL_SET).map(|n| (format!("filler {n}").into_bytes(), false));
     for len in [1, 3, 4, 9, 10, 45] {

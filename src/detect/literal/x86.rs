@@ -129,17 +129,25 @@ fn bytewise_avx2<const TESTED: usize>(
     mut candidate: impl FnMut(usize, u8),
 ) {
     const BEFORE: usize = WIDTH - 1;
-    let Some(last_start) = bytes.len().checked_sub(BEFORE + 32) else {
-        return filter.scan(bytes, 0..bytes.len(), candidate);
+    // A vector needs the bytes before its first lane, so the first few go singly, or zeros are put in front.
+    let mut padded = [0; 2 * BEFORE + 32];
+    let (text, done) = match bytes.len() {
+        ..=WIDTH => return filter.scan(bytes, 0..bytes.len(), candidate),
+        len if len < BEFORE + 32 => {
+            padded[BEFORE..][..len].copy_from_slice(bytes);
+            (&padded[..BEFORE + len.max(32)], 0)
+        }
+        _ => (bytes, BEFORE),
     };
-    filter.scan(bytes, 0..BEFORE, &mut candidate);
+    filter.scan(bytes, 0..done, &mut candidate);
+    let last_start = text.len() - BEFORE - 32;
     let tables = filter.by_nibble.map(|pair| pair.map(|table| _mm256_broadcastsi128_si256(cast(table))));
     let nibble = _mm256_set1_epi8(15);
     let mut next = 0;
     while next < last_start + 32 {
         // The last block overlaps the one before.
         let start = next.min(last_start);
-        let block = &bytes[start..start + BEFORE + 32];
+        let block = &text[start..start + BEFORE + 32];
         let mut buckets = _mm256_set1_epi8(-1);
         for (back, &[low, high]) in tables[..TESTED].iter().enumerate() {
             let text: __m256i = pod_read_unaligned(&block[BEFORE - back..][..32]);
@@ -149,7 +157,8 @@ fn bytewise_avx2<const TESTED: usize>(
         }
         let lanes = nonzero_lanes(buckets) & u64::MAX << (next - start);
         if lanes != 0 {
-            report(lanes, &cast::<_, [u8; 32]>(buckets), start + WIDTH, &mut candidate);
+            let lanes = _bzhi_u64(lanes, (bytes.len() - done - start).min(32) as u32);
+            report(lanes, &cast::<_, [u8; 32]>(buckets), done + start + 1, &mut candidate);
         }
         next += 32;
     }

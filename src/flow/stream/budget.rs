@@ -32,11 +32,6 @@ impl Budget {
     pub fn used(&self) -> usize {
         self.used.load(Relaxed)
     }
-
-    /// The other half is not for bytes that one end alone can pile up: those out of order, or never answered.
-    pub fn is_half_used(&self) -> bool {
-        self.used() > self.cap / 2
-    }
 }
 
 /// One holder's share of a budget, returned when it is dropped.

@@ -1,6 +1,7 @@
 //! The bytes of one direction. Positions count from its first byte, so they never wrap.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::ops::Range;
 
 use super::{Admission, Charge, Chunk, Limits};
@@ -11,7 +12,7 @@ use crate::wire::checksum;
 const MAX_UNACKNOWLEDGED: usize = 16 << 20;
 /// The most pieces that may wait for earlier bytes.
 const MAX_PIECES: usize = 16_384;
-/// While memory is short, a sender that nobody answers may hold about one segment.
+/// A sender that nobody answers may hold about one segment before that counts as a pile.
 const MAX_UNHEARD: usize = 2048;
 /// What a waiting piece costs besides its bytes.
 const PIECE_COST: usize = 64;
@@ -42,13 +43,15 @@ pub(super) struct Half {
     latest: Range<u64>,
     refused: Range<u64>,
     charge: Charge,
+    /// The part of that which counts towards [`Limits::piles`] too.
+    pile: Charge,
     pub(super) endless: bool,
 }
 
 impl Half {
     #[inline]
     pub(super) fn new(charge: Charge) -> Self {
-        Self { charge, ..Self::default() }
+        Self { pile: charge.sibling(), charge, ..Self::default() }
     }
 
     #[inline]
@@ -116,7 +119,9 @@ impl Half {
             self.restart(ack);
         }
         self.origin.get_or_insert(ack);
-        self.is_heard = true;
+        if !mem::replace(&mut self.is_heard, true) {
+            self.pile.lower(self.waiting_cost);
+        }
         self.acknowledged = self.acknowledged.max(self.locate(ack).max(0) as u64);
         if self.fin == Some(self.shown) && self.acknowledged > self.end() && self.waiting.is_empty() {
             self.trim(0);
@@ -230,10 +235,8 @@ impl Half {
             return Admission::Repeated;
         }
         let cost: usize = holes.iter().map(|hole| (hole.end - hole.start) as usize + PIECE_COST).sum();
-        // Missing bytes that were acknowledged are about to be skipped, which frees the pieces.
-        let crowded = (self.waiting.len() + holes.len() > MAX_PIECES || limits.budget.is_half_used())
-            && self.acknowledged <= self.end();
-        if crowded || !self.charge.set(&limits.budget, self.run.capacity() + self.waiting_cost + cost) {
+        let is_crowded = self.waiting.len() + holes.len() > MAX_PIECES && !self.is_skipping();
+        if is_crowded || !self.afford(self.run.capacity(), cost, limits) {
             return Admission::OverLimit;
         }
         self.waiting_cost += cost;
@@ -242,6 +245,26 @@ impl Half {
             self.waiting.insert(hole.start, piece.into());
         }
         Admission::Held
+    }
+
+    /// Missing bytes that were acknowledged are about to be skipped, which frees the pieces.
+    fn is_skipping(&self) -> bool {
+        self.acknowledged > self.end()
+    }
+
+    /// What counts as a pile, with a run of this capacity.
+    fn piled(&self, run: usize) -> usize {
+        self.waiting_cost + if self.is_heard || run <= MAX_UNHEARD { 0 } else { run }
+    }
+
+    /// Pays for a run of this capacity and for `more` that waits, or else changes nothing.
+    fn afford(&mut self, run: usize, more: usize, limits: &Limits) -> bool {
+        let paid = (self.pile.set(&limits.piles, self.piled(run) + more) || self.is_skipping())
+            && self.charge.set(&limits.budget, run + self.waiting_cost + more);
+        if !paid {
+            self.pile.lower(self.piled(self.run.capacity()));
+        }
+        paid
     }
 
     /// Moves the pieces that the run has reached into it. They are paid for already.
@@ -259,6 +282,7 @@ impl Half {
             self.waiting_cost -= piece.len() + PIECE_COST;
             self.run.extend_from_slice(piece.get((self.end() - at) as usize..).unwrap_or_default());
         }
+        self.pile.lower(self.piled(self.run.capacity()));
     }
 
     #[inline]
@@ -274,11 +298,9 @@ impl Half {
         if (roomy * 3 / 4..=roomy * 4).contains(&self.run.capacity()) && needed <= self.run.capacity() {
             return true;
         }
-        if !self.is_heard && needed > MAX_UNHEARD && limits.budget.is_half_used() {
+        let Some(size) = [roomy, needed].into_iter().find(|&size| self.afford(size, 0, limits)) else {
             return false;
-        }
-        let affordable = |&size: &usize| self.charge.set(&limits.budget, size + self.waiting_cost);
-        let Some(size) = [roomy, needed].into_iter().find(affordable) else { return false };
+        };
         self.run.shrink_to(size);
         self.run.reserve_exact(size - self.run.len());
         true

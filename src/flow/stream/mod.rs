@@ -29,6 +29,8 @@ pub struct Limits {
     /// Earlier bytes that a chunk shows in front of its new ones.
     pub look_back: usize,
     pub budget: Arc<Budget>,
+    /// Half of it, for the bytes that one end alone can pile up: those out of order, or never answered.
+    piles: Arc<Budget>,
 }
 
 impl Limits {
@@ -38,6 +40,7 @@ impl Limits {
             depth: if settings.depth == 0 { u64::MAX } else { settings.depth },
             look_back: LOOK_BACK,
             budget: Budget::new(cap),
+            piles: Budget::new(cap / 2),
         }
     }
 }

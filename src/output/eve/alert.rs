@@ -9,11 +9,9 @@ pub(super) fn put(record: &mut Members, alert: &Alert, of_rule: &Members, clock:
     record.nest("alert", |rule| {
         rule.put("action", Word(if alert.action == AlertAction::Blocked { "blocked" } else { "allowed" }));
         rule.append(of_rule);
-        rule.extend(
-            alert.details.get("alert").and_then(|findings| findings.as_object()).into_iter().flatten(),
-        );
+        rule.append(&alert.findings);
     });
-    record.extend(alert.details.iter().filter(|(name, _)| *name != "alert"));
+    record.append(&alert.details);
     record.put("app_proto", alert.app_proto.map(Word));
     put_direction(record, alert.flow);
     if let Some(summary) = alert.flow {
