@@ -182,7 +182,9 @@ static __always_inline __u32 item_with(__u32 tag, const __u32 *set)
 		__s32 matches = ((set[way] >> ITEM_SLOT_BITS) ^ tag) - 1;
 
 		barrier_var(matches);
-		chosen ^= (chosen ^ set[way]) & (matches >> 31);
+		matches >>= 31;
+		barrier_var(matches);
+		chosen ^= (chosen ^ set[way]) & matches;
 	}
 	return chosen;
 }

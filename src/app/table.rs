@@ -120,8 +120,9 @@ impl Opening<'_> {
         self.direction == Direction::ToServer
     }
 
+    #[inline]
     pub fn uses_port(&self, ports: &[u16]) -> bool {
-        ports.contains(&self.server_port) || ports.contains(&self.client_port)
+        ports.iter().any(|&port| port == self.server_port || port == self.client_port)
     }
 
     /// The guess for bytes that are recognised, and that only `sender` sends.

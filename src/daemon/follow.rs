@@ -242,7 +242,7 @@ impl Follower {
                 (PORT_HIDES_GLOBAL, seen.hides_global),
                 (PORT_MORE_MACS, standing.more_macs),
                 (PORT_WIRE, is_wire),
-                (PORT_MERGES, is_on("rx-gro")),
+                (PORT_MERGES, is_on("rx-gro") && link.is_some_and(|link| !link.merges_past_64k)),
                 (PORT_TAKES_MERGED, port.is_virtual() && is_on("tx-tcp-segmentation")),
                 (PORT_TAKES_REDIRECT, takes_redirect),
                 (PORT_TAKES_MULTI_BUFFER, features.contains(XdpFeatures::TAKES_MULTI_BUFFER_REDIRECT)),

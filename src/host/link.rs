@@ -13,6 +13,7 @@ use crate::wire::vlan::Tags;
 
 const HEADER_LEN: usize = 16;
 const VETH_INFO_PEER: u16 = 1;
+const IFLA_GRO_IPV4_MAX_SIZE: u16 = 64;
 const IFLA_INET_CONF: u16 = 1;
 const IFLA_INET6_CONF: u16 = 2;
 const IFLA_INET6_ADDR_GEN_MODE: u16 = 8;
@@ -146,6 +147,9 @@ fn parse(body: Bytes) -> Link {
         role,
         member: member(attrs.nested(IFLA_LINKINFO)),
         promiscuous: body.u32_at(8) & libc::IFF_PROMISC as u32 != 0,
+        merges_past_64k: [libc::IFLA_GRO_MAX_SIZE, IFLA_GRO_IPV4_MAX_SIZE]
+            .iter()
+            .any(|&kind| attrs.u32(kind) > Some(64 << 10)),
         settings: LinkSettings {
             forward_ipv4: ipv4.u32_at(4 * conf::IPV4_FORWARDING) != 0,
             forward_ipv6: ipv6.u32_at(4 * conf::IPV6_FORCE_FORWARDING) != 0,

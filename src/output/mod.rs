@@ -163,13 +163,17 @@ fn local(time: Timestamp, zone: &TimeZone) -> ZonedDateTime {
 /// Suricata writes IPv6 addresses without any shortening.
 fn write_address(out: &mut Vec<u8>, address: IpAddr) {
     match address {
-        IpAddr::V4(address) => address.octets().into_iter().for_each(|octet| {
-            // A copy of a fixed length needs no call, and no branch on the number of digits.
-            let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
-            let zeros = usize::from(octet < 100) + usize::from(octet < 10);
-            out.extend_from_slice(&(u32::from_le_bytes(digits) >> (8 * zeros)).to_le_bytes());
-            out.truncate(out.len() - zeros);
-        }),
+        IpAddr::V4(address) => {
+            // Made in registers, without a branch on the number of digits, and copied at a fixed length.
+            let (text, len) = address.octets().into_iter().rfold((0u128, 0), |(text, len), octet| {
+                let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
+                let width = 2 + usize::from(octet >= 10) + usize::from(octet >= 100);
+                let part = u32::from_le_bytes(digits) >> (8 * (4 - width));
+                (text << ((8 * width) & 63) | u128::from(part), len + width)
+            });
+            out.extend_from_slice(&text.to_le_bytes());
+            out.truncate(out.len() - size_of_val(&text) + len);
+        }
         IpAddr::V6(address) => address.segments().into_iter().for_each(|segment| {
             out.extend([12, 8, 4, 0].map(|shift| b"0123456789abcdef"[usize::from(segment >> shift & 15)]));
             out.push(b':');

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ahash::RandomState;
 
-use crate::model::Timestamp;
+use crate::model::{Timestamp, protocol};
 use crate::wire::Headers;
 
 /// A burst is over sooner, and is not worth sorting.
@@ -16,8 +16,10 @@ const STANDING: Duration = Duration::from_micros(500);
 const LANES: usize = 1024;
 /// The most that go ahead in one batch. A flood of new flows leaves the rest of it to the others.
 const MOST_AHEAD: usize = 16;
-/// A batch takes no more of the others than this, since whatever arrives meanwhile has to wait for it.
-const BATCH_BYTES: usize = 16 << 10;
+/// Whatever arrives has to wait for the batch that is under way. Small ones cost the bulky flows a fifth of their
+/// rate, so they last only for so many after a packet has overtaken others.
+const SMALL_BATCHES: u32 = 64;
+const SMALL_BATCH_BYTES: usize = 16 << 10;
 
 pub(super) struct Backlog<T> {
     /// Each with its lane.
@@ -26,14 +28,15 @@ pub(super) struct Backlog<T> {
     /// By lane, in both.
     counts: Box<[u16; LANES]>,
     hasher: RandomState,
+    small_batches: u32,
     /// Since when every batch has left packets behind.
     full_since: Option<Timestamp>,
 }
 
 impl<T> Backlog<T> {
     pub fn new() -> Self {
-        let (ahead, behind, hasher, full_since) = Default::default();
-        Self { ahead, behind, counts: Box::new([0; LANES]), hasher, full_since }
+        let (ahead, behind, hasher, small_batches, full_since) = Default::default();
+        Self { ahead, behind, counts: Box::new([0; LANES]), hasher, small_batches, full_since }
     }
 
     #[inline]
@@ -49,28 +52,36 @@ impl<T> Backlog<T> {
 
     #[inline]
     pub fn note_batch(&mut self, is_full: bool, now: Timestamp) {
-        self.full_since = (is_full || self.len() > 0).then(|| self.full_since.unwrap_or(now));
+        self.full_since = is_full.then(|| self.full_since.unwrap_or(now));
     }
 
     pub fn lane(&self, frame: &[u8]) -> u16 {
         let headers = Headers::decode_usual(frame).or_else(|| Headers::decode(frame).ok());
-        headers.map_or(0, |headers| (self.hasher.hash_one(headers.tuple) % LANES as u64) as u16)
+        headers.map_or(0, |Headers { tuple, .. }| {
+            // Datagrams keep their order with their flow's fragments, which have no ports.
+            let ports = (tuple.protocol == protocol::TCP).then_some((tuple.src_port, tuple.dst_port));
+            (self.hasher.hash_one((tuple.src, tuple.dst, ports)) % LANES as u64) as u16
+        })
     }
 
     pub fn push(&mut self, lane: u16, packet: T) {
         let count = &mut self.counts[usize::from(lane)];
         let goes_ahead = *count == 0 && self.ahead.len() < MOST_AHEAD;
         *count += 1;
+        if goes_ahead && !self.behind.is_empty() {
+            self.small_batches = SMALL_BATCHES;
+        }
         if goes_ahead { &mut self.ahead } else { &mut self.behind }.push_back((lane, packet));
     }
 
     /// Passes on at most `most` packets, and is told the size of each.
     pub fn take_batch(&mut self, most: usize, mut each: impl FnMut(T) -> usize) {
-        let mut bytes = 0;
+        let (mut bytes, room) = (0, if self.small_batches > 0 { SMALL_BATCH_BYTES } else { usize::MAX });
+        self.small_batches = self.small_batches.saturating_sub(1);
         for _ in 0..most {
             let is_ahead = !self.ahead.is_empty();
             let queue = if is_ahead { &mut self.ahead } else { &mut self.behind };
-            let Some((lane, packet)) = queue.pop_front_if(|_| bytes < BATCH_BYTES) else { return };
+            let Some((lane, packet)) = queue.pop_front_if(|_| bytes < room) else { return };
             self.counts[usize::from(lane)] -= 1;
             bytes += each(packet) * usize::from(!is_ahead);
         }
@@ -93,9 +104,9 @@ mod tests {
             taken
         };
         (1..=500).for_each(|serial| backlog.push(0, (0, serial)));
-        assert_eq!(batch(&mut backlog, BATCH_BYTES), [(0, 1), (0, 2)]);
+        assert_eq!(batch(&mut backlog, SMALL_BATCH_BYTES).len(), 64);
         backlog.push(1, (1, 501));
-        assert_eq!(batch(&mut backlog, BATCH_BYTES), [(1, 501), (0, 3)]);
+        assert_eq!(batch(&mut backlog, SMALL_BATCH_BYTES), [(1, 501), (0, 65)]);
 
         let mut latest = [0; LANES];
         for round in 0..200 {

@@ -62,21 +62,20 @@ impl Rings {
         now: Timestamp,
         mut each: impl FnMut(usize, Packet),
     ) {
-        let (socket, mut count) = (&mut self.sockets[socket], 0);
+        let socket = &mut self.sockets[socket];
         let device = socket.device;
-        let mut pass_on = |packet: Packet| {
-            let size = packet.size();
-            count += 1;
-            each(device, packet);
-            size
-        };
-        if socket.backlog.is_standing(now) {
+        let is_full = if socket.backlog.is_standing(now) {
             socket.sort_arrivals(&mut self.pools);
-            socket.backlog.take_batch(N, pass_on);
+            socket.backlog.take_batch(N, |packet| {
+                let size = packet.size();
+                each(device, packet);
+                size
+            });
+            socket.backlog.len() > 0
         } else {
-            socket.receive::<N>(&mut self.pools[socket.pool], |packet| _ = pass_on(packet));
-        }
-        socket.backlog.note_batch(count == N, now);
+            socket.receive::<N>(&mut self.pools[socket.pool], |packet| each(device, packet)) == N
+        };
+        socket.backlog.note_batch(is_full, now);
     }
 
     #[inline]
@@ -130,6 +129,10 @@ impl Rings {
 
     /// Sleeps until a packet arrives or `other` can be read, and returns whether it can.
     pub fn wait(&self, other: BorrowedFd, longest: Duration) -> bool {
+        // No descriptor shows what waits in a backlog.
+        if self.sockets.iter().any(|socket| socket.backlog.len() > 0) {
+            return false;
+        }
         let timeout = if self.sockets.iter().any(Socket::is_behind) { longest.min(RETRY) } else { longest };
         let sockets = self.sockets.iter().map(Socket::as_fd);
         let mut watched: SmallVec<PollFd, 16> =

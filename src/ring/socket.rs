@@ -114,8 +114,9 @@ impl Socket {
         unsafe { libc::setsockopt(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, (&raw const budget).cast(), 4) };
     }
 
+    /// Returns how many frames it took.
     #[inline]
-    pub(super) fn receive<const N: usize>(&mut self, pool: &mut Pool, mut each: impl FnMut(Packet)) {
+    pub(super) fn receive<const N: usize>(&mut self, pool: &mut Pool, mut each: impl FnMut(Packet)) -> usize {
         // SAFETY: the ring hands over frames of the socket's UMEM, and overwrites the descriptors with them.
         let count = unsafe { self.receiver.consume(&mut self.scratch[..N]) };
         self.unfilled += count;
@@ -135,6 +136,7 @@ impl Socket {
                 each(Packet::Owned(std::mem::take(&mut self.partial)));
             }
         }
+        count
     }
 
     /// Moves what has arrived into the backlog.

@@ -23,6 +23,8 @@ pub struct Link {
     pub member: Member,
     /// Somebody has set it so.
     pub promiscuous: bool,
+    /// GRO may make packets that are too long for an IP header to say (BIG TCP).
+    pub merges_past_64k: bool,
     pub settings: LinkSettings,
 }
 

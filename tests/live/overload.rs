@@ -187,8 +187,11 @@ fn a_sparse_flow_goes_ahead_of_a_standing_queue_which_keeps_its_order() -> Resul
     bulk.round_trip(b"hello")?;
     setsockopt(&bulk.server, sockopt::RcvBufForce, &(8 << 20))?;
     // Flows are told apart by a random hash, so one of the two may be taken for the bulky one.
-    let bind = || lab.client.enter(|| UdpSocket::bind((CLIENT.ipv4, 0)));
-    let sparse = [bind()?, bind()?];
+    let bind = |address| {
+        lab.client.run(&format!("ip address add {address}/24 dev eth0"))?;
+        lab.client.enter(|| UdpSocket::bind((address, 0)))
+    };
+    let sparse = [bind("10.0.1.3")?, bind("10.0.1.4")?];
     daemon.process.with_thread_stopped("worker-0", || {
         (0..QUEUED).try_for_each(|serial| bulk.client.send(&serial.to_be_bytes()).map(drop))?;
         sparse.iter().try_for_each(|socket| socket.send_to(&QUEUED.to_be_bytes(), (SERVER.ipv4, 7)).map(drop))

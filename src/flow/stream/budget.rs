@@ -32,6 +32,11 @@ impl Budget {
     pub fn used(&self) -> usize {
         self.used.load(Relaxed)
     }
+
+    /// Whether only the last quarter is left.
+    pub fn is_short(&self) -> bool {
+        self.used() > self.cap - self.cap / 4
+    }
 }
 
 /// One holder's share of a budget, returned when it is dropped.

@@ -120,7 +120,7 @@ impl Half {
         }
         self.origin.get_or_insert(ack);
         if !mem::replace(&mut self.is_heard, true) {
-            self.pile.lower(self.waiting_cost);
+            self.settle_pile();
         }
         self.acknowledged = self.acknowledged.max(self.locate(ack).max(0) as u64);
         if self.fin == Some(self.shown) && self.acknowledged > self.end() && self.waiting.is_empty() {
@@ -134,6 +134,7 @@ impl Half {
         self.forget(look_back);
         self.run.shrink_to_fit();
         self.charge.lower(self.run.capacity() + self.waiting_cost);
+        self.settle_pile();
     }
 
     fn forget(&mut self, look_back: usize) {
@@ -235,8 +236,14 @@ impl Half {
             return Admission::Repeated;
         }
         let cost: usize = holes.iter().map(|hole| (hole.end - hole.start) as usize + PIECE_COST).sum();
-        let is_crowded = self.waiting.len() + holes.len() > MAX_PIECES && !self.is_skipping();
-        if is_crowded || !self.afford(self.run.capacity(), cost, limits) {
+        // Missing bytes that were acknowledged are about to be skipped, which frees the pieces.
+        let is_skipping =
+            self.waiting.keys().next().map_or(start, |&first| first.min(start)) <= self.acknowledged;
+        let is_crowded = self.waiting.len() + holes.len() > MAX_PIECES;
+        let capacity = self.run.capacity();
+        if !is_skipping && (is_crowded || !self.pile_up(capacity, cost, limits))
+            || !self.pay(capacity, cost, limits)
+        {
             return Admission::OverLimit;
         }
         self.waiting_cost += cost;
@@ -247,24 +254,28 @@ impl Half {
         Admission::Held
     }
 
-    /// Missing bytes that were acknowledged are about to be skipped, which frees the pieces.
-    fn is_skipping(&self) -> bool {
-        self.acknowledged > self.end()
-    }
-
     /// What counts as a pile, with a run of this capacity.
     fn piled(&self, run: usize) -> usize {
         self.waiting_cost + if self.is_heard || run <= MAX_UNHEARD { 0 } else { run }
     }
 
-    /// Pays for a run of this capacity and for `more` that waits, or else changes nothing.
-    fn afford(&mut self, run: usize, more: usize, limits: &Limits) -> bool {
-        let paid = (self.pile.set(&limits.piles, self.piled(run) + more) || self.is_skipping())
-            && self.charge.set(&limits.budget, run + self.waiting_cost + more);
+    /// Whether the pile may be that of a run of this capacity and of `more` that waits. [`Self::pay`] must follow.
+    fn pile_up(&mut self, run: usize, more: usize, limits: &Limits) -> bool {
+        let piled = self.piled(run) + more;
+        piled <= self.piled(self.run.capacity())
+            || !limits.budget.is_short() && self.pile.set(&limits.piles, piled)
+    }
+
+    fn pay(&mut self, run: usize, more: usize, limits: &Limits) -> bool {
+        let paid = self.charge.set(&limits.budget, run + self.waiting_cost + more);
         if !paid {
-            self.pile.lower(self.piled(self.run.capacity()));
+            self.settle_pile();
         }
         paid
+    }
+
+    fn settle_pile(&mut self) {
+        self.pile.lower(self.piled(self.run.capacity()));
     }
 
     /// Moves the pieces that the run has reached into it. They are paid for already.
@@ -282,7 +293,7 @@ impl Half {
             self.waiting_cost -= piece.len() + PIECE_COST;
             self.run.extend_from_slice(piece.get((self.end() - at) as usize..).unwrap_or_default());
         }
-        self.pile.lower(self.piled(self.run.capacity()));
+        self.settle_pile();
     }
 
     #[inline]
@@ -298,9 +309,8 @@ impl Half {
         if (roomy * 3 / 4..=roomy * 4).contains(&self.run.capacity()) && needed <= self.run.capacity() {
             return true;
         }
-        let Some(size) = [roomy, needed].into_iter().find(|&size| self.afford(size, 0, limits)) else {
-            return false;
-        };
+        let affordable = |&size: &usize| self.pile_up(size, 0, limits) && self.pay(size, 0, limits);
+        let Some(size) = [roomy, needed].into_iter().find(affordable) else { return false };
         self.run.shrink_to(size);
         self.run.reserve_exact(size - self.run.len());
         true
