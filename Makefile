@@ -31,5 +31,6 @@ deb:
 lint:
 	@scripts/install build lint
 	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck --external-sources .ci/run scripts/* packaging/prerm

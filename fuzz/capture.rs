@@ -16,7 +16,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (reader, mut writer) = std::io::pipe().expect("there are descriptors");
     writer.write_all(input).expect("the pipe is open");
     drop(writer);
-    let Ok(mut capture) = Capture::open(format!("/proc/self/fd/{}", reader.as_raw_fd()).as_ref()) else { return };
+    let Ok(mut capture) = Capture::open(format!("/proc/self/fd/{}", reader.as_raw_fd()).as_ref()) else {
+        return;
+    };
     let (mut frame, mut yielded) = (Vec::new(), 0);
     while let Ok(Some(record)) = capture.next_record() {
         yielded += record.bytes.len();

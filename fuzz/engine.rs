@@ -9,8 +9,11 @@ use xskfw::model::Timestamp;
 use xskfw::pipeline::{Frame, Origin, Pipeline};
 
 const INLINE: Mode = Mode { blocking: true, live: false };
-const SETTINGS: [&str; 3] =
-    ["flows.max=64", "stream.midstream=true", "eve.types=['drop','flow','packet','stored','http','dns','tls','smb']"];
+const SETTINGS: [&str; 3] = [
+    "flows.max=64",
+    "stream.midstream=true",
+    "eve.types=['drop','flow','packet','stored','http','dns','tls','smb']",
+];
 
 static CONFIG: LazyLock<Config> =
     LazyLock::new(|| config::load(None, &SETTINGS.map(String::from)).expect("the settings are valid"));
@@ -37,7 +40,8 @@ pub fn packet(is_request: bool, protocol: u8, transport: &[u8]) -> Vec<u8> {
     ends.rotate_left((!is_request).into());
     let len = (24 + transport.len() as u16).to_be_bytes();
     let ip = [0x45, 0, len[0], len[1], 0, 0, 0, 0, 64, protocol, 0, 0];
-    let mut frame = [&[2; 12][..], &[8, 0], &ip, &ends[0].0, &ends[1].0, &ends[0].1, &ends[1].1, transport].concat();
+    let mut frame =
+        [&[2; 12][..], &[8, 0], &ip, &ends[0].0, &ends[1].0, &ends[0].1, &ends[1].1, transport].concat();
     if let Ok(headers) = xskfw::wire::Headers::decode_ip(&frame, 14, false) {
         xskfw::wire::checksum::fill_ipv4(&mut frame, 14);
         xskfw::wire::checksum::fill_transport(&mut frame, &headers);

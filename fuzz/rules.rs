@@ -6,14 +6,24 @@
 mod engine;
 
 fn segment(seq: usize, ack: usize, flags: u8, data: &[u8]) -> Vec<u8> {
-    [&(seq as u32).to_be_bytes()[..], &(ack as u32).to_be_bytes(), &[0x50, flags, 0xff, 0xff, 0, 0, 0, 0], data].concat()
+    [
+        &(seq as u32).to_be_bytes()[..],
+        &(ack as u32).to_be_bytes(),
+        &[0x50, flags, 0xff, 0xff, 0, 0, 0, 0],
+        data,
+    ]
+    .concat()
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (text, data) = input.split_at(input.iter().position(|&byte| byte == 0).unwrap_or(input.len()));
     // These read files that a rule names.
-    let names_file = |word: &[u8]| [b"datase", b"datare", b"filemd", b"filesh"].iter().any(|known| word.eq_ignore_ascii_case(*known));
-    let Some(loaded) = (!text.windows(6).any(names_file)).then(|| engine::load(text)).flatten() else { return };
+    let names_file = |word: &[u8]| {
+        [b"datase", b"datare", b"filemd", b"filesh"].iter().any(|known| word.eq_ignore_ascii_case(*known))
+    };
+    let Some(loaded) = (!text.windows(6).any(names_file)).then(|| engine::load(text)).flatten() else {
+        return;
+    };
     loaded.problems.iter().for_each(|problem| drop(problem.to_string()));
     let data = data.get(1..).unwrap_or(b"abc 0123456789");
     let request = [b"POST /", data, b" HTTP/1.1\r\nHost: a\r\nContent-Length: 999\r\n\r\n", data].concat();

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use flate2::Compression;
@@ -10,7 +11,7 @@ use xskfw::model::Direction::{ToClient, ToServer};
 
 use crate::contender::Contender;
 use crate::made::{self, Capture, FULL_SEGMENT};
-use crate::replay::{Run, bits_in, et_open, recorded, run};
+use crate::replay::{bits_in, et_open, recorded, run};
 use crate::report::{Figure, Samples, rounds};
 
 const MEGABYTES: u64 = 60;
@@ -177,6 +178,9 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         ("a flow for each datagram that raises an alert", 7, &|out, _| {
             out.datagram(ToClient, b"uid=0(root)")
         }),
+        ("a flow for each question that raises an alert", 53, &|out, _| {
+            out.datagram(ToServer, b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x01a\x02su\0\0\x01\0\x01")
+        }),
         ("a connection for each smallest request", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n"])),
         ("pipelined requests", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n".repeat(90)])),
         ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
@@ -187,31 +191,28 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         }),
     ];
 
-    made::write(&capture, 0, 0, |_| Ok(()))?;
-    let loading = run(Contender::Xskfw, &capture, &rules)?.seconds;
-    // For each byte, in nanoseconds: the worker's time, and that of logging too.
-    let measure = |capture: &std::path::Path| -> Result<([Vec<f64>; 2], f64)> {
-        let bytes = bits_in(capture)? / 8.0;
-        let runs: Vec<_> =
-            (0..rounds(3)?).map(|_| run(Contender::Xskfw, capture, &rules)).collect::<Result<_>>()?;
-        let costs =
-            |seconds: &dyn Fn(&Run) -> f64| runs.iter().map(|run| seconds(run) * 1e9 / bytes).collect();
-        Ok(([costs(&|run| run.inspecting), costs(&|run| run.seconds - loading)], runs[0].peak_megabytes))
+    let empty = work.path().join("empty.pcap");
+    made::write(&empty, 0, 0, |_| Ok(()))?;
+    let mixes = [recorded("enterprise")?, recorded("apps")?];
+    // For each byte, in nanoseconds: the time of the worker and the logs together, and the worker's alone.
+    let measure = |capture: &Path| -> Result<([f64; 2], f64)> {
+        let (bytes, loading) = (bits_in(capture)? / 8.0, run(Contender::Xskfw, &empty, &rules)?.seconds);
+        let run = run(Contender::Xskfw, capture, &rules)?;
+        let both = (run.seconds - loading).max(run.inspecting);
+        Ok(([both, run.inspecting].map(|seconds| seconds * 1e9 / bytes), run.peak_megabytes))
     };
-    let mut ordinary = [0.0; 2];
-    for name in ["enterprise", "apps"] {
-        for (mean, costs) in ordinary.iter_mut().zip(measure(&recorded(name)?)?.0) {
-            *mean += costs.into_iter().fold(f64::MAX, f64::min) / 2.0;
-        }
-    }
-    ensure!(ordinary.iter().all(|&cost| cost > 0.0), "the ordinary mixes took no time");
     let table = |&(name, port, flow): &Attack| {
         made::write(&capture, MEGABYTES, port, |out| flow(out, &mut bait))?;
-        let (costs, megabytes) = measure(&capture)?;
-        let ratios = |at: usize| costs[at].iter().map(|cost| cost / ordinary[at]).collect();
-        let title = format!("{name}, in {megabytes:.0} MiB; the two mixes cost {ordinary:.2?} ns a byte");
-        let values = vec![(Contender::Xskfw, ratios(1)), (Contender::Worker, ratios(0))];
-        Ok((title, Samples::new(Figure::cost("times as much"), values)))
+        let (mut ratios, mut megabytes) = ([Vec::new(), Vec::new()], 0.0);
+        // The machine's speed drifts, so each round has ordinary traffic beside it.
+        for mix in mixes.iter().cycle().take(rounds(4)?) {
+            let ((ordinary, _), (costs, peak)) = (measure(mix)?, measure(&capture)?);
+            ensure!(ordinary.iter().all(|&cost| cost > 0.0), "the ordinary mix took no time");
+            (0..2).for_each(|at| ratios[at].push(costs[at] / ordinary[at]));
+            megabytes = peak.max(megabytes);
+        }
+        let values = [Contender::Xskfw, Contender::Worker].into_iter().zip(ratios).collect();
+        Ok((format!("{name}, in {megabytes:.0} MiB"), Samples::new(Figure::cost("times as much"), values)))
     };
     attacks.iter().map(table).collect()
 }

@@ -1,6 +1,7 @@
 //! Finds a flow's protocol and runs its parser.
 
 use std::mem;
+use std::sync::OnceLock;
 
 use super::{Guess, Handover, Ledger, Needs, Opening, Parser, ProtocolId, Transaction, http};
 use crate::flow::stream::{Charge, Limits};
@@ -362,7 +363,7 @@ impl App {
                 && http::may_become_request(bytes)
         };
         let service = (!self.tcp && opening.is_from_client())
-            .then(|| ProtocolId::all().find(|id| id.get().port == Some(opening.server_port)))
+            .then(|| candidates(false).find(|id| id.get().port == Some(opening.server_port)))
             .flatten();
         self.is_awaited[direction.index()] = service.is_some();
         for id in service.into_iter().chain(candidates(self.tcp).take_while(|_| service.is_none())) {
@@ -409,6 +410,9 @@ impl App {
     }
 }
 
+/// The protocols of a transport.
 fn candidates(tcp: bool) -> impl Iterator<Item = ProtocolId> {
-    ProtocolId::all().filter(move |id| if tcp { id.get().tcp } else { id.get().udp })
+    let over = |tcp| ProtocolId::all().filter(|id| if tcp { id.get().tcp } else { id.get().udp }).collect();
+    static LISTS: OnceLock<[Vec<ProtocolId>; 2]> = OnceLock::new();
+    LISTS.get_or_init(|| [false, true].map(over))[usize::from(tcp)].iter().copied()
 }

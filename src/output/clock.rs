@@ -22,27 +22,35 @@ impl Clock {
         Self { zone, seconds: Memo::default() }
     }
 
-    fn text(&mut self, time: Timestamp) -> [u8; LEN] {
-        let mut text = *self.seconds.get(time.secs() as usize, &time.secs(), || {
+    fn second(&mut self, time: Timestamp) -> &[u8; LEN] {
+        self.seconds.get(time.secs() as usize, &time.secs(), || {
             let text = local(time, &self.zone).strftime(PATTERN).to_string();
             *text.as_bytes().first_chunk().expect("the year has four digits")
-        });
-        let mut micros = (time.0 % 1_000_000_000) as u32 / 1000;
-        for digit in text[MICROS].iter_mut().rev() {
-            (*digit, micros) = (b'0' + (micros % 10) as u8, micros / 10);
-        }
-        text
+        })
     }
 
-    pub fn for_eve(&mut self, time: Timestamp) -> impl Json + use<> {
-        let text = self.text(time);
-        Plain(move |out: &mut Vec<u8>| out.extend_from_slice(&text))
+    pub fn for_eve(&mut self, time: Timestamp) -> impl Json {
+        let second = self.second(time);
+        Plain(move |out: &mut Vec<u8>| {
+            out.extend_from_slice(second);
+            fill_micros(out, LEN - MICROS.end, time);
+        })
     }
 
     /// Month first, and without the zone.
     pub fn write_for_fast(&mut self, out: &mut Vec<u8>, time: Timestamp) {
-        let [y0, y1, y2, y3, _, m0, m1, _, d0, d1, _, of_day @ .., _, _, _, _, _] = self.text(time);
+        let [y0, y1, y2, y3, _, m0, m1, _, d0, d1, _, of_day @ .., _, _, _, _, _] = *self.second(time);
         out.extend_from_slice(&[m0, m1, b'/', d0, d1, b'/', y0, y1, y2, y3, b'-']);
         out.extend_from_slice(&of_day);
+        fill_micros(out, 0, time);
+    }
+}
+
+/// Their digits end so many bytes before `text` does.
+#[inline]
+fn fill_micros(text: &mut [u8], after: usize, time: Timestamp) {
+    let mut micros = (time.0 % 1_000_000_000) as u32 / 1000;
+    for digit in text.iter_mut().rev().skip(after).take(MICROS.len()) {
+        (*digit, micros) = (b'0' + (micros % 10) as u8, micros / 10);
     }
 }

@@ -36,9 +36,9 @@ impl Format {
         out.extend_from_slice(protocol_name(tuple.protocol, "PROTO:").as_bytes());
         let (src_port, dst_port) =
             alert.icmp.map_or((tuple.src_port, tuple.dst_port), |(kind, code)| (kind.into(), code.into()));
-        for (lead, address, port) in [("} ", tuple.src_ip(), src_port), (" -> ", tuple.dst_ip(), dst_port)] {
+        for (lead, address, port) in [("} ", &tuple.src, src_port), (" -> ", &tuple.dst, dst_port)] {
             out.extend_from_slice(lead.as_bytes());
-            write_address(out, address);
+            write_address(out, address, tuple.ipv6);
             out.push(b':');
             port.write(out);
         }

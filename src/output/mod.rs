@@ -11,7 +11,6 @@ mod tests;
 use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -19,7 +18,7 @@ use jiff::ZonedDateTime;
 use jiff::tz::TimeZone;
 
 use crate::config::{Eve, EveType};
-use crate::model::{Alert, Event, Happening, Timestamp, printable};
+use crate::model::{Address, Alert, Event, Happening, Timestamp, printable};
 use clock::Clock;
 
 /// Lines are written out once this many bytes wait.
@@ -161,25 +160,29 @@ fn local(time: Timestamp, zone: &TimeZone) -> ZonedDateTime {
 }
 
 /// Suricata writes IPv6 addresses without any shortening.
-fn write_address(out: &mut Vec<u8>, address: IpAddr) {
-    match address {
-        IpAddr::V4(address) => {
-            // Made in registers, without a branch on the number of digits, and copied at a fixed length.
-            let (text, len) = address.octets().into_iter().rfold((0u128, 0), |(text, len), octet| {
-                let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
-                let width = 2 + usize::from(octet >= 10) + usize::from(octet >= 100);
-                let part = u32::from_le_bytes(digits) >> (8 * (4 - width));
-                (text << ((8 * width) & 63) | u128::from(part), len + width)
-            });
-            out.extend_from_slice(&text.to_le_bytes());
-            out.truncate(out.len() - size_of_val(&text) + len);
-        }
-        IpAddr::V6(address) => address.segments().into_iter().for_each(|segment| {
-            out.extend([12, 8, 4, 0].map(|shift| b"0123456789abcdef"[usize::from(segment >> shift & 15)]));
+fn write_address(out: &mut Vec<u8>, address: &Address, ipv6: bool) {
+    if ipv6 {
+        for [high, low] in address.0.as_chunks().0 {
+            out.extend(
+                [high >> 4, high & 15, low >> 4, low & 15]
+                    .map(|digit| b"0123456789abcdef"[usize::from(digit)]),
+            );
             out.push(b':');
-        }),
+        }
+        out.pop();
+        return;
     }
-    out.pop();
+    // Copies of a fixed length need no call, and no branch on the number of digits.
+    let (start, mut len) = (out.len(), 0);
+    out.extend_from_slice(&[0; 16]);
+    let text = &mut out[start..];
+    for &octet in &address.0[..4] {
+        let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
+        let zeros = usize::from(octet < 100) + usize::from(octet < 10);
+        text[len..len + 4].copy_from_slice(&(u32::from_le_bytes(digits) >> (8 * zeros)).to_le_bytes());
+        len += 4 - zeros;
+    }
+    out.truncate(start + len - 1);
 }
 
 /// Suricata's names, by protocol number.

@@ -44,10 +44,10 @@ struct Subject<'a> {
 }
 
 fn put_ends(record: &mut Members, tuple: &Tuple) {
-    let address = |address| Plain(move |out: &mut Vec<u8>| write_address(out, address));
-    record.put("src_ip", address(tuple.src_ip()));
+    let address = |address| Plain(move |out: &mut Vec<u8>| write_address(out, address, tuple.ipv6));
+    record.put("src_ip", address(&tuple.src));
     record.put("src_port", tuple.has_ports().then_some(tuple.src_port));
-    record.put("dest_ip", address(tuple.dst_ip()));
+    record.put("dest_ip", address(&tuple.dst));
     record.put("dest_port", tuple.has_ports().then_some(tuple.dst_port));
 }
 
