@@ -36,8 +36,9 @@ pub struct Run {
     /// Of CPU time, which on one CPU is the time taken, less any disturbance.
     pub seconds: f64,
     pub peak_megabytes: f64,
-    /// As xskfw reports them, without its loading: the time taken, and its workers' CPU time.
+    /// As the engine reports it, without its loading.
     pub elapsed: f64,
+    /// The CPU time of xskfw's workers.
     pub inspecting: f64,
     /// Each rule that fired, with the flow that it fired on.
     alerts: HashSet<String>,
@@ -71,7 +72,7 @@ fn run_on(cpus: usize, contender: Contender, capture: &Path, rules: &Path) -> Re
     command.args(["-c", &cpus, "time", "--format=%M %U %S", "--output"]).arg(&usage);
     match contender.binary() {
         Some(binary) => command.arg(binary),
-        None => command.args(["suricata", "-c", SURICATA_SETTINGS, "--runmode", "single"]),
+        None => command.args(["suricata", "-c", SURICATA_SETTINGS, "--runmode", "single", "-v"]),
     };
     command
         .args(["--simulate-ips", "-k", "none", "-r"])
@@ -87,11 +88,11 @@ fn run_on(cpus: usize, contender: Contender, capture: &Path, rules: &Path) -> Re
         _ => &mut command,
     };
     let summary = succeed(&mut command).context(contender)?;
-    let stated = |before| {
-        let number = summary.split_once(before).and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
-        number.unwrap_or(f64::NAN)
-    };
-    let (elapsed, inspecting) = (stated(") in "), stated(" s ("));
+    let stated =
+        |before| summary.split_once(before).and_then(|(_, rest)| rest.split([' ', 's']).next()?.parse().ok());
+    let elapsed =
+        stated("malformed) in ").or_else(|| stated("time elapsed ")).context("it states no time")?;
+    let inspecting = stated(" s (").unwrap_or(f64::NAN);
     let usage: Vec<f64> =
         fs::read_to_string(usage)?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
 
@@ -212,7 +213,9 @@ pub fn compare_on(
 
     let loads = run_all(&empty)?;
     let loading = samples(Figure::cost("CPU seconds"), &loads, &|_, run| run.seconds);
-    let (load_times, mut agreed) = (loading.medians(), 0);
+    // Loading takes Suricata several times as long as a replay, and varies by too much to be subtracted.
+    let (overheads, mut agreed) =
+        (samples(Figure::cost("seconds"), &loads, &|_, run| run.elapsed).medians(), 0);
     let mut tables = vec![("loading".into(), loading), ("loading".into(), peak(&loads))];
     for (name, capture) in mixes {
         let (bits, runs) = (bits_in(capture)?, run_all(capture)?);
@@ -220,7 +223,7 @@ pub fn compare_on(
         ensure!(share >= LEAST_AGREEMENT, "the engines disagree on {agreement}");
         agreed += runs[0][0].alerts.len();
         let rate =
-            samples(Figure::rate("Gbit/s"), &runs, &|at, run| bits / (run.seconds - load_times[at]) / 1e9);
+            samples(Figure::rate("Gbit/s"), &runs, &|at, run| bits / (run.elapsed - overheads[at]) / 1e9);
         tables.extend([(agreement, rate), (format!("the {name} mix"), peak(&runs))]);
     }
     // One mix may be wholly harmless, but not all.

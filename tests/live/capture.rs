@@ -161,9 +161,16 @@ fn at_200_megabits_and_mtu_9000_the_captured_frames_are_the_forwarded_ones() -> 
 #[test]
 fn a_bulky_stream_leaves_a_virtual_port_merged_and_is_captured_as_frames() -> Result<()> {
     const BYTES: usize = 8_000_000;
-    for (merges, server) in [(false, SERVER.ipv4), (true, SERVER.ipv4), (true, SERVER.ipv6)] {
+    const GRO: &str = "ethtool -K wan gro on";
+    let big_tcp = format!("{GRO}; ip link set wan gro_max_size 131072");
+    for (setting, server, merges) in [
+        ("true", SERVER.ipv4, false),
+        (GRO, SERVER.ipv4, true),
+        (GRO, SERVER.ipv6, true),
+        (&big_tcp, SERVER.ipv6, false),
+    ] {
         let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
-        lab.firewall.run(&format!("ethtool -K wan gro {}", if merges { "on" } else { "off" }))?;
+        lab.firewall.run(setting)?;
         let (daemon, _web) = (start(&lab, MASQUERADE, NO_RULES)?, WebServer::start(&lab.server, 80)?);
         let capturing = Capturing::start(&lab, &daemon, "src port 80", |seen| (seen.side, seen.len))?;
         assert_eq!(fetch(&lab.client, server, &format!("/bytes/{BYTES}"))?.len(), BYTES);
