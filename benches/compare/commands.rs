@@ -42,6 +42,8 @@ pub fn with_flows() -> Result<Vec<(String, Samples)>> {
         let rig = Rig::new(Xskfw, &lab, Job::Pool, traffic)?;
         lab.firewall.run(&format!("echo \"{POLICY}\" >>/run/pool.toml; '{BINARY}' reload"))?;
         rig.establish()?;
+        // The first command pays for this process's allocator, which tidies up after the frames.
+        lab.firewall.run("true")?;
         let time = |question| {
             let ask = || lab.firewall.run(&format!("'{BINARY}' {question} >/dev/null")).map(drop);
             timed(format!("`xskfw {question}` with {flows} translated connections"), ask)
