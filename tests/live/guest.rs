@@ -47,7 +47,7 @@ fn zero_copy_works_and_recovers(driver: &str) -> Result<()> {
     for port in [&status["ports"][0], &status["ports"][1]] {
         assert!(port["driver"] == driver && port["queues"] == 4 && port["zero_copy"] == true, "{status:#}");
     }
-    assert!(pings(&lab.client, SERVER.ipv4)?);
+    assert!(pings(&lab.client, SERVER.ipv4)?, "{:#}\n{}", daemon.status()?, daemon.process.transcript());
     let connect = |port| Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, port);
     let talk = |ports: std::ops::Range<u16>| {
         ports.into_iter().try_for_each(|port| connect(port)?.round_trip(&[7; 1400]).map(drop))

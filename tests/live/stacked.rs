@@ -220,6 +220,8 @@ fn trunk(mode: &str, vlans: u8) -> Result<()> {
     for member in ["lan", "wan"] {
         let mut load =
             clients.start(&format!("{BINARY} load udp {}:5001 --clients 2 --seconds 300", in_vlan(108)))?;
+        // It gives up on a server that it has never heard.
+        load.wait_for("lost")?;
         switch.run(&format!("ip link set {member} down"))?;
         pairs()
             .try_for_each(|(_, server)| pings(&clients, in_vlan(server)).map(|answered| assert!(answered)))?;
