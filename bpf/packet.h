@@ -26,8 +26,10 @@
 #define TCP_RST 0x04
 #define TCP_ACK 0x10
 
-/* Ethernet, two tags, IPv6 and TCP without options. */
-#define MAX_HEADERS (ETH_HLEN + 8 + 40 + 20)
+/* The hop-by-hop header that holds the length of a packet of over 64 KiB. */
+#define JUMBO_LEN 8
+/* Ethernet, two tags, IPv6, that header and TCP without options. */
+#define MAX_HEADERS (ETH_HLEN + 8 + 40 + JUMBO_LEN + 20)
 
 enum kind {
 	/* Keeps the link running, and is never routed. */
@@ -62,6 +64,8 @@ struct packet {
 	__u32 ip_len;
 	__u32 transport_len;
 	__u32 transport_header_len;
+	/* Of the frame, if it consists of merged segments. Past 64 KiB (BIG TCP), its IP header has zero instead. */
+	__u32 merged_len;
 	__u8 ttl;
 	__u8 tcp_flags;
 	/* It is not being switched: the host's end of it is one of the host's own MAC addresses. */
@@ -125,6 +129,8 @@ static __always_inline enum kind parse_ipv4(struct iphdr *ip, void *end, struct 
 	packet->tuple.protocol = ip->protocol;
 	packet->ttl = ip->ttl;
 	packet->ip_len = bpf_ntohs(ip->tot_len);
+	if (packet->merged_len && !ip->tot_len)
+		packet->ip_len = packet->merged_len - packet->network;
 	packet->transport = packet->network + sizeof(*ip);
 	packet->transport_len = packet->ip_len - sizeof(*ip);
 	packet->icmp = ip->protocol == IPPROTO_ICMP;
@@ -163,6 +169,15 @@ static __always_inline enum kind parse_ipv6(struct ipv6hdr *ip, void *end, struc
 
 	if (ip->version != 6 || (void *)(next + 8) > end)
 		return KIND_UNUSUAL;
+	if (packet->merged_len && !ip->payload_len) {
+		if (ip->nexthdr == IPPROTO_HOPOPTS) {
+			packet->tuple.protocol = next[0];
+			packet->transport += JUMBO_LEN;
+		}
+		packet->ip_len = packet->merged_len - packet->network;
+		packet->transport_len = packet->merged_len - packet->transport;
+		return packet->tuple.protocol == IPPROTO_TCP ? KIND_PLAIN : KIND_UNUSUAL;
+	}
 	on_link = ip->daddr.s6_addr16[0] == bpf_htons(0xff02);
 	switch (ip->nexthdr) {
 	case IPPROTO_ICMPV6:
@@ -229,7 +244,7 @@ static __always_inline enum kind parse_transport(void *header, void *end, struct
 	return KIND_PLAIN;
 }
 
-/* `packet` starts as zeros. The caller checks that the frame is as long as the IP header says. */
+/* `packet` starts as zeros, but for `merged_len`. The caller checks that the frame is as long as the IP header says. */
 static __always_inline enum kind parse(void *start, void *end, struct packet *packet)
 {
 	struct ethhdr *ethernet = start;
@@ -255,6 +270,8 @@ static __always_inline enum kind parse(void *start, void *end, struct packet *pa
 	}
 	if (type == bpf_htons(ETH_P_IPV6)) {
 		kind = parse_ipv6((void *)next, end, packet);
+		if (packet->merged_len && packet->transport - packet->network > sizeof(struct ipv6hdr))
+			next += JUMBO_LEN / sizeof(*next);
 		return kind == KIND_PLAIN ? parse_transport((void *)next + sizeof(struct ipv6hdr), end, packet) : kind;
 	}
 	return sort_not_ip(ethernet, type);

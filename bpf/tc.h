@@ -49,6 +49,7 @@ static __always_inline enum kind parse_skb(struct __sk_buff *skb, struct packet 
 
 	if (TC_END(skb) - TC_START(skb) < wanted)
 		bpf_skb_pull_data(skb, wanted);
+	packet->merged_len = skb->gso_size ? skb->len : 0;
 	kind = parse(TC_START(skb), TC_END(skb), packet);
 	if (skb->vlan_present) {
 		packet->vlans.each[1] = packet->vlans.each[0] | (packet->vlans.each[1] ? TAG_ODD : 0);
@@ -108,8 +109,8 @@ int port_ingress(struct __sk_buff *skb)
 
 	entry = entry_for(&flow, &packet, place);
 	if (entry.action == ENTRY_OFFLOAD) {
-		__u32 headers = packet.transport - packet.network + packet.transport_header_len;
-		__u32 ip_len = skb->gso_size ? headers + skb->gso_size : packet.ip_len;
+		__u32 ip_header = packet.tuple.ipv6 ? sizeof(struct ipv6hdr) : sizeof(struct iphdr);
+		__u32 ip_len = skb->gso_size ? ip_header + packet.transport_header_len + skb->gso_size : packet.ip_len;
 		union hop next = { .word = flow.own->hop };
 		struct way way = {};
 

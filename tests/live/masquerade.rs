@@ -1,7 +1,7 @@
 //! `--masquerade`, in the worker and in the programs.
 
 use anyhow::Result;
-use xskfw::lab::{Lab, Layout, SERVER, WAN, WebServer};
+use xskfw::lab::{Lab, Layout, SERVER, WAN, WebServer, Wiring};
 
 use crate::support::*;
 
@@ -50,6 +50,28 @@ fn tcp_udp_and_ping_leave_with_the_ports_address(layout: Layout) -> Result<()> {
     Ok(())
 }
 on_every_layout!(tcp_udp_and_ping_leave_with_the_ports_address);
+
+#[test]
+fn merged_packets_of_over_64_kib_are_translated() -> Result<()> {
+    const BIG: &str = "gso_max_size 185000 gro_max_size 185000";
+    const BYTES: usize = 10_000_000;
+    for forwarding in ["kernel", "direct"] {
+        let lab = Lab::new(Layout::new(Wiring::Untouched, 1))?;
+        lab.server.run(&format!("ip -6 route del default; ip link set eth0 {BIG}"))?;
+        // A slow machine would send little at a time.
+        lab.server.sysctl("ipv4.tcp_min_tso_segs", 120)?;
+        lab.firewall.run(&format!("ethtool -K wan gro on; ip link set wan {BIG}; ip link set lan {BIG}"))?;
+        let arguments = format!("{BOTH_PORTS} --masquerade wan --set forwarding={forwarding}");
+        let (daemon, _web) = (start(&lab, &arguments, NO_RULES)?, WebServer::start(&lab.server, 80)?);
+        let mut dump = lab.firewall.start("tcpdump -i wan -n -c 1 greater 66000")?;
+        dump.wait_for("listening")?;
+        assert_eq!(fetch(&lab.client, SERVER.ipv6, &format!("/bytes/{BYTES}"))?.len(), BYTES);
+        dump.wait_for("IP6")?;
+        let flow = flow_to(&daemon, "TCP", SERVER.ipv6, 80)?;
+        assert!(number(&flow["to_client"]["xdp_bytes"]) > BYTES as u64 / 10 * 9, "{flow:#}");
+    }
+    Ok(())
+}
 
 #[test]
 fn a_mapping_ends_with_the_outside_address() -> Result<()> {

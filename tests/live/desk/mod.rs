@@ -233,17 +233,18 @@ impl Desk<'_> {
             0 => Fate::Transmit(bytes[11]),
             1 => Fate::Drop(DropReason::Policy),
             _ => {
-                bytes = self.in_tc(port, &bytes);
+                bytes = self.in_tc(port, &bytes, 0);
                 Fate::Stack { ticket: 0 }
             }
         };
         Some(Outcome { fate, bytes, by_xdp: true })
     }
 
-    pub fn in_tc(&self, port: &str, frame: &[u8]) -> Vec<u8> {
+    pub fn in_tc(&self, port: &str, frame: &[u8], segment_len: u32) -> Vec<u8> {
         const IFINDEX_WORD: usize = 10;
-        let mut context = [0u32; IFINDEX_WORD + 1];
-        context[IFINDEX_WORD] = IFINDEXES[number_of(port)];
+        const GSO_SIZE_WORD: usize = 44;
+        let mut context = [0u32; GSO_SIZE_WORD + 1];
+        (context[IFINDEX_WORD], context[GSO_SIZE_WORD]) = (IFINDEXES[number_of(port)], segment_len);
         self.programs.try_out(Hook::Ingress, frame, bytemuck::cast_slice_mut(&mut context)).unwrap().1
     }
 

@@ -52,7 +52,7 @@ fn compare(desk: &mut Desk, port: &str, packet: &Packet, random: &mut fastrand::
     let ends = ((tuple.src, tuple.src_port), (tuple.dst, tuple.dst_port));
     let before = trackers(desk);
     let (by_xdp, by_tc) =
-        (desk.in_xdp(port, &frame).expect("the flow is offloaded"), desk.in_tc(port, &frame));
+        (desk.in_xdp(port, &frame).expect("the flow is offloaded"), desk.in_tc(port, &frame, 0));
     let after = trackers(desk);
     desk.pipeline.index().flows().zip(&before).for_each(|((_, record), tracker)| record.set_tracker(tracker));
     let express = desk.in_worker(port, frame.clone());
@@ -160,4 +160,36 @@ fn a_first_packet_fares_alike_on_the_short_way_and_the_long() -> Result<()> {
     assert!(short.iter().filter(|(fate, ..)| matches!(fate, Fate::Transmit(_))).count() > 100);
     short.iter().zip(&long).for_each(|(short, long)| assert_eq!(short, long));
     Ok(())
+}
+
+#[test]
+fn tc_translates_a_merged_packet_whose_header_states_no_length() -> Result<()> {
+    fn ipv4(frame: &mut [u8]) {
+        frame[16..18].fill(0);
+        xskfw::wire::checksum::fill_ipv4(frame, 14);
+    }
+    // Older kernels move the length into a hop-by-hop header.
+    fn jumbo(frame: &mut Vec<u8>) {
+        let [high, low] = (frame.len() as u16 - 46).to_be_bytes();
+        frame[18..21].fill(0);
+        frame.splice(54..54, [6, 0, 0xc2, 4, 0, 0, high, low]);
+    }
+    type Edit = fn(&mut Vec<u8>);
+    let cases: [(_, _, Edit); 3] = [
+        ("10.1.0.2:4000", "9.9.9.9:80", |frame| ipv4(frame)),
+        ("[fd00:a::2]:4000", "[2001:dbb::9]:80", |frame| frame[18..20].fill(0)),
+        ("[fd00:a::2]:4001", "[2001:dbb::9]:80", jumbo),
+    ];
+    at_desk(NAT, true, |desk| {
+        for (src, dst, remove_length) in cases {
+            let mut connection = Connection::new("lan", src, dst);
+            connection.open(desk).unwrap();
+            let frame = connection.segment(CLIENT, ACK, 1000, [0, 0]).frame("lan");
+            let mut frames = [desk.in_tc("lan", &frame, 500), frame];
+            frames.iter_mut().for_each(remove_length);
+            let [expected, big] = frames;
+            assert_ne!(expected, big);
+            assert_eq!([desk.in_tc("lan", &big, 500), desk.in_tc("lan", &big, 0)], [expected, big]);
+        }
+    })
 }
