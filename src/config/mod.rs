@@ -157,6 +157,7 @@ pub struct Paths {
     pub logs: Option<PathBuf>,
     pub run: PathBuf,
     pub pins: PathBuf,
+    pub state: PathBuf,
 }
 
 impl Paths {
@@ -167,6 +168,11 @@ impl Paths {
 
 impl Default for Paths {
     fn default() -> Self {
-        Self { logs: None, run: "/run/xskfw".into(), pins: "/sys/fs/bpf/xskfw".into() }
+        Self {
+            logs: None,
+            run: "/run/xskfw".into(),
+            pins: "/sys/fs/bpf/xskfw".into(),
+            state: "/var/lib/xskfw".into(),
+        }
     }
 }

@@ -55,14 +55,16 @@ pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
         return Ok(findings.0);
     }
     let monitor = Monitor::open()?;
-    let ethernet = link::all()?
-        .into_iter()
-        .filter(|link| link.mac.is_some() && matches!(link.kind.as_str(), "" | "veth"));
-    let all: Vec<_> = ethernet.map(|link| link.name).filter(|name| !name.starts_with("xskfw")).collect();
+    let links = link::all()?;
+    let ethernet =
+        links.iter().filter(|link| link.mac.is_some() && matches!(link.kind.as_str(), "" | "veth"));
+    let all: Vec<_> =
+        ethernet.map(|link| link.name.clone()).filter(|name| !name.starts_with("xskfw")).collect();
     let mut held = Vec::new();
     for name in if config.interfaces.is_empty() { &all } else { &config.interfaces } {
-        let alone = Config { interfaces: vec![name.clone()], queues: config.queues, ..Config::default() };
-        for port in findings.check(name, ports::find(&alone)).into_iter().flatten() {
+        let alone = Config { queues: config.queues, ..Config::default() };
+        let found = ports::members(name, &links).and_then(|members| ports::check(members, &alone));
+        for port in findings.check(name, found).into_iter().flatten() {
             examine_port(&mut findings, &port)?;
             held.push(port);
         }

@@ -8,8 +8,9 @@ use strum::IntoEnumIterator;
 
 use super::adjust::HELD_DOWN;
 use super::forwarding::{self, Choice};
-use super::ports::{self, Port};
+use super::ports::Port;
 use super::report::{PortStatus, Rate};
+use super::roster::Roster;
 use super::wire::Propagation;
 use super::{Firewall, clerk, say};
 use crate::config::{Config, Forwarding};
@@ -42,6 +43,7 @@ pub struct View {
 
 pub struct Follower {
     monitor: Monitor,
+    roster: Roster,
     ports: Vec<Port>,
     pins_last: bool,
     rulebook: Arc<Rulebook>,
@@ -58,10 +60,16 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(monitor: Monitor, ports: Vec<Port>, rulebook: Arc<Rulebook>, pins_last: bool) -> Result<Self> {
+    pub fn new(
+        monitor: Monitor,
+        (roster, ports): (Roster, Vec<Port>),
+        rulebook: Arc<Rulebook>,
+        pins_last: bool,
+    ) -> Result<Self> {
         let direct = vec![true; ports.len()];
         let mut follower = Self {
             monitor,
+            roster,
             ports,
             pins_last,
             rulebook: rulebook.clone(),
@@ -114,7 +122,7 @@ impl Follower {
         if !Arc::ptr_eq(&self.monitor.state().routing.links, &firewall.network.load().routing.links) {
             let ifindexes = |ports: &[Port]| ports.iter().map(|port| port.link.ifindex).collect::<Vec<_>>();
             self.ports_changed |=
-                ports::find(config).is_ok_and(|found| ifindexes(&found) != ifindexes(&self.ports));
+                self.roster.find(config).is_ok_and(|found| ifindexes(&found) != ifindexes(&self.ports));
         }
         if changes.any || self.failing {
             maps.settings().generation.add((changes.stale || self.failing).into());

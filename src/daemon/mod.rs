@@ -21,6 +21,7 @@ mod ports;
 mod preflight;
 mod reload;
 pub mod report;
+mod roster;
 mod running;
 mod start;
 mod supervisor;
@@ -74,7 +75,8 @@ pub fn run(config: &Config, reread: reload::Reread) -> Result<()> {
     let stop_on_signal = stop.clone();
     ctrlc::set_handler(move || stop_on_signal.store(true, Ordering::Relaxed))?;
 
-    let mut running = start::start(config, None, reread.clone())?;
+    let roster = roster::Roster::recall(config)?;
+    let mut running = start::start(config, None, reread.clone(), &roster)?;
     let mut supervisor = supervisor::Supervisor::told_ready();
     let (outcome, in_force) = loop {
         let (turn, firewall) = (running.take_turn(TURN), running.firewall().clone());
@@ -88,7 +90,7 @@ pub fn run(config: &Config, reread: reload::Reread) -> Result<()> {
             say("the ports have changed; binding them again");
             let fallback = running.fallback.take();
             drop((running, firewall));
-            running = match start_again(&in_force, &reread) {
+            running = match start_again(&in_force, &reread, &roster) {
                 Ok(running) => running::Running { fallback, ..running },
                 Err(error) => break (Err(error), in_force),
             };
@@ -103,9 +105,13 @@ pub fn run(config: &Config, reread: reload::Reread) -> Result<()> {
 }
 
 /// A port that has just been made may need a moment to become what it should be.
-fn start_again(in_force: &Arc<reload::InForce>, reread: &reload::Reread) -> Result<running::Running> {
+fn start_again(
+    in_force: &Arc<reload::InForce>,
+    reread: &reload::Reread,
+    roster: &roster::Roster,
+) -> Result<running::Running> {
     const ATTEMPTS: usize = 50;
-    let attempt = || start::start(&in_force.config, Some(in_force.clone()), reread.clone());
+    let attempt = || start::start(&in_force.config, Some(in_force.clone()), reread.clone(), roster);
     (1..ATTEMPTS)
         .find_map(|_| attempt().inspect_err(|_| std::thread::sleep(TURN)).ok())
         .map_or_else(attempt, Ok)

@@ -27,22 +27,33 @@ pub struct Port {
     pub zero_copy: bool,
 }
 
-/// A bond or a bridge stands for its members.
-pub fn find(config: &Config) -> Result<Vec<Port>> {
-    let (links, mut ports) = (link::all()?, Vec::<Port>::new());
-    let mut named =
-        config.interfaces.iter().rev().map(|name| named(name, &links)).collect::<Result<Vec<_>>>()?;
-    while let Some(link) = named.pop() {
-        if matches!(link.kind.as_str(), "bond" | "bridge") {
-            let members: Vec<_> = links.iter().filter(|member| member.master == Some(link.ifindex)).collect();
-            ensure!(
-                !members.is_empty(),
-                "{} has no members yet; add them first, or name the ports themselves",
-                link.name
-            );
-            named.extend(members.into_iter().rev().cloned());
+pub fn is_group(link: &Link) -> bool {
+    matches!(link.kind.as_str(), "bond" | "bridge")
+}
+
+/// A bond or a bridge stands for its members, and any other interface for itself.
+pub fn members(name: &str, links: &[Link]) -> Result<Vec<Link>> {
+    let (mut unseen, mut ports) = (vec![named(name, links)?], Vec::new());
+    while let Some(link) = unseen.pop() {
+        if !is_group(&link) {
+            ports.push(link);
             continue;
         }
+        let members: Vec<_> = links.iter().filter(|member| member.master == Some(link.ifindex)).collect();
+        ensure!(
+            !members.is_empty(),
+            "{} has no members yet; add them first, or name the ports themselves",
+            link.name
+        );
+        unseen.extend(members.into_iter().rev().cloned());
+    }
+    Ok(ports)
+}
+
+/// Makes ports of the links, unless they cannot be held together.
+pub fn check(links: impl IntoIterator<Item = Link>, config: &Config) -> Result<Vec<Port>> {
+    let mut ports = Vec::<Port>::new();
+    for link in links {
         // The programs tell ports apart by these bits.
         if let Some(twin) = ports.iter().find(|other| other.link.ifindex as u16 == link.ifindex as u16) {
             bail!(

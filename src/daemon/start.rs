@@ -13,6 +13,7 @@ use super::helper::Helper;
 use super::journal::Scribe;
 use super::ports::{self, HELPER_MTU, Port};
 use super::reload::{self, InForce, Reloader, Reread};
+use super::roster::Roster;
 use super::running::Running;
 use super::{Firewall, capture, clerk, control, logger, metrics, mirror, preflight, say};
 use crate::config::Config;
@@ -27,9 +28,14 @@ use crate::ring::{self, Device, Rings};
 use crate::route::Topology;
 
 /// `earlier` is what was in force, if only the ports have changed.
-pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> Result<Running> {
+pub fn start(
+    config: &Config,
+    earlier: Option<Arc<InForce>>,
+    reread: Reread,
+    roster: &Roster,
+) -> Result<Running> {
     preflight::check_kernel()?;
-    let mut ports = ports::find(config)?;
+    let mut ports = roster.find(config)?;
     preflight::check_privilege()?;
     let cpus = preflight::choose_cpus(config, ports.iter().map(|port| port.queues).max().unwrap_or(1))?;
     let monitor = Monitor::open().context("cannot read the host's network state")?;
@@ -64,8 +70,12 @@ pub fn start(config: &Config, earlier: Option<Arc<InForce>>, reread: Reread) -> 
     shared.edition.set(edition);
     shared.generation.add(1);
     let topology = Topology::new(routing, &held, config.wire);
-    let mut follower =
-        Follower::new(monitor, ports.clone(), in_force.rulebook.clone(), pins.outlive_this_process())?;
+    let mut follower = Follower::new(
+        monitor,
+        (roster.clone(), ports.clone()),
+        in_force.rulebook.clone(),
+        pins.outlive_this_process(),
+    )?;
     follower.look_for_programs(config, &topology);
     let (view, network) = follower.survey(config, &maps)?;
     let mut pipelines = make_pipelines(&in_force, &maps, cpus.len() as u16);

@@ -50,7 +50,7 @@ pub fn start<'a>(lab: &'a Lab, arguments: &str, rules: &str) -> Result<Daemon<'a
         [CLIENT, SERVER].map(|end| format!("ping -c 1 -W 1 {}; ping -c 1 -W 2 {}", end.ipv4, end.ipv6));
     lab.firewall
         .run(&format!("set +e; ip route | grep -q 10.0.1.0 || exit 0; {}; true", neighbours.join("; ")))?;
-    let arguments = format!("--set flows.max=4096 {arguments}");
+    let arguments = format!("--set flows.max=4096 --set paths.state=/run/state {arguments}");
     let daemon = Daemon::start(&lab.firewall, Path::new(BINARY), &arguments, rules)?;
     lab.wait_for_carrier()?;
     wait_for_status(&daemon, |status| status["healthy"] == true)?;

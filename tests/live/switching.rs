@@ -7,7 +7,7 @@ use etherparse::{PacketBuilder, VlanId};
 use nix::sys::signal::Signal;
 use xskfw::lab::{Addresses, Daemon, Host, Lab, Layout, Wiring, wait_until};
 
-use crate::failure::traces;
+use crate::failure::{end, traces};
 use crate::guest::within_guest;
 use crate::routing::{inject, mac_of};
 use crate::support::*;
@@ -211,6 +211,33 @@ fn a_bridge_that_is_made_later_is_filtered_and_keeps_its_own_rules() -> Result<(
     // Few kernels have the module, so a folder stands in for it.
     lab.firewall.run("mkdir /sys/module/ebtable_filter")?;
     assert!(forwards("kernel")?.to_string().contains("ebtables-legacy"));
+    Ok(())
+}
+
+#[test]
+fn a_named_bridges_ports_are_held_at_boot_before_it_is_made() -> Result<()> {
+    const BRIDGE: &str =
+        "ip link add br0 up type bridge; ip link set lan master br0; ip link set wan master br0";
+    let lab = one_link(Layout::new(Wiring::Untouched, 1))?;
+    let run = || start(&lab, "--iface br0", "drop tcp any any -> any 23 (sid:1;)");
+    lab.firewall.run(BRIDGE)?;
+    let mut daemon = run()?;
+    // The network goes down first, a port at a time.
+    lab.firewall.run("ip link set wan nomaster")?;
+    wait_for_status(&daemon, |status| status["ports"].as_array().is_some_and(|ports| ports.len() == 1))?;
+    lab.firewall.run("ip link del br0")?;
+    end(&mut daemon, Signal::SIGTERM)?;
+    lab.firewall.run(&format!("{BINARY} detach"))?;
+
+    let daemon = run()?;
+    assert_eq!(daemon.status()?["ports"].as_array().map(Vec::len), Some(2));
+    lab.firewall.run(BRIDGE)?;
+    let server = on_link(2).ipv4;
+    assert!(!connects(&lab.client, &lab.server, server, 23)? && pings(&lab.client, server)?);
+    assert!(
+        !connects(&lab.client, &lab.server, server, 23)? && connects(&lab.client, &lab.server, server, 80)?
+    );
+    assert!(!daemon.process.transcript().contains("binding them again"));
     Ok(())
 }
 
