@@ -35,11 +35,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         if is_tcp && kind >= 0xe0 {
             app.gap(direction, u64::from(kind >> 1 & 15) + 1);
         }
-        let _affordable = app.feed(direction, data, needs, &limits);
+        app.feed(direction, data, needs);
         for transaction in app.transactions().rev().take(4) {
             transaction.describe(direction).to_map();
         }
-        app.settle(direction);
+        let _affordable = app.settle(direction, &limits);
     }
     Direction::BOTH.into_iter().for_each(|direction| app.close(direction));
 });

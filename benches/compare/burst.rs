@@ -53,7 +53,7 @@ fn packet_socket(host: &Host, device: &str) -> Result<OwnedFd> {
 
 impl<'a> Rig<'a> {
     pub fn new(contender: Contender, lab: &'a Lab, job: Job, traffic: Traffic) -> Result<Self> {
-        // Without XDP, only GRO gives a veth the receive queue that a NIC has.
+        // Without XDP, only GRO gives a veth the receive queue that a NIC has, so Suricata needs it here too.
         lab.firewall.run("ethtool -K lan gro on; ethtool -K wan gro on")?;
         let firewall = Firewall::start(contender, &lab.firewall, job)?;
 

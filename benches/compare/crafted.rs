@@ -16,6 +16,7 @@ use crate::report::{Figure, Samples, rounds};
 
 const MEGABYTES: u64 = 60;
 const GET: &[u8] = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n";
+const LEAST_QUESTION: &[u8] = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\0\0\x01\0\x01";
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n";
 
 /// Text that brings rules up.
@@ -178,6 +179,9 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         ("a flow for each datagram that raises an alert", 7, &|out, _| {
             out.datagram(ToClient, b"uid=0(root)")
         }),
+        ("a flow for each datagram that raises many alerts", 7, &|out, bait| {
+            out.datagram(ToClient, &bait.alarms)
+        }),
         ("a flow for each question that raises an alert", 53, &|out, _| {
             out.datagram(ToServer, b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x01a\x02su\0\0\x01\0\x01")
         }),
@@ -186,20 +190,22 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
         ("HPACK bombs", 80, &|out, _| out.converse(&[header_bomb()])),
         ("DNS names that point to one", 53, &|out, _| out.datagram(ToServer, &name_bomb())),
-        ("a flow for each smallest datagram", 53, &|out, _| {
-            out.datagram(ToServer, b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\0\0\x01\0\x01")
-        }),
+        ("a flow for each smallest datagram", 53, &|out, _| out.datagram(ToServer, LEAST_QUESTION)),
+        ("the same in eight tunnels", 53, &|out, _| out.tunnelled(8, LEAST_QUESTION)),
+        ("a flow for each TFTP request", 69, &|out, _| out.datagram(ToServer, b"\0\x01a\0octet\0")),
+        ("a flow for each SIP request", 5060, &|out, _| out.datagram(ToServer, b"ACK sip:a SIP/2.0\n")),
+        ("a SYN with data for each flow", 80, &|out, _| out.open(b"GET / ")),
     ];
 
     let empty = work.path().join("empty.pcap");
     made::write(&empty, 0, 0, |_| Ok(()))?;
     let mixes = [recorded("enterprise")?, recorded("apps")?];
-    // For each byte, in nanoseconds: the time of the worker and the logs together, and the worker's alone.
+    // For each byte, in nanoseconds: the time of all threads outside the kernel, and with the kernel's.
     let measure = |capture: &Path| -> Result<([f64; 2], f64)> {
-        let (bytes, loading) = (bits_in(capture)? / 8.0, run(Contender::Xskfw, &empty, &rules)?.seconds);
+        let (bytes, loading) = (bits_in(capture)? / 8.0, run(Contender::Xskfw, &empty, &rules)?);
         let run = run(Contender::Xskfw, capture, &rules)?;
-        let both = (run.seconds - loading).max(run.inspecting);
-        Ok(([both, run.inspecting].map(|seconds| seconds * 1e9 / bytes), run.peak_megabytes))
+        let seconds = [run.user_seconds - loading.user_seconds, run.elapsed];
+        Ok((seconds.map(|seconds| seconds * 1e9 / bytes), run.peak_megabytes))
     };
     let table = |&(name, port, flow): &Attack| {
         made::write(&capture, MEGABYTES, port, |out| flow(out, &mut bait))?;
@@ -211,7 +217,7 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
             (0..2).for_each(|at| ratios[at].push(costs[at] / ordinary[at]));
             megabytes = peak.max(megabytes);
         }
-        let values = [Contender::Xskfw, Contender::Worker].into_iter().zip(ratios).collect();
+        let values = [Contender::Xskfw, Contender::WithKernel].into_iter().zip(ratios).collect();
         Ok((format!("{name}, in {megabytes:.0} MiB"), Samples::new(Figure::cost("times as much"), values)))
     };
     attacks.iter().map(table).collect()

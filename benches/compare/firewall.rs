@@ -64,7 +64,7 @@ impl<'a> Firewall<'a> {
     pub fn start(contender: Contender, host: &'a Host, job: Job) -> Result<Self> {
         let job = job.of(contender);
         let rules = if let Job::Inspect(rules) = job { rules } else { "" };
-        // GRO is on wherever a real port is. Suricata's manual has it switched off.
+        // GRO is on wherever a real port is. Suricata's manual has it switched off for real streams.
         if !matches!(contender, Contender::SuricataAfPacket | Contender::SuricataNfqueue) {
             host.run("ethtool -K lan gro on; ethtool -K wan gro on")?;
         }

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use etherparse::{IpFragOffset, IpHeaders, IpNumber, Ipv4Header, PacketBuilder, PacketBuilderStep};
 use xskfw::model::Direction::{self, ToClient, ToServer};
+use xskfw::wire::ETHERNET_LEN;
 
 const MIN_FRAME: usize = 60;
 pub const FULL_SEGMENT: usize = 1460;
@@ -76,6 +77,18 @@ impl Capture {
         self.record(frame)
     }
 
+    /// One to the server, inside so many layers of IP.
+    pub fn tunnelled(&mut self, layers: u8, bytes: &[u8]) -> Result<()> {
+        let ((ip, [from, to]), mut frame) = (self.ip(ToServer, |_| {}), Vec::new());
+        ip.udp(from, to).write(&mut frame, bytes)?;
+        for layer in 1..=layers {
+            let ((ip, _), inner) =
+                (self.ip(ToServer, |ip| ip.destination[0] += layer), std::mem::take(&mut frame));
+            ip.write(&mut frame, IpNumber::IPV4, &inner[ETHERNET_LEN..])?;
+        }
+        self.record(frame)
+    }
+
     /// `block` is its place in the datagram, in units of eight bytes.
     pub fn fragment(&mut self, block: u16, more: bool, bytes: &[u8]) -> Result<()> {
         let (offset, mut frame) = (IpFragOffset::try_new(block)?, Vec::new());
@@ -99,9 +112,14 @@ impl Capture {
         self.record(frame)
     }
 
-    pub fn connect(&mut self) -> Result<&mut Self> {
+    /// A SYN with this data.
+    pub fn open(&mut self, bytes: &[u8]) -> Result<()> {
         self.next = [1000, 9000];
-        self.segment(ToServer, true, b"")?;
+        self.segment(ToServer, true, bytes)
+    }
+
+    pub fn connect(&mut self) -> Result<&mut Self> {
+        self.open(b"")?;
         self.segment(ToClient, true, b"")?;
         self.segment(ToServer, false, b"").map(|()| self)
     }

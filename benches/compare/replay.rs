@@ -35,11 +35,11 @@ fn succeed(command: &mut Command) -> Result<String> {
 pub struct Run {
     /// Of CPU time, which on one CPU is the time taken, less any disturbance.
     pub seconds: f64,
+    /// The part of that outside the kernel.
+    pub user_seconds: f64,
     pub peak_megabytes: f64,
     /// As the engine reports it, without its loading.
     pub elapsed: f64,
-    /// The CPU time of xskfw's workers.
-    pub inspecting: f64,
     /// Each rule that fired, with the flow that it fired on.
     alerts: HashSet<String>,
 }
@@ -92,7 +92,6 @@ fn run_on(cpus: usize, contender: Contender, capture: &Path, rules: &Path) -> Re
         |before| summary.split_once(before).and_then(|(_, rest)| rest.split([' ', 's']).next()?.parse().ok());
     let elapsed =
         stated("malformed) in ").or_else(|| stated("time elapsed ")).context("it states no time")?;
-    let inspecting = stated(" s (").unwrap_or(f64::NAN);
     let usage: Vec<f64> =
         fs::read_to_string(usage)?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
 
@@ -109,7 +108,7 @@ fn run_on(cpus: usize, contender: Contender, capture: &Path, rules: &Path) -> Re
         seconds: usage[1..].iter().sum(),
         peak_megabytes: usage[0] / 1024.0,
         elapsed,
-        inspecting,
+        user_seconds: usage[1],
         alerts,
     })
 }

@@ -131,8 +131,8 @@ fn payloads(criterion: &mut Criterion) {
             bencher.iter(|| {
                 for (direction, message) in [(Direction::ToServer, REQUEST), (Direction::ToClient, RESPONSE)]
                 {
-                    assert!(app.feed(direction, message, &needs, &limits) && app.transactions().count() == 1);
-                    app.settle(direction);
+                    app.feed(direction, message, &needs);
+                    assert!(app.transactions().count() == 1 && app.settle(direction, &limits));
                 }
             });
         },

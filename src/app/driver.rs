@@ -1,9 +1,9 @@
 //! Finds a flow's protocol and runs its parser.
 
 use std::mem;
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 
-use super::{Guess, Handover, Ledger, Needs, Opening, Parser, ProtocolId, Transaction, http};
+use super::{Guess, Handover, Ledger, Needs, Opening, Parser, Protocol, ProtocolId, Transaction, http};
 use crate::flow::stream::{Charge, Limits};
 use crate::model::{Direction, Tuple, protocol};
 
@@ -68,6 +68,8 @@ pub struct App {
     parser: Option<Box<dyn Parser>>,
     ledger: Ledger,
     charge: Charge,
+    /// It has been fed since `charge` was set.
+    is_unpaid: bool,
 }
 
 /// All that an idle [`App`] of datagrams knows, in a few bytes.
@@ -154,12 +156,10 @@ impl App {
         if self.reversed { direction.reverse() } else { direction }
     }
 
-    /// Takes a chunk's new bytes, or a datagram. False if the memory cap was passed, in which case
-    /// parsing has ended and the flow can no longer be inspected in full.
-    #[must_use]
-    pub fn feed(&mut self, direction: Direction, bytes: &[u8], needs: &Needs, limits: &Limits) -> bool {
+    /// Takes a chunk's new bytes, or a datagram. [`Self::settle`] pays for what is kept of them.
+    pub fn feed(&mut self, direction: Direction, bytes: &[u8], needs: &Needs) {
         if bytes.is_empty() {
-            return true;
+            return;
         }
         if self.by_direction[direction.index()] == Detection::Pending {
             self.by_direction[direction.index()] = self.detection;
@@ -167,16 +167,10 @@ impl App {
                 self.compare_directions(direction, bytes);
             }
         }
-        if self.ledger.phase != Phase::Open {
-            return true;
+        if self.ledger.phase == Phase::Open {
+            self.route(direction, bytes, needs);
+            self.is_unpaid = true;
         }
-        self.route(direction, bytes, needs);
-        let affordable = self.charge.set(&limits.budget, self.held());
-        if !affordable {
-            self.ledger.limits_hit += 1;
-            self.stop();
-        }
-        affordable
     }
 
     pub fn holds_nothing(&self) -> bool {
@@ -213,18 +207,30 @@ impl App {
 
     /// Marks this direction's changes as read, and frees the transactions that are complete and read.
     /// A packet can change the other direction too; that stays marked until it is settled in turn.
+    ///
+    /// False if what remains passes the memory cap. Parsing has then ended, and the flow can no longer be inspected
+    /// in full.
     #[inline]
-    pub fn settle(&mut self, direction: Direction) {
+    #[must_use]
+    pub fn settle(&mut self, direction: Direction, limits: &Limits) -> bool {
         let open = self.ledger.transactions.len();
         self.ledger.settle(self.orient(direction));
         // An idle connection must not go on paying for its last body.
-        if self.ledger.transactions.len() < open {
-            // Most flows of datagrams have one exchange, and then wait for their timeout.
-            if !self.tcp && self.ledger.transactions.is_empty() {
-                self.ledger.transactions.shrink_to_fit();
-            }
-            self.charge.lower(self.held());
+        let has_changed = mem::take(&mut self.is_unpaid) || self.ledger.transactions.len() < open;
+        !has_changed || self.pay(limits)
+    }
+
+    fn pay(&mut self, limits: &Limits) -> bool {
+        // Most flows of datagrams have one exchange, and then wait for their timeout.
+        if !self.tcp && self.ledger.transactions.is_empty() {
+            self.ledger.transactions.shrink_to_fit();
         }
+        let affordable = self.charge.set(&limits.budget, self.held());
+        if !affordable {
+            self.ledger.limits_hit += 1;
+            self.stop();
+        }
+        affordable
     }
 
     /// How often a parser met one of its limits since the last call.
@@ -251,7 +257,7 @@ impl App {
         match (known.get().probe)(&opening) {
             Guess::Yes | Guess::NeedMore => {}
             Guess::Reversed => self.events |= WRONG_DIRECTION,
-            Guess::No if candidates(true).any(|id| (id.get().probe)(&opening) == Guess::Yes) => {
+            Guess::No if candidates(true).iter().any(|(_, other)| (other.probe)(&opening) == Guess::Yes) => {
                 self.events |= MISMATCH;
             }
             Guess::No => self.events |= ONE_DIRECTION,
@@ -362,12 +368,13 @@ impl App {
                 && id > ProtocolId::of(&http::HTTP)
                 && http::may_become_request(bytes)
         };
+        let all = candidates(self.tcp);
         let service = (!self.tcp && opening.is_from_client())
-            .then(|| candidates(false).find(|id| id.get().port == Some(opening.server_port)))
+            .then(|| all.iter().find(|(_, protocol)| protocol.port == Some(opening.server_port)))
             .flatten();
         self.is_awaited[direction.index()] = service.is_some();
-        for id in service.into_iter().chain(candidates(self.tcp).take_while(|_| service.is_none())) {
-            match (id.get().probe)(&opening) {
+        for &(id, protocol) in service.map_or(all, std::slice::from_ref) {
+            match (protocol.probe)(&opening) {
                 Guess::Yes if may_be_http(id) => return Detection::Pending,
                 Guess::Yes => return Detection::Known(id),
                 Guess::Reversed if self.may_reverse() => {
@@ -411,8 +418,13 @@ impl App {
 }
 
 /// The protocols of a transport.
-fn candidates(tcp: bool) -> impl Iterator<Item = ProtocolId> {
-    let over = |tcp| ProtocolId::all().filter(|id| if tcp { id.get().tcp } else { id.get().udp }).collect();
-    static LISTS: OnceLock<[Vec<ProtocolId>; 2]> = OnceLock::new();
-    LISTS.get_or_init(|| [false, true].map(over))[usize::from(tcp)].iter().copied()
+fn candidates(tcp: bool) -> &'static [(ProtocolId, &'static Protocol)] {
+    static LISTS: LazyLock<[Vec<(ProtocolId, &Protocol)>; 2]> = LazyLock::new(|| {
+        let all = || ProtocolId::all().map(|id| (id, id.get()));
+        [
+            all().filter(|(_, protocol)| protocol.udp).collect(),
+            all().filter(|(_, protocol)| protocol.tcp).collect(),
+        ]
+    });
+    &LISTS[usize::from(tcp)]
 }

@@ -29,7 +29,7 @@ impl Record {
     }
 
     /// Leaves out what is `None`, an empty list or an empty object. Each key is for one call only.
-    #[inline]
+    #[inline(always)]
     pub(super) fn set(&mut self, key: &'static str, value: impl Json) {
         self.own.put(key, value);
     }
@@ -74,13 +74,9 @@ pub(super) fn push_hex(out: &mut Vec<u8>, bytes: &[u8], between: &str) {
     }
 }
 
-/// Replaces what `write` appends by its MD5 digest in hexadecimal, as fingerprints are given.
-pub(super) fn push_md5(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
-    let start = out.len();
-    write(out);
-    let digest = <md5::Md5 as md5::Digest>::digest(&out[start..]);
-    out.truncate(start);
-    push_hex(out, &digest, "");
+/// Appends the MD5 digest of `text` in hexadecimal, as fingerprints are given.
+pub(super) fn push_md5(out: &mut Vec<u8>, text: &[u8]) {
+    push_hex(out, &<md5::Md5 as md5::Digest>::digest(text), "");
 }
 
 /// The name of a number, from a table that rules use too.

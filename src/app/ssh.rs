@@ -156,10 +156,9 @@ fn offer(direction: Direction, data: &[u8], side: &mut Side) {
     let mut reader = Reader::at(data, 16);
     let lists: [_; 8] = std::array::from_fn(|_| reader.counted(4).unwrap_or_default());
     let own = direction.index();
-    let write =
-        |out: &mut Vec<u8>| out.extend([0, 2 + own, 4 + own, 6 + own].map(|list| lists[list]).join(&b';'));
-    side.build([HASSH_STRING, SERVER_HASSH_STRING][own], write);
-    side.build([HASSH, SERVER_HASSH][own], |out| push_md5(out, write));
+    let offer = [0, 2 + own, 4 + own, 6 + own].map(|list| lists[list]).join(&b';');
+    side.put([HASSH_STRING, SERVER_HASSH_STRING][own], &offer);
+    side.build([HASSH, SERVER_HASSH][own], |out| push_md5(out, &offer));
     side.reach(OFFER);
 }
 

@@ -133,8 +133,8 @@ impl Opening<'_> {
     /// Looks for any of the texts at the start, in any letter case.
     pub fn starts(&self, sender: Direction, texts: &[&str]) -> Guess {
         let mut guess = Guess::No;
-        let first = self.bytes.first();
-        let may_fit = |text: &&[u8]| first.is_none_or(|first| first.eq_ignore_ascii_case(&text[0]));
+        let first = self.bytes.first().map(|first| first | 0x20);
+        let may_fit = |text: &&[u8]| first.is_none_or(|first| first == text[0] | 0x20);
         for text in texts.iter().map(|text| text.as_bytes()).filter(may_fit) {
             let shared = text.len().min(self.bytes.len());
             if text[..shared].eq_ignore_ascii_case(&self.bytes[..shared]) {

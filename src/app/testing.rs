@@ -44,7 +44,7 @@ impl Seen {
         [self.request("app-layer-event"), self.response("app-layer-event")].concat()
     }
 
-    fn read(&mut self, app: &mut App) {
+    fn read(&mut self, app: &mut App, limits: &Limits) {
         for transaction in app.transactions() {
             for direction in Direction::BOTH.into_iter().filter(|&side| transaction.side(side).is_changed()) {
                 for (id, field) in transaction.protocol.get().fields.iter().enumerate() {
@@ -57,7 +57,7 @@ impl Seen {
                 self.records.insert(transaction.id, transaction.describe(direction).to_map().into());
             }
         }
-        Direction::BOTH.into_iter().for_each(|direction| app.settle(direction));
+        Direction::BOTH.into_iter().for_each(|direction| assert!(app.settle(direction, limits)));
         (self.protocol, self.phase) = (app.protocol().map(|id| id.get().name()), app.phase());
         self.limits_hit += app.take_limits_hit();
     }
@@ -99,8 +99,8 @@ impl Flow {
     }
 
     pub fn send(mut self, direction: Direction, bytes: &[u8]) -> Self {
-        assert!(self.app.feed(direction, bytes, &self.needs, &self.limits));
-        self.seen.read(&mut self.app);
+        self.app.feed(direction, bytes, &self.needs);
+        self.seen.read(&mut self.app, &self.limits);
         self
     }
 
@@ -118,7 +118,7 @@ impl Flow {
         let mut flow =
             conversation.iter().fold(self, |flow, (direction, bytes)| flow.send(*direction, bytes));
         Direction::BOTH.into_iter().for_each(|direction| flow.app.close(direction));
-        flow.seen.read(&mut flow.app);
+        flow.seen.read(&mut flow.app, &flow.limits);
         flow.seen
     }
 }

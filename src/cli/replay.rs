@@ -43,13 +43,12 @@ pub fn run(config: &Config, file: &Path, simulate_ips: bool) -> anyhow::Result<E
     bar.finish_and_clear();
     let totals = totals?;
     println!(
-        "Replayed {} packets ({} bytes, {} malformed) in {:.3} s ({:.3} s inspecting) with {} rules \
+        "Replayed {} packets ({} bytes, {} malformed) in {:.3} s with {} rules \
          ({} skipped): {} alerts.",
         totals.packets,
         totals.bytes,
         totals.malformed,
         started.elapsed().as_secs_f64(),
-        totals.inspecting.as_secs_f64(),
         loaded.rules.len(),
         loaded.rules.skipped(),
         totals.alerts,

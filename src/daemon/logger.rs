@@ -145,9 +145,11 @@ impl Writer {
 
     /// Writes these and what waits behind them.
     fn write(&mut self, alert: Option<Alert>, event: Option<Event>) -> io::Result<()> {
+        let offset = self.maps.to_wall(Timestamp(0)).0;
+        let shift = |time: &mut Timestamp| time.0 = time.0.wrapping_add(offset);
         let to_wall = |time: &mut Timestamp, flow: &mut Option<FlowSummary>| {
-            *time = self.maps.to_wall(*time);
-            flow.iter_mut().for_each(|flow| flow.start = self.maps.to_wall(flow.start));
+            shift(time);
+            flow.iter_mut().for_each(|flow| shift(&mut flow.start));
         };
         let mut outcome = Ok(());
         for mut alert in alert.into_iter().chain(self.alerts.try_iter().take(QUEUE)) {
@@ -158,7 +160,7 @@ impl Writer {
         for mut event in event.into_iter().chain(self.events.try_iter().take(QUEUE)) {
             to_wall(&mut event.time, &mut event.flow);
             if let Happening::FlowEnd(ending) = &mut event.what {
-                ending.last_seen = self.maps.to_wall(ending.last_seen);
+                shift(&mut ending.last_seen);
             }
             outcome = outcome.and(self.logs.write_event(&event));
         }

@@ -37,6 +37,16 @@ pub fn spend(units: usize) -> bool {
     !is_exhausted()
 }
 
+/// Spends `units` on `work`, which may use that many of its own even if they exhaust the allowance.
+#[inline]
+pub fn pay_for<T>(units: usize, work: impl FnOnce() -> T) -> T {
+    let advance = units as i64 - left().min(units as i64);
+    LEFT.set(left() + advance);
+    let outcome = work();
+    spend(units + advance as usize);
+    outcome
+}
+
 pub fn exhaust() {
     LEFT.set(left().min(-1));
 }
@@ -63,4 +73,13 @@ fn work_that_is_refused_is_not_paid_for() {
     assert_eq!(unspent(allow(100)), 70);
     assert!(!spend(130));
     assert_eq!(unspent(allow(UNLIMITED)), -30);
+}
+
+#[test]
+fn work_that_is_paid_for_is_not_cut_short_before_it_has_used_that_much() {
+    allow(10);
+    assert_eq!(pay_for(100, || [spend(100), spend(1)]), [true, false]);
+    assert_eq!(allow(1000), 10 - 201);
+    assert!(pay_for(100, || spend(500)));
+    assert_eq!(allow(UNLIMITED), 400);
 }

@@ -1,13 +1,15 @@
-//! The keyed hash of a tuple. bpf/flow.h computes the same one.
+//! The keyed hashes of a tuple.
 
 use std::hash::{BuildHasher, RandomState};
 use std::num::Wrapping;
+use std::sync::LazyLock;
 
 use crate::model::layout::HASH_KEYS;
 use crate::model::{Address, Tuple};
 
 /// Each end is hashed alone, as a sum of its 32-bit words times secret keys (which is universal, and needs
 /// none of the wide multiplications that BPF lacks), and scrambled. Adding the two makes both directions agree.
+/// bpf/flow.h computes the same.
 #[derive(Clone, Copy)]
 pub struct TupleHasher {
     pub keys: [u64; HASH_KEYS],
@@ -39,4 +41,14 @@ impl TupleHasher {
     fn scramble(&self, sum: u64) -> u64 {
         (sum ^ (sum >> 32)).wrapping_mul(self.keys[6])
     }
+}
+
+pub const PAIRS: usize = 4096;
+
+/// A number below [`PAIRS`] for the tuple's two hosts, which nobody outside can foresee.
+#[inline]
+pub fn pair_of(tuple: &Tuple) -> usize {
+    static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
+    let [one, other] = [tuple.src, tuple.dst].map(|address| u128::from_ne_bytes(address.0));
+    HASHER.hash_one((one.min(other), one.max(other))) as usize % PAIRS
 }

@@ -11,7 +11,7 @@ mod index;
 mod record;
 mod table;
 
-pub use hash::TupleHasher;
+pub use hash::{PAIRS, TupleHasher, pair_of};
 pub use index::{FlowIndex, Found, MAX_FLOWS, Refusal, Slot};
 pub use record::Translation;
 pub use table::FlowTable;

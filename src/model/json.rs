@@ -7,6 +7,8 @@ use serde_json::{Map, Value};
 
 /// Most objects fit in this, and so are allocated once.
 const USUAL_LEN: usize = 512;
+/// Of those that the code spells out.
+const MAX_NAME: usize = 61;
 
 pub trait Json {
     fn write(&self, out: &mut Vec<u8>);
@@ -30,6 +32,7 @@ pub struct Word(pub &'static str);
 /// A string that `.0` writes, and that needs no escapes.
 pub struct Plain<F>(pub F);
 
+#[inline]
 fn close(out: &mut Vec<u8>, bracket: u8) {
     out.pop_if(|last| *last == b',');
     out.push(bracket);
@@ -91,14 +94,38 @@ impl Members {
         self.0.push(b',');
     }
 
+    /// A list of objects, unless there are no items.
+    #[inline]
+    pub fn list<T>(
+        &mut self,
+        name: &'static str,
+        items: impl Iterator<Item = T>,
+        mut fill: impl FnMut(&mut Self, T),
+    ) {
+        let mut items = items.peekable();
+        if items.peek().is_some() {
+            self.name(name);
+            self.0.push(b'[');
+            for item in items {
+                Self::write_object(&mut self.0, |members| fill(members, item));
+                self.0.push(b',');
+            }
+            close(&mut self.0, b']');
+            self.0.push(b',');
+        }
+    }
+
     #[inline(always)]
     fn name(&mut self, name: &'static str) {
-        if self.0.capacity() - self.0.len() < name.len() + 3 {
+        // One test for room, and stores of constants.
+        let (start, len) = (self.0.len(), name.len() + 3);
+        if self.0.capacity() - start < len {
             self.make_room();
         }
-        self.0.push(b'"');
-        self.0.extend_from_slice(name.as_bytes());
-        self.0.extend_from_slice(b"\":");
+        self.0.extend_from_slice(&[b'"'; MAX_NAME + 3][..len]);
+        let text = &mut self.0[start..start + len];
+        text[1..len - 2].copy_from_slice(name.as_bytes());
+        text[len - 1] = b':';
     }
 
     #[cold]
@@ -200,7 +227,10 @@ macro_rules! written_as {
 
 written_as!(str, String, Cow<'_, str>: |text, out| Text(text.as_bytes()).write(out));
 written_as!(u8, u16, u32, u64, usize, i8, i16, i32, i64: |number, out| {
-    out.extend_from_slice(number.format_into(&mut NumBuffer::new()).as_bytes())
+    match *number {
+        0..10 => out.push(b'0' + *number as u8),
+        _ => out.extend_from_slice(number.format_into(&mut NumBuffer::new()).as_bytes()),
+    }
 });
 written_as!(bool: |truth, out| if *truth { out.extend_from_slice(b"true") } else { out.extend_from_slice(b"false") });
 
@@ -294,6 +324,11 @@ mod tests {
         members.put("object", Members::default());
         members.nest("kept", |inner| inner.put("list", vec![Some(-1), None]));
         members.put("text", "");
-        assert_eq!(Value::from(members.to_map()), json!({ "kept": { "list": [-1, null] }, "text": "" }));
+        members.list("nothing", 0..0, |inner, number| inner.put("number", number));
+        members.list("two", 9..11, |inner, number| inner.put("number", number));
+        assert_eq!(
+            Value::from(members.to_map()),
+            json!({ "kept": { "list": [-1, null] }, "text": "", "two": [{ "number": 9 }, { "number": 10 }] })
+        );
     }
 }

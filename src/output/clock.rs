@@ -1,5 +1,7 @@
 //! Local times as the logs have them. A second's date and zone are worked out once.
 
+use core::fmt::NumBuffer;
+
 use jiff::tz::TimeZone;
 
 use super::local;
@@ -22,6 +24,7 @@ impl Clock {
         Self { zone, seconds: Memo::default() }
     }
 
+    #[inline]
     fn second(&mut self, time: Timestamp) -> &[u8; LEN] {
         self.seconds.get(time.secs() as usize, &time.secs(), || {
             let text = local(time, &self.zone).strftime(PATTERN).to_string();
@@ -49,8 +52,7 @@ impl Clock {
 /// Their digits end so many bytes before `text` does.
 #[inline]
 fn fill_micros(text: &mut [u8], after: usize, time: Timestamp) {
-    let mut micros = (time.0 % 1_000_000_000) as u32 / 1000;
-    for digit in text.iter_mut().rev().skip(after).take(MICROS.len()) {
-        (*digit, micros) = (b'0' + (micros % 10) as u8, micros / 10);
-    }
+    // The seventh digit keeps the leading zeros.
+    let (micros, end) = (1_000_000 + (time.0 % 1_000_000_000) as u32 / 1000, text.len() - after);
+    text[end - MICROS.len()..end].copy_from_slice(&micros.format_into(&mut NumBuffer::new()).as_bytes()[1..]);
 }

@@ -173,14 +173,19 @@ fn write_address(out: &mut Vec<u8>, address: &Address, ipv6: bool) {
         return;
     }
     // Copies of a fixed length need no call, and no branch on the number of digits.
-    let (start, mut len) = (out.len(), 0);
-    out.extend_from_slice(&[0; 16]);
-    let text = &mut out[start..];
+    static DOTTED: LazyLock<[([u8; 4], u8); 256]> = LazyLock::new(|| {
+        std::array::from_fn(|octet| {
+            let text = format!("{octet}.");
+            (std::array::from_fn(|at| *text.as_bytes().get(at).unwrap_or(&0)), text.len() as u8)
+        })
+    });
+    let (start, dotted, mut len) = (out.len(), &*DOTTED, 0);
+    out.extend_from_slice(&[0; 20]);
+    let text = &mut out[start..][..20];
     for &octet in &address.0[..4] {
-        let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
-        let zeros = usize::from(octet < 100) + usize::from(octet < 10);
-        text[len..len + 4].copy_from_slice(&(u32::from_le_bytes(digits) >> (8 * zeros)).to_le_bytes());
-        len += 4 - zeros;
+        let (digits, count) = dotted[usize::from(octet)];
+        text[len % 16..][..4].copy_from_slice(&digits);
+        len += usize::from(count);
     }
     out.truncate(start + len - 1);
 }

@@ -5,7 +5,6 @@ mod worker;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::Context;
@@ -30,8 +29,6 @@ pub struct Totals {
     pub malformed: u64,
     /// Packets that no rule saw because the flow table was full.
     pub unseen: u64,
-    /// The workers' CPU time, which leaves out the writing of logs.
-    pub inspecting: Duration,
     /// Why the capture ended early. Everything before that point was replayed.
     pub ended_by: Option<CaptureError>,
 }
@@ -43,7 +40,6 @@ impl Totals {
         self.alerts += share.alerts;
         self.malformed += share.malformed;
         self.unseen += share.unseen;
-        self.inspecting += share.inspecting;
         self.ended_by = self.ended_by.take().or(share.ended_by);
     }
 }
@@ -79,7 +75,7 @@ pub fn replay(
         write_all(reports, &mut logs, progress).with_context(unwritable)?;
         let mut totals = Totals::default();
         for worker in workers {
-            totals.add(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            totals.add(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         }
         Ok(totals)
     })

@@ -4,7 +4,6 @@
 use std::mem;
 
 use crossbeam_channel::Sender;
-use nix::time::ClockId;
 
 use super::Totals;
 use super::capture::{Capture, CaptureError};
@@ -44,7 +43,7 @@ impl Worker {
     }
 
     /// Returns what its share came to. It stops early if nobody takes its reports.
-    pub fn run(mut self, reports: Sender<Report>) -> nix::Result<Totals> {
+    pub fn run(mut self, reports: Sender<Report>) -> Totals {
         let (mut is_reading, mut has_flows) = (true, true);
         while has_flows {
             if is_reading {
@@ -60,7 +59,7 @@ impl Worker {
                 break;
             }
         }
-        Ok(Totals { inspecting: ClockId::CLOCK_THREAD_CPUTIME_ID.now()?.into(), ..self.totals })
+        self.totals
     }
 
     /// Returns whether the capture has more.

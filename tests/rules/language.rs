@@ -81,6 +81,11 @@ fn buffers_and_transforms_tell_a_match_from_a_near_miss() {
         ("urilen:11;", "urilen:11,raw;"),
         (r#"http.host; domain; content:"shop.co.uk"; bsize:10;"#, "http.host; bsize:10;"),
         (r#"http.host; dotprefix; content:".www."; startswith;"#, r#"http.host; content:".www.";"#),
+        (
+            r#"http.host; dotprefix; content:"uk"; bsize:15;"#,
+            r#"http.host; dotprefix; content:"uk"; bsize:14;"#,
+        ),
+        (r#"http.host; dotprefix; content:"."; depth:1;"#, r#"http.host; dotprefix; content:"w"; depth:1;"#),
         (r#"http.uri; pcrexform:"q=(.*)"; from_base64; content:"foo";"#, r#"http.uri; content:"foo";"#),
         ("http.referer; absent;", r#"http.referer; content:!"x";"#),
         (r#"fileext:"PDF"; filesize:8;"#, r#"filename:"S.pdf";"#),

@@ -1,8 +1,11 @@
 //! A limit stops whoever reaches it, and nobody else.
 
-use xskfw::detect::load_text;
+use std::time::Duration;
 
-use crate::traffic::{CLIENT, Engine, INLINE, Talk, options, settings};
+use xskfw::detect::load_text;
+use xskfw::model::Timestamp;
+
+use crate::traffic::{CLIENT, Engine, INLINE, Talk, datagram, datagram_to, options, settings};
 
 #[test]
 fn a_stray_segment_that_costs_too_much_does_not_end_its_flow() {
@@ -18,6 +21,65 @@ fn a_stray_segment_that_costs_too_much_does_not_end_its_flow() {
         assert!(loaded.rules.counters().contains(&("flow_work", 1)));
         assert_eq!(engine.dropped[4..], [true, ends_flow]);
     }
+}
+
+#[test]
+fn a_flood_of_alerts_hides_no_other_rule_and_changes_no_verdict() {
+    let rule =
+        |(action, sid)| format!("{action} udp any any -> any any (content:\"{action}\"; sid:{sid};)\n");
+    let rules: String = (1..=600).map(|sid| ("alert", sid)).chain([("drop", 999)]).map(rule).collect();
+    let many = ["packet-alert-max=999"];
+    let loaded = load_text(rules.as_bytes(), &settings(&many), &options(INLINE)).unwrap();
+    let mut engine = Engine::of(&loaded, &many, INLINE);
+    // The packets come a millisecond apart.
+    let counts: Vec<_> = (0..110).map(|_| engine.sids(&[datagram(1, b"alert")]).len()).collect();
+    assert_eq!((&counts[..99], counts[109]), (&[600; 99][..], 100));
+    assert!(loaded.rules.counters().iter().any(|&(limit, times)| limit == "alert_rate" && times > 4000));
+    let flooded = engine.now;
+    for sids in [&[999][..], &[]] {
+        engine.now = Timestamp(flooded.0 - 1_000_000);
+        assert_eq!(engine.sids(&[datagram(1, b"drop")]), sids);
+    }
+    assert_eq!(engine.dropped[109..], [false, true, true]);
+    // A capture's clock may also go back.
+    for now in [Timestamp::from_secs(900), flooded + Duration::from_secs(1)] {
+        engine.now = now;
+        assert_eq!(engine.sids(&[datagram(1, b"alert")]).len(), 600);
+    }
+}
+
+#[test]
+fn an_alert_that_uses_up_the_allowance_still_names_the_question() {
+    let mut engine = Engine::new(r#"alert dns any any -> any any (dns.query; content:"su"; sid:1;)"#);
+    let question = |port| datagram_to([port, 53], b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x01a\x02su\0\0\x01\0\x01");
+    let (start, mut latest) = (engine.now, Vec::new());
+    for port in 1024..=u16::MAX {
+        // Time would repay the loans.
+        engine.now = start;
+        latest = engine.alerts(&[question(port)]);
+        if engine.dropped.last() == Some(&true) {
+            break;
+        }
+        while engine.pipeline.finish(engine.now) {}
+    }
+    assert_eq!(engine.dropped.last(), Some(&true));
+    assert_eq!(latest[0].details.to_map()["dns"]["query"][0]["rrname"], "a.su");
+}
+
+#[test]
+fn a_flood_of_openings_with_data_loses_its_packets_and_cuts_no_connection() {
+    let mut engine = Engine::new(r#"alert http any any -> any any (http.uri; content:"/evil"; sid:1;)"#);
+    let start = engine.now;
+    let mut send = |frame: &Vec<u8>| {
+        engine.now = start;
+        (engine.sids(std::slice::from_ref(frame)), engine.dropped.last() == Some(&true))
+    };
+    let opening = |port, data: &[u8]| Talk::new(CLIENT, port, 80).send(0, "S", data);
+    let is_refused = |&port: &u16| send(&opening(port, b"GET /").frames[0]).1;
+    let port = (1..=u16::MAX).find(is_refused).unwrap();
+    let again = opening(port, b"").send(1, "SA", b"").send(0, "A", b"").ask("GET /evil HTTP/1.1\r\n\r\n");
+    let (sids, dropped): (Vec<_>, Vec<_>) = again.frames.iter().map(send).unzip();
+    assert_eq!((sids.concat(), dropped), (vec![1], vec![false; 4]));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 use xskfw::detect::load_text;
 
-use crate::traffic::{Engine, INLINE, Talk, datagram, options, settings};
+use crate::traffic::{CLIENT, Engine, INLINE, Talk, datagram, options, settings};
 
 /// The most alerts that a packet logs.
 const MAX_ALERTS: usize = 15;
@@ -114,6 +114,30 @@ fn the_prefilter_hides_nothing_that_plain_evaluation_finds() {
         }
     }
     assert!(matches > 3000, "{matches}");
+}
+
+#[test]
+fn the_prefilter_hides_nothing_behind_a_dot_prefix() {
+    let (mut random, mut matches) = (Rng::with_seed(6), 0);
+    for count in [3, 40, 200].repeat(6) {
+        let dotted = |_| format!(".{}", text(&mut random, 14..24).replace('d', "."));
+        let samples: Vec<_> = (0..count / 2 + 5).map(dotted).collect();
+        let rules = random_rules(&mut random, &samples, count, false);
+        let mut engine =
+            Engine::new(&written(&rules, |_| "http any any -> any any (http.user_agent; dotprefix;"));
+        for (port, sample) in (1..).zip(&samples) {
+            let matching = (1..).zip(&rules).filter(|(_, rule)| holds(rule, sample, 0));
+            let expected: Vec<u32> = matching.map(|(sid, _)| sid).take(MAX_ALERTS).collect();
+            let request = format!("GET / HTTP/1.1\r\nUser-Agent: {}\r\n\r\n", &sample[1..]);
+            assert_eq!(
+                engine.sids(&Talk::new(CLIENT, port, 80).connect().ask(request).frames),
+                expected,
+                "{sample}"
+            );
+            matches += expected.len();
+        }
+    }
+    assert!(matches > 500, "{matches}");
 }
 
 /// Sends the text in random pieces, some of them out of order or twice.

@@ -64,17 +64,16 @@ impl<'a> Message<'a> {
     /// Ends early at one that is malformed.
     pub fn entries(&self) -> impl Iterator<Item = Entry<'a>> + use<'a> {
         let sections = [Section::Question, Section::Answer, Section::Authority, Section::Additional];
-        let (bytes, mut at) = (self.bytes, HEADER);
-        let each = sections
-            .into_iter()
-            .zip(self.counts)
-            .flat_map(|(section, count)| (0..count).map(move |_| section));
-        each.map_while(move |section| {
+        let (bytes, mut at, mut left) = (self.bytes, HEADER, self.counts);
+        std::iter::from_fn(move || {
+            let place = left.iter().position(|&count| count > 0)?;
+            let section = sections[place];
             let mut reader = Reader::at(bytes, name_end(bytes, at)?);
             let (kind, class) = (reader.u16()?, reader.u16()?);
             let (ttl, data) =
                 if section == Section::Question { (0, &[][..]) } else { (reader.u32()?, reader.counted(2)?) };
             let end = bytes.len() - reader.0.len();
+            left[place] -= 1;
             Some(Entry { section, name: std::mem::replace(&mut at, end), kind, class, ttl, data, end })
         })
     }
@@ -107,7 +106,9 @@ impl<'a> Message<'a> {
                     }
                 }
                 [len @ 1..0x40, ref rest @ ..] if rest.len() >= len.into() => {
-                    out.extend_from_slice(if out.len() > start { b"." } else { b"" });
+                    if out.len() > start {
+                        out.push(b'.');
+                    }
                     out.extend_from_slice(&rest[..len.into()]);
                     at += 1 + usize::from(len);
                     if out.len() - start > MAX_NAME {

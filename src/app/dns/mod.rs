@@ -11,6 +11,7 @@ use message::{Entry, HEADER, Message, Section};
 
 use super::record::name_of;
 use super::*;
+use crate::model::json::{Members, Text, Word};
 
 pub(super) static DNS: Protocol = Protocol::over_tcp(&["dns"], probe).and_udp().served_on(53).parsed(
     FIELDS,
@@ -221,58 +222,59 @@ fn read<'a>(bytes: &'a [u8], is_response: bool, side: &mut Side) -> Option<Messa
 
 fn describe(transaction: &Transaction, record: &mut Record) {
     let Some(message) = transaction.message().bytes(WIRE).and_then(Message::parse) else { return };
-    let section = |section| message.entries().filter(move |entry| entry.section == section).take(MAX_NAMES);
     let is_logged = record.is_logged;
+    let describe_query = |query: &mut Members, entry| {
+        query.put("type", Word("query"));
+        query.put("id", message.id);
+        describe_entry(&message, &entry, query);
+        query.put("tx_id", transaction.logged_id);
+        query.put("opcode", message.opcode());
+        query.put("version", is_logged.then_some(2));
+    };
     record.question = Some(message.id.into());
     record.set("version", (!is_logged).then_some(2));
-    if !message.is_response() {
-        let queries = section(Section::Question).map(|entry| {
-            Record::of(|query| {
-                query.set("type", "query");
-                query.set("id", message.id);
-                describe_entry(&message, &entry, query);
-                query.set("tx_id", transaction.logged_id);
-                query.set("opcode", message.opcode());
-                query.set("version", is_logged.then_some(2));
-            })
-        });
-        // An alert has all of a message's questions in a list, but each has a record of its own.
-        return if is_logged {
-            record.parts.extend(queries)
-        } else {
-            record.set("query", Vec::from_iter(queries))
-        };
+    // An alert has all of a message's questions in a list, but each has a record of its own.
+    let questions = entries_in(&message, Section::Question);
+    match (message.is_response(), is_logged) {
+        (false, false) => record.own.list("query", questions, describe_query),
+        (false, true) => record
+            .parts
+            .extend(questions.map(|entry| Record::of(|part| describe_query(&mut part.own, entry)))),
+        (true, false) => record.own.nest("answer", |answer| describe_answer(&message, answer)),
+        (true, true) => record.parts.push(Record::of(|part| describe_answer(&message, &mut part.own))),
     }
-    let answer = Record::of(|answer| {
-        answer.set("version", 2);
-        answer.set("type", "answer");
-        answer.set("id", message.id);
-        answer.set("flags", format!("{:x}", message.flags));
-        for (key, bit) in [("qr", 15), ("aa", 10), ("tc", 9), ("rd", 8), ("ra", 7), ("z", 6)] {
-            answer.set(key, (message.flags >> bit & 1 != 0).then_some(true));
+}
+
+fn entries_in<'a>(message: &Message<'a>, section: Section) -> impl Iterator<Item = Entry<'a>> + use<'a> {
+    let earlier = message.counts[..section as usize].iter().copied().map(usize::from).sum();
+    message.entries().skip(earlier).take(MAX_NAMES.min(message.counts[section as usize].into()))
+}
+
+fn describe_answer(message: &Message, answer: &mut Members) {
+    answer.put("version", 2);
+    answer.put("type", Word("answer"));
+    answer.put("id", message.id);
+    answer.put("flags", format!("{:x}", message.flags));
+    for (key, bit) in [("qr", 15), ("aa", 10), ("tc", 9), ("rd", 8), ("ra", 7), ("z", 6)] {
+        answer.put(key, (message.flags >> bit & 1 != 0).then_some(true));
+    }
+    answer.put("opcode", message.opcode());
+    if let Some(question) = entries_in(message, Section::Question).next() {
+        describe_entry(message, &question, answer);
+    }
+    answer.put("rcode", name_of(RCODES, message.rcode()));
+    let mut groups = Vec::<(u16, Vec<String>)>::new();
+    answer.list("answers", entries_in(message, Section::Answer), |one, entry| {
+        let Some(data) = describe_entry(message, &entry, one) else { return };
+        match groups.iter_mut().find(|(kind, _)| *kind == entry.kind) {
+            Some((_, group)) => group.push(data),
+            None => groups.push((entry.kind, vec![data])),
         }
-        answer.set("opcode", message.opcode());
-        section(Section::Question).take(1).for_each(|entry| drop(describe_entry(&message, &entry, answer)));
-        answer.set("rcode", name_of(RCODES, message.rcode()));
-        let (mut answers, mut groups) = (Vec::new(), Vec::<(u16, Vec<String>)>::new());
-        for entry in section(Section::Answer) {
-            answers.push(Record::of(|one| {
-                let Some(data) = describe_entry(&message, &entry, one) else { return };
-                match groups.iter_mut().find(|(kind, _)| *kind == entry.kind) {
-                    Some((_, group)) => group.push(data),
-                    None => groups.push((entry.kind, vec![data])),
-                }
-            }));
-        }
-        answer.set("answers", answers);
-        let grouped = Record::of(|grouped| {
-            groups.iter().for_each(|(kind, group)| grouped.own.put_named(&type_name(*kind), group))
-        });
-        answer.set("grouped", grouped);
-        let described = |entry| Record::of(|one| drop(describe_entry(&message, &entry, one)));
-        answer.set("authorities", Vec::from_iter(section(Section::Authority).map(described)));
     });
-    if is_logged { record.parts.push(answer) } else { record.set("answer", answer) }
+    answer.put("grouped", Members::from_iter(groups.iter().map(|(kind, group)| (type_name(*kind), group))));
+    answer.list("authorities", entries_in(message, Section::Authority), |one, entry| {
+        describe_entry(message, &entry, one);
+    });
 }
 
 fn type_name(kind: u16) -> Cow<'static, str> {
@@ -280,37 +282,38 @@ fn type_name(kind: u16) -> Cow<'static, str> {
 }
 
 /// Returns the entry's data, if that is text.
-fn describe_entry(message: &Message, entry: &Entry, record: &mut Record) -> Option<String> {
+fn describe_entry(message: &Message, entry: &Entry, record: &mut Members) -> Option<String> {
     let name = |at| {
         let mut name = Vec::with_capacity(64);
         // A broken name is logged as far as it goes.
         let _ = message.write_name(at, &mut name);
-        String::from_utf8_lossy_owned(name)
+        name
     };
-    record.set("rrname", name(entry.name));
-    record.set("rrtype", type_name(entry.kind));
-    record.set("ttl", (entry.section != Section::Question).then_some(entry.ttl));
+    record.put("rrname", Text(&name(entry.name)));
+    record.put("rrtype", type_name(entry.kind));
+    record.put("ttl", (entry.section != Section::Question).then_some(entry.ttl));
     let mut data = Reader(entry.data);
+    if data.0.is_empty() {
+        return None;
+    }
     if entry.kind == 6 {
         let mut numbers = Reader::at(entry.data, entry.data.len().saturating_sub(20));
-        let zone = Record::of(|zone| {
-            ["mname", "rname"]
-                .into_iter()
-                .zip(message.names_in(entry))
-                .for_each(|(key, at)| zone.set(key, name(at)));
-            ["serial", "refresh", "retry", "expire", "minimum"]
-                .into_iter()
-                .for_each(|key| zone.set(key, numbers.u32()));
+        record.nest("soa", |zone| {
+            for (key, at) in ["mname", "rname"].into_iter().zip(message.names_in(entry)) {
+                zone.put(key, Text(&name(at)));
+            }
+            for key in ["serial", "refresh", "retry", "expire", "minimum"] {
+                zone.put(key, numbers.u32());
+            }
         });
-        record.set("soa", zone);
         return None;
     }
     let text = match entry.kind {
         1 => data.array::<4>().map(|address| IpAddr::from(address).to_string()),
         28 => data.array::<16>().map(|address| IpAddr::from(address).to_string()),
         16 => data.counted(1).map(|text| String::from_utf8_lossy(text).into_owned()),
-        _ => message.names_in(entry).next().map(name),
+        _ => message.names_in(entry).next().map(name).map(String::from_utf8_lossy_owned),
     };
-    record.set("rdata", &text);
+    record.put("rdata", &text);
     text
 }

@@ -28,6 +28,6 @@ pub fn read_hello(version: u32, packet: &[u8], side: &mut Side) -> Option<()> {
         tags.extend(entry[..4].iter().filter(|&&byte| byte != 0));
     }
     side.put(CYU_STRING, &tags);
-    side.build(CYU, |out| push_md5(out, |out| out.extend(tags)));
+    side.build(CYU, |out| push_md5(out, &tags));
     Some(())
 }

@@ -123,7 +123,7 @@ impl<'a> Hello<'a> {
             let mut written = Vec::with_capacity(512);
             self.write_ja3(&mut written);
             side.put(text, &written);
-            side.build(hash, |out| push_md5(out, |out| out.extend_from_slice(&written)));
+            side.build(hash, |out| push_md5(out, &written));
         }
     }
 

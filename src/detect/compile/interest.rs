@@ -68,6 +68,13 @@ impl Interest {
         self.has(Need::Reassembly, if tcp { ProtocolSet::ANY } else { ProtocolSet::FAILED })
     }
 
+    /// Whether it has all that `other` has.
+    #[inline]
+    fn covers(&self, other: &Self) -> bool {
+        let lacking = self.0.iter().zip(other.0).map(|(&own, theirs)| theirs.without(own));
+        lacking.fold(ProtocolSet::NONE, |all, more| all | more) == ProtocolSet::NONE
+    }
+
     fn with(self, other: &Self) -> Self {
         Self(std::array::from_fn(|need| self.0[need] | other.0[need]))
     }
@@ -121,7 +128,7 @@ impl InterestIndex {
             });
             let mut universal = Interest::default();
             entries.retain(|entry| {
-                let adds = universal.with(&entry.interest) != universal;
+                let adds = !universal.covers(&entry.interest);
                 let Header { sources, source_ports, destinations, destination_ports, .. } = &*entry.header;
                 let everyone =
                     [sources, source_ports, destinations, destination_ports].iter().all(|group| group.any);
@@ -145,16 +152,15 @@ impl InterestIndex {
         let family = if tuple.ipv6 { Traits::IPV6 } else { Traits::IPV4 };
         let mut interest = if has_ports { self.1 } else { Interest::default() };
         for entry in &self.0[class_of(tuple.protocol)] {
-            if interest.with(&entry.remaining) == interest {
+            if interest.covers(&entry.remaining) {
                 break;
             }
-            let wider = interest.with(&entry.interest);
-            if wider != interest
+            if !interest.covers(&entry.interest)
                 && entry.transports.has(tuple.protocol)
                 && family.contains(entry.family)
                 && (entry.header.matches(tuple, has_ports) || entry.header.matches(&reverse, has_ports))
             {
-                interest = wider;
+                interest = interest.with(&entry.interest);
             }
         }
         interest

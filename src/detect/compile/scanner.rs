@@ -6,7 +6,7 @@ use ahash::AHashMap;
 
 use super::RuleId;
 use crate::detect::literal::{Literal, Matcher};
-use crate::detect::rule::{Check, Inspection, Needle, Rule};
+use crate::detect::rule::{Check, Inspection, Rule, Transform};
 use crate::flow::effort;
 
 /// A key that must end within this many bytes is only looked for there.
@@ -42,6 +42,9 @@ fn is_within([least, most]: [u16; 2], value: usize) -> bool {
     (least..=most).contains(&(value.min(u16::MAX.into()) as u16))
 }
 
+/// Its bytes, and whether their case is ignored.
+type Key<'a> = (&'a [u8], bool);
+
 #[derive(Debug)]
 struct Keys {
     matcher: Matcher,
@@ -51,20 +54,16 @@ struct Keys {
 }
 
 impl Keys {
-    fn new(keys: Vec<(&Needle, Trigger)>) -> Option<Box<Self>> {
-        let (mut groups, mut places) = (Vec::<(&Needle, Vec<Trigger>)>::new(), AHashMap::new());
-        for (needle, trigger) in keys {
-            let place = *places.entry((needle.bytes(), needle.nocase())).or_insert(groups.len());
-            groups.extend((place == groups.len()).then(|| (needle, Vec::new())));
+    fn new(keys: Vec<(Key, Trigger)>) -> Option<Box<Self>> {
+        let (mut groups, mut places) = (Vec::<(Key, Vec<Trigger>)>::new(), AHashMap::new());
+        for (key, trigger) in keys {
+            let place = *places.entry(key).or_insert(groups.len());
+            groups.extend((place == groups.len()).then(|| (key, Vec::new())));
             groups[place].1.push(trigger);
         }
         groups.first()?;
         let literals = groups.iter().zip(0..);
-        let matcher = Matcher::new(literals.map(|((needle, _), id)| Literal {
-            bytes: needle.bytes(),
-            nocase: needle.nocase(),
-            id,
-        }));
+        let matcher = Matcher::new(literals.map(|(&((bytes, nocase), _), id)| Literal { bytes, nocase, id }));
         let mut triggers = Vec::new();
         let append = |(_, group): (_, Vec<Trigger>)| {
             let start = triggers.len() as u32;
@@ -97,13 +96,21 @@ impl Scanner {
         for (id, rule, lengths) in rules {
             let (Some(inspection), Some((_, index))) = (rule.key_inspection(), rule.key) else { continue };
             let Check::Content(content) = &inspection.checks()[usize::from(index)] else { continue };
-            let ends = key_ends(inspection, index.into());
-            let trigger = Trigger { rule: id, ends: narrowed(ends), lengths: narrowed(lengths) };
-            if ends.1 <= HEAD as u64 && content.needle.bytes().len() < 8 {
+            let undotted = rule.undotted_key();
+            let bytes = undotted.unwrap_or(content.needle.bytes());
+            let [ends, lengths] = [key_ends(inspection, index.into()), lengths].map(|(least, most)| {
+                let dot = u64::from(undotted.is_some());
+                (least.saturating_sub(dot), most.saturating_sub(dot))
+            });
+            let (key, trigger) = (
+                (bytes, content.needle.nocase()),
+                Trigger { rule: id, ends: narrowed(ends), lengths: narrowed(lengths) },
+            );
+            if ends.1 <= HEAD as u64 && bytes.len() < 8 {
                 head = head.max(ends.1 as usize);
-                anchored.push((&content.needle, trigger));
+                anchored.push((key, trigger));
             } else {
-                floating.push((&content.needle, trigger));
+                floating.push((key, trigger));
             }
         }
         Self { floating: Keys::new(floating), anchored: Keys::new(anchored), head }
@@ -145,6 +152,16 @@ impl Scanner {
     pub fn scan(&self, data: &[u8], from: usize, candidates: &mut Candidates) {
         self.scan_floating(data, from, data.len(), candidates);
         self.scan_anchored(data, from, data.len(), candidates);
+    }
+}
+
+impl Rule {
+    /// For a key in a buffer that only has `dotprefix`: what to look for in the buffer as it is, which saves a scan.
+    pub(super) fn undotted_key(&self) -> Option<&[u8]> {
+        let inspection = self.key_inspection().filter(|it| *it.transforms == [Transform::DotPrefix])?;
+        let Check::Content(content) = &inspection.checks()[usize::from(self.key?.1)] else { return None };
+        let bytes = content.needle.bytes();
+        Some(bytes.strip_prefix(b".").unwrap_or(bytes)).filter(|bytes| !bytes.is_empty())
     }
 }
 

@@ -59,7 +59,8 @@ impl TransactionIndex {
                 index.unprompted.push(id);
                 continue;
             };
-            let transforms = if rule.key.is_some() { inspection.transforms.clone() } else { Arc::default() };
+            let is_transformed = rule.key.is_some() && rule.undotted_key().is_none();
+            let transforms = if is_transformed { inspection.transforms.clone() } else { Arc::default() };
             let is_plain_body = description.kind == Kind::Body && transforms.is_empty();
             let known =
                 index.views.iter().position(|view| view.field == field && view.transforms == transforms);

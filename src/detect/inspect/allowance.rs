@@ -4,8 +4,7 @@
 //! that was compressed, say, so there are loans, which time repays. Two hosts can borrow only a part of
 //! what the worker lends, so that one attacker leaves enough for the others.
 
-use ahash::RandomState;
-
+use crate::flow::{PAIRS, pair_of};
 use crate::model::{Timestamp, Tuple};
 
 /// The most that a flow can save.
@@ -15,7 +14,6 @@ const TERM: u64 = 500_000_000;
 /// One unit of work is repaid in so many nanoseconds.
 const WORKER_RATE: u64 = 2;
 const PAIR_RATE: u64 = 10;
-const PAIRS: usize = 4096;
 
 /// Each debt is kept as the time at which it will have been repaid.
 pub(super) struct Lender {
@@ -23,7 +21,6 @@ pub(super) struct Lender {
     pairs: Box<[u64; PAIRS]>,
     /// The latest of `pairs`.
     deepest: u64,
-    hasher: RandomState,
     /// It only moves forward, whatever a capture's times do.
     clock: u64,
     last_seen: Timestamp,
@@ -31,24 +28,18 @@ pub(super) struct Lender {
 
 impl Default for Lender {
     fn default() -> Self {
-        let (pairs, hasher) = (Box::new([0; PAIRS]), RandomState::new());
-        Self { worker: 0, pairs, deepest: 0, hasher, clock: 0, last_seen: Timestamp::default() }
+        Self { worker: 0, pairs: Box::new([0; PAIRS]), deepest: 0, clock: 0, last_seen: Timestamp::default() }
     }
 }
 
 impl Lender {
-    fn pair(&self, tuple: &Tuple) -> usize {
-        self.hasher.hash_one((tuple.src.min(tuple.dst), tuple.src.max(tuple.dst))) as usize % PAIRS
-    }
-
     /// What can be lent for a packet.
     #[inline]
     pub fn offer(&mut self, tuple: &Tuple, now: Timestamp) -> i64 {
         self.clock += now.0.saturating_sub(std::mem::replace(&mut self.last_seen, now).0).min(TERM);
         let room = |repaid: u64| TERM - repaid.saturating_sub(self.clock);
         // While nobody owes much, the pair need not be looked up.
-        let pair =
-            if room(self.deepest) > TERM / 8 * 7 { self.deepest } else { self.pairs[self.pair(tuple)] };
+        let pair = if room(self.deepest) > TERM / 8 * 7 { self.deepest } else { self.pairs[pair_of(tuple)] };
         (room(pair) / PAIR_RATE).min(room(self.worker) / WORKER_RATE) as i64
     }
 
@@ -56,7 +47,7 @@ impl Lender {
     #[inline]
     pub fn settle(&mut self, tuple: &Tuple, balance: i64) -> u32 {
         if balance < 0 {
-            let (clock, pair) = (self.clock, self.pair(tuple));
+            let (clock, pair) = (self.clock, pair_of(tuple));
             let later = |repaid: u64, rate: u64| {
                 (repaid.max(clock) + balance.unsigned_abs() * rate).min(clock + TERM)
             };

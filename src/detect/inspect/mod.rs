@@ -2,6 +2,7 @@
 
 mod allowance;
 mod details;
+mod flood;
 mod log;
 mod payload;
 mod session;
@@ -13,6 +14,7 @@ mod wishes;
 
 use std::sync::Arc;
 
+use flood::Floodgate;
 pub use session::Session;
 use session::{Interests, Known, State};
 use verdict::Match;
@@ -63,6 +65,7 @@ struct Work {
     /// Those that the rules have not been shown yet.
     events: Events,
     attempts: Vec<transactions::Attempt>,
+    floodgate: Floodgate,
 }
 
 /// The trying of rules on one packet.
@@ -76,6 +79,7 @@ struct Trial<'a> {
     replacements: &'a mut Vec<(usize, Arc<[u8]>)>,
     refusal: &'a mut Option<DropReason>,
     attempts: &'a mut Vec<transactions::Attempt>,
+    floodgate: &'a Floodgate,
     /// The files of its transaction that the rule on trial has matched.
     matched_files: smallvec::SmallVec<u16, 4>,
 }
@@ -103,6 +107,7 @@ impl Work {
             replacements,
             refusal,
             attempts,
+            floodgate,
             events,
             ..
         } = self;
@@ -117,6 +122,7 @@ impl Work {
             replacements,
             refusal,
             attempts,
+            floodgate,
             matched_files: Default::default(),
         }
     }
@@ -184,12 +190,17 @@ impl Inspector {
         outcome.ok()
     }
 
-    /// Starts to meter the work on `len` bytes of a flow, and returns what is lent for it. A replay that only
-    /// alerts holds up no traffic, so it has no limit.
+    /// A replay that only alerts holds up no traffic, so it has no limits on work or on the rate of alerts.
+    #[inline]
+    fn is_metered(&self) -> bool {
+        self.rules.extras.work.per_byte > 0 && (self.mode.blocking || self.mode.live)
+    }
+
+    /// Starts to meter the work on `len` bytes of a flow, and returns what is lent for it.
     #[inline]
     fn start_meter(&mut self, session: &Session, tuple: &Tuple, len: usize, now: Timestamp) -> Option<i64> {
         let per_byte = i64::from(self.rules.extras.work.per_byte);
-        (per_byte > 0 && (self.mode.blocking || self.mode.live)).then(|| {
+        self.is_metered().then(|| {
             let (savings, loan) =
                 (session.0.as_ref().map_or(0, |state| state.savings), self.lender.offer(tuple, now));
             effort::allow(i64::from(savings) + per_byte * len as i64 + loan);

@@ -12,10 +12,13 @@ use crate::detect::rule::Traits;
 use crate::detect::shared::Overrun;
 use crate::detect::{FlowContext, FlowVerdict, Judgement, PacketVerdict, Subject};
 use crate::flow::stream::{Admission, Reassembler};
-use crate::flow::tcp;
+use crate::flow::{effort, tcp};
 use crate::model::{Alert, Direction, DropReason, FlowSummary, Timestamp, Tuple};
 use crate::wire::tcp::{ACK, SYN, URG};
 use crate::wire::{Headers, checksum};
+
+/// The effort of the streams of a connection that nobody has answered, which one forged packet can call for.
+const OPENING_EFFORT: usize = 2500;
 
 /// The stand-in for a packet, where data is judged without one.
 pub(super) fn without_wire(packet: Packet) -> Packet {
@@ -39,20 +42,30 @@ fn clear_urgency(Subject { frame, headers, .. }: &mut Subject) {
 }
 
 impl Inspector {
-    /// Makes sure that the flow has its deep state, unless this packet does not need it.
+    /// Makes sure that the flow has its deep state, unless this packet does not need it or cannot pay for it.
     #[inline]
-    pub(super) fn deepen(&self, subject: &Subject, flow: &FlowContext, state: &mut State) -> bool {
+    pub(super) fn deepen(&mut self, subject: &Subject, flow: &FlowContext, state: &mut State) -> bool {
         if state.deep.is_some() {
             return true;
         }
         // An unanswered SYN costs no memory. The answer tells where the stream starts.
-        let bare_syn = subject.headers.tcp(subject.frame).is_some_and(|segment| {
+        let segment = subject.headers.tcp(subject.frame);
+        let bare_syn = segment.as_ref().is_some_and(|segment| {
             segment.flags() & (SYN | ACK) == SYN
                 && segment.payload().is_empty()
                 && flow.summary.packets[1] == 0
         });
         if bare_syn || state.known.phase != Phase::Open {
             return false;
+        }
+        if let Some(segment) = segment.filter(|_| flow.summary.packets.contains(&0)) {
+            // The sender tries again, so this cuts no connection.
+            if effort::left() < 2 * OPENING_EFFORT as i64 {
+                self.rules.shared.count(Overrun::FlowWork, 1);
+                self.work.refusal = (!segment.payload().is_empty()).then_some(DropReason::InspectionLimit);
+                return false;
+            }
+            effort::spend(OPENING_EFFORT);
         }
         let mut app = App::new(&subject.headers.tuple, flow.summary.direction);
         let is_late = flow.tcp.is_some_and(|step| step.midstream || step.before >= tcp::State::Established);
@@ -177,7 +190,7 @@ impl Inspector {
             let bytes =
                 chunk.map_or(if admission.is_some() { &[] } else { bare.payload }, |chunk| chunk.new_bytes());
             if !bytes.is_empty() {
-                affordable &= app.feed(direction, bytes, &rules.needs, &rules.limits);
+                app.feed(direction, bytes, &rules.needs);
                 *known = Known::of(app);
             }
             if rules.needs.detection_events {
@@ -202,7 +215,7 @@ impl Inspector {
             trial.try_packet(stream.as_mut(), first && !tried);
             trial.try_transactions(app, stream.as_ref(), &mut progress.pending);
             Log { packet: &packet, rules, memory, events: &mut self.records }.finished(app);
-            app.settle(direction);
+            affordable &= app.settle(direction, &rules.limits);
             (bare, tried, work.events) = (without_wire(bare), true, Events::default());
         }
         let (at_depth, has_ended) = streams.as_mut().map_or((false, false), |streams| {
@@ -224,7 +237,10 @@ impl Inspector {
             let packet = in_flow(bare, flow, known, known.phase);
             work.trial(rules, &packet, memory).try_transactions(app, None, &mut progress.pending);
             Log { packet: &packet, rules, memory, events: &mut self.records }.finished(app);
-            app.settle(direction);
+            affordable &= app.settle(direction, &rules.limits);
+        }
+        if !affordable {
+            *known = Known::of(app);
         }
         match app.take_limits_hit() {
             0 => {}

@@ -59,10 +59,14 @@ impl Trial<'_> {
             let in_frame = |(at, bytes)| (packet.headers.end - packet.payload.len() + at, bytes);
             self.replacements.extend(findings.replacements.drain(..).map(in_frame));
         }
-        let (details, findings) = if rule.alerts {
-            effort::spend(transaction.map_or(0, |transaction| ALERT_EFFORT + transaction.extent()));
+        let (details, findings) = if rule.alerts && self.floodgate.is_open(id, packet.time) {
+            let describe = |transaction: &Transaction| {
+                effort::pay_for(ALERT_EFFORT + transaction.extent(), || {
+                    transaction.describe(packet.direction)
+                })
+            };
             (
-                transaction.map_or_default(|transaction| transaction.describe(packet.direction)),
+                transaction.map_or_default(describe),
                 details::describe_match(rule, packet, findings, &self.rules.extras.names),
             )
         } else {
@@ -109,9 +113,15 @@ impl Inspector {
             };
             self.act(rule, action, found, &mut judgement);
             self.work.payload_blocked |= action.blocks() && rule.requires.contains(Traits::PAYLOAD);
-            if rule.alerts && !silent && alerts.len() - earlier == self.rules.extras.max_alerts {
+            let is_logged = rule.alerts && !silent;
+            if is_logged && alerts.len() - earlier == self.rules.extras.max_alerts {
                 self.rules.shared.count(Overrun::AlertsPerPacket, 1);
-            } else if rule.alerts && !silent {
+            } else if is_logged && !self.work.floodgate.is_open(id, packet.time) {
+                self.rules.shared.count(Overrun::AlertRate, 1);
+            } else if is_logged {
+                if self.is_metered() {
+                    self.work.floodgate.count(id, packet.time);
+                }
                 details::describe_state(
                     memory.as_deref(),
                     &self.work.packet_texts,

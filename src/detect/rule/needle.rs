@@ -1,7 +1,5 @@
 //! Searches for one literal, with or without regard to case.
 
-use std::sync::LazyLock;
-
 use wide::u8x16;
 
 const LANES: usize = 16;
@@ -17,13 +15,6 @@ pub struct Needle {
 
 /// Roughly how rare a byte is in traffic.
 fn rarity(byte: u8) -> u8 {
-    // Loading asks about every byte of every rule, and a table has no branch to mispredict.
-    static TABLE: LazyLock<[u8; 256]> =
-        LazyLock::new(|| std::array::from_fn(|byte| guess_rarity(byte as u8)));
-    TABLE[usize::from(byte)]
-}
-
-fn guess_rarity(byte: u8) -> u8 {
     match byte {
         0 | b' ' => 0,
         b'e' | b't' | b'a' | b'o' | b'i' | b'n' | b's' | b'r' | 0xff => 1,
@@ -49,10 +40,7 @@ impl Needle {
     fn with_probes(mut self) -> Self {
         let places = || self.bytes.iter().zip(0..=u8::MAX);
         let (&rarest, first) = places().max_by_key(|&(&byte, _)| rarity(byte)).expect("it is not empty");
-        let rank = |byte, at: u8| {
-            u32::from_be_bytes([0, u8::from(byte != rarest), rarity(byte), at.abs_diff(first)])
-        };
-        let second = places().max_by_key(|&(&byte, at)| rank(byte, at));
+        let second = places().max_by_key(|&(&byte, at)| (byte != rarest, rarity(byte), at.abs_diff(first)));
         self.probes = [first, second.map_or(first, |(_, at)| at)];
         self
     }

@@ -42,6 +42,11 @@ impl ProtocolSet {
         self.0 & other.0 != 0
     }
 
+    #[inline]
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
     pub fn iter(self) -> impl Iterator<Item = ProtocolId> {
         ProtocolId::all().filter(move |&id| self.meets(Self::only(id)))
     }

@@ -30,6 +30,7 @@ pub enum Overrun {
     StreamDepth,
     Parser,
     AlertsPerPacket,
+    AlertRate,
     Thresholds,
     Xbits,
     Tags,

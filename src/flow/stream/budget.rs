@@ -1,10 +1,9 @@
 //! The memory cap that all streams and parsers share.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
 
-use ahash::RandomState;
-
+use crate::flow::hash::{PAIRS, pair_of};
 use crate::model::Tuple;
 
 /// Charges move in steps of this size, so that few packets touch the shared counter.
@@ -14,7 +13,6 @@ const STEP: usize = 1024;
 const MODEST: usize = 64 << 10;
 /// The ration of two hosts is what is still free, divided by this. So no two can leave the others nothing.
 const RATIONS: usize = 32;
-const PAIRS: usize = 4096;
 
 #[derive(Debug)]
 pub struct Budget {
@@ -53,9 +51,7 @@ impl Charge {
     /// An empty one, for the tuple's two hosts.
     #[inline]
     pub fn between(tuple: &Tuple) -> Self {
-        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-        let pair = HASHER.hash_one((tuple.src.min(tuple.dst), tuple.src.max(tuple.dst))) as usize % PAIRS;
-        Self { budget: None, bytes: 0, rationed: 0, pair }
+        Self { budget: None, bytes: 0, rationed: 0, pair: pair_of(tuple) }
     }
 
     /// An empty one for the same hosts.
