@@ -9,6 +9,8 @@ use etherparse::{IpFragOffset, IpHeaders, IpNumber, Ipv4Header, PacketBuilder, P
 use xskfw::model::Direction::{self, ToClient, ToServer};
 use xskfw::wire::ETHERNET_LEN;
 
+/// Just under what the flow table holds.
+const MOST_FLOWS: u32 = 1_000_000;
 const MIN_FRAME: usize = 60;
 pub const FULL_SEGMENT: usize = 1460;
 
@@ -32,7 +34,7 @@ pub fn write(
     let mut capture =
         Capture { out: BufWriter::new(File::create(path)?), bytes: 0, flows: 0, port, next: [0; 2] };
     capture.out.write_all(&[0xa1b2_c3d4, 0x0004_0002, 0, 0, 65_535, 1].map(u32::to_le_bytes).concat())?;
-    while capture.bytes < megabytes * 1_000_000 {
+    while capture.bytes < megabytes * 1_000_000 && capture.flows < MOST_FLOWS {
         capture.flows += 1;
         flow(&mut capture)?;
     }
@@ -86,6 +88,7 @@ impl Capture {
                 (self.ip(ToServer, |ip| ip.destination[0] += layer), std::mem::take(&mut frame));
             ip.write(&mut frame, IpNumber::IPV4, &inner[ETHERNET_LEN..])?;
         }
+        self.flows += u32::from(layers);
         self.record(frame)
     }
 
