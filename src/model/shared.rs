@@ -118,11 +118,6 @@ impl Hint {
         Self(std::ptr::from_ref(value).addr())
     }
 
-    #[inline(always)]
-    pub fn plus(self, offset: usize) -> Self {
-        Self(self.0.wrapping_add(offset))
-    }
-
     /// Starts loading the cache line that lies so many bytes further.
     #[inline(always)]
     pub fn prefetch(self, offset: usize) {

@@ -11,8 +11,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use smallvec::SmallVec;
 use xsk_rs::{FrameDesc, Umem};
 
-use crate::model::shared::Hint;
-
 /// The size of a UMEM's frames, and how much of a packet each holds.
 #[derive(Clone, Copy)]
 pub(super) struct Geometry {
@@ -122,12 +120,6 @@ impl Pool {
     #[inline]
     pub(super) unsafe fn take_back(&mut self, frames: &[FrameDesc]) {
         self.free.extend_from_slice(frames);
-    }
-
-    /// What the addresses of frames count from.
-    pub(super) fn start(&self) -> Hint {
-        // SAFETY: the descriptor is of no bytes, at the start of the UMEM.
-        Hint::of(unsafe { self.umem.data(&FrameDesc::default()) }.contents())
     }
 
     pub(super) fn lent(&self) -> isize {

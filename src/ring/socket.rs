@@ -3,7 +3,6 @@
 //! Invariant: the socket is bound to the UMEM of the pool that it names, and is only ever given that pool.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::error::Error;
 use std::ffi::CString;
 use std::io;
@@ -18,13 +17,11 @@ use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
 use super::backlog::Backlog;
 use super::pool::{FOR_COPYING, Frame, Packet, Pool};
-use crate::model::shared::{Hint, prefetch_line};
+use crate::model::shared::prefetch_line;
 
 pub(super) const TRANSMIT_SLOTS: u32 = 1024;
 /// From Linux 6.17: how many frames one system call may send in copy mode, instead of 32.
 const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
-/// About what the kernel receives in one turn.
-const WARM_FRAMES: usize = 256;
 
 pub(super) struct Socket {
     pub device: usize,
@@ -45,8 +42,6 @@ pub(super) struct Socket {
     /// How many frames the fill ring lacks.
     unfilled: usize,
     receive_slots: u32,
-    /// In copy mode: the frames of the fill ring, in order, that have yet to be loaded into the cache.
-    cold: VecDeque<Hint>,
     /// The start of a packet whose other frames are still to be read.
     partial: Vec<u8>,
     scratch: Box<[FrameDesc; 256]>,
@@ -94,7 +89,6 @@ impl Socket {
             stalled: false,
             unfilled: receive_slots as usize,
             receive_slots,
-            cold: VecDeque::new(),
             partial: Vec::new(),
             scratch: Box::new([FrameDesc::default(); 256]),
         };
@@ -222,18 +216,8 @@ impl Socket {
         if wanted == 0 {
             return;
         }
-        let start = pool.start();
-        self.unfilled -= pool.lend(wanted, |frames| {
-            // SAFETY: the frames are of the socket's UMEM, and the pool forgets those that the ring takes.
-            let taken = unsafe { self.fill.produce(frames) };
-            if !self.zero_copy {
-                self.cold.extend(frames[..taken].iter().map(|frame| start.plus(frame.addr())));
-            }
-            taken
-        });
-        // The kernel copies packets one by one, and would wait for each frame that has lain in the ring so long.
-        let due = self.cold.len().saturating_sub(self.filled().saturating_sub(WARM_FRAMES));
-        self.cold.drain(..due).for_each(|frame| frame.prefetch(0));
+        // SAFETY: the frames are of the socket's UMEM, and the pool forgets those that the ring takes.
+        self.unfilled -= pool.lend(wanted, |frames| unsafe { self.fill.produce(frames) });
         if self.zero_copy && self.fill.needs_wakeup() {
             // This call only wakes the driver, as the next sleep will too.
             let _ = recv(self.as_fd().as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
