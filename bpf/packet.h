@@ -28,6 +28,7 @@
 
 /* The hop-by-hop header that holds the length of a packet of over 64 KiB. */
 #define JUMBO_LEN 8
+#define JUMBO_OPTION 0xc2
 /* Ethernet, two tags, IPv6, that header and TCP without options. */
 #define MAX_HEADERS (ETH_HLEN + 8 + 40 + JUMBO_LEN + 20)
 
@@ -170,7 +171,7 @@ static __always_inline enum kind parse_ipv6(struct ipv6hdr *ip, void *end, struc
 	if (ip->version != 6 || (void *)(next + 8) > end)
 		return KIND_UNUSUAL;
 	if (packet->merged_len && !ip->payload_len) {
-		if (ip->nexthdr == IPPROTO_HOPOPTS) {
+		if (ip->nexthdr == IPPROTO_HOPOPTS && !next[1] && next[2] == JUMBO_OPTION) {
 			packet->tuple.protocol = next[0];
 			packet->transport += JUMBO_LEN;
 		}

@@ -79,6 +79,7 @@ pub struct Dormant {
     detection: Detection,
     by_direction: [Detection; 2],
     is_awaited: [bool; 2],
+    phase: Phase,
     next_id: u8,
 }
 
@@ -99,10 +100,17 @@ impl App {
         let Self { reversed, detection, by_direction, is_awaited, ref ledger, .. } = *self;
         let is_idle = !self.tcp
             && self.parser.as_ref().is_none_or(|parser| parser.remembers_nothing())
-            && (ledger.phase, ledger.frames, self.original) == (Phase::Open, 0, None)
+            && (ledger.frames, self.original) == (0, None)
             && self.holds_nothing();
         let next_id = ledger.next_id.try_into().ok()?;
-        is_idle.then_some(Dormant { reversed, detection, by_direction, is_awaited, next_id })
+        is_idle.then_some(Dormant {
+            reversed,
+            detection,
+            by_direction,
+            is_awaited,
+            phase: ledger.phase,
+            next_id,
+        })
     }
 
     pub fn wake(&mut self, dormant: Dormant, needs: &Needs) {
@@ -111,7 +119,8 @@ impl App {
         }
         (self.by_direction, self.is_awaited) = (dormant.by_direction, dormant.is_awaited);
         self.ledger.next_id = dormant.next_id.into();
-        if let Detection::Known(protocol) = dormant.detection {
+        (self.detection, self.ledger.phase) = (dormant.detection, dormant.phase);
+        if let (Detection::Known(protocol), Phase::Open) = (dormant.detection, dormant.phase) {
             self.adopt(protocol, needs);
         }
     }

@@ -67,8 +67,9 @@ impl Roster {
         let (earlier, mut groups) = (joined.clone(), Vec::new());
         for name in &config.interfaces {
             let is_expected = links.iter().any(|link| is_among(awaited, name, link));
+            let former = || links.iter().filter(|link| is_among(joined, name, link)).cloned().collect();
             let members =
-                ports::members(name, &links).or_else(|error| is_expected.then(Vec::new).ok_or(error))?;
+                ports::members(name, &links).or_else(|error| is_expected.then(former).ok_or(error))?;
             let is_group = link::find(name)?.is_some_and(|named| ports::is_group(&named));
             for port in &members {
                 awaited.values_mut().for_each(|ports| _ = ports.remove(&port.name));
@@ -79,7 +80,9 @@ impl Roster {
             groups.push((name, members));
         }
         if *joined != earlier {
-            write(config, joined).unwrap_or_else(|error| warn("write", config, error));
+            // What is still to come keeps its entry.
+            let all = awaited.clone().into_iter().chain(joined.clone()).collect();
+            write(config, &all).unwrap_or_else(|error| warn("write", config, error));
         }
         // In the same order before and after they have joined, so that nothing is bound again.
         let held = groups.into_iter().flat_map(|(name, mut members)| {

@@ -8,6 +8,8 @@ use crate::wire::{ETHERNET_LEN, Headers, be32};
 
 /// How many packets ahead of its use each load is started.
 const GROUP: usize = 8;
+/// So much of a frame comes with its first cache line.
+const SMALL: usize = 128;
 
 impl Pipeline {
     /// Sets the fate of at most [`BATCH`] frames. Each stage starts the loads that the next one needs.
@@ -50,6 +52,12 @@ impl Pipeline {
                     prefetch_sets(frames, sorted, number + 1, true);
                 }
                 sorted.get(at + GROUP).into_iter().for_each(|sorted| run.prefetch_flow(sorted));
+                // A live packet's payload is in memory or in another processor's cache.
+                if let Some(next) =
+                    frames.get(at + 1).filter(|next| next.bytes.len() > SMALL && run.network.is_some())
+                {
+                    prefetch(next.bytes);
+                }
                 run.settle(&mut frames[at], &sorted[at]);
             }
         }

@@ -7,9 +7,7 @@ use super::{Fate, Flow, Frame, Network, Outcome, Run, Sorted, totals};
 use crate::detect::{FlowContext, FlowVerdict, Judgement, PacketVerdict, Session, Subject};
 use crate::flow::{Found, Slot};
 use crate::model::layout::{FLOW_TUNNEL, FlowRecord, FlowSide};
-use crate::model::{
-    Alert, AlertAction, AlertSource, Direction, DropReason, Fault, FlowSummary, Path, Timestamp,
-};
+use crate::model::{Alert, AlertSource, Direction, DropReason, Fault, FlowSummary, Path, Timestamp};
 use crate::policy::Trail;
 use crate::wire::{Headers, tunnel};
 
@@ -125,8 +123,7 @@ impl<'a> Run<'a> {
             };
         };
         if judgement.packet != PacketVerdict::Accept {
-            let blocked = alerts[earlier..].iter().find(|alert| alert.action == AlertAction::Blocked);
-            state.drops.blame.sid = blocked.map_or(0, |alert| alert.signature.sid);
+            state.drops.blame.sid = state.inspector.blocked_by.unwrap_or(0);
         }
         if let Some((flow, _)) = flow {
             state.notes.add(flow.found.slot, alerts.len() > earlier, || session.detection());
@@ -200,6 +197,15 @@ impl<'a> Run<'a> {
                 }
                 Err(DropReason::Rule.into())
             }
+        }
+    }
+
+    /// Starts to load what the packet inside needs, while the flow of this one is opened.
+    #[cold]
+    pub(super) fn prefetch_inner(&self, frame: &Frame, outer: &Sorted) {
+        if let Some(Ok(headers)) = tunnel::inner(frame.bytes, &outer.headers) {
+            let zone = nested_zone(outer.zone, headers.vlans, self.state.options.worker);
+            self.index.prefetch_bucket(self.index.hasher.hash(&headers.tuple, zone));
         }
     }
 

@@ -98,6 +98,9 @@ impl<'a> Run<'a> {
         if carries && !is_nested(*zone) {
             self.claim_by_addresses(&headers.tuple)?;
         }
+        if carries {
+            self.prefetch_inner(frame, sorted);
+        }
         let (network, mut admission) = (self.network_in(*zone), Admission::default());
         if let Some(network) = network {
             self.foresee_answers(&headers.tuple);

@@ -231,6 +231,9 @@ fn a_named_bridges_ports_are_held_at_boot_before_it_is_made() -> Result<()> {
 
     let daemon = run()?;
     assert_eq!(daemon.status()?["ports"].as_array().map(Vec::len), Some(2));
+    // A port that has joined stays held when the network starts over.
+    lab.firewall
+        .run("ip link add br0 type bridge; ip link set lan master br0; sleep 1; ip link del br0; sleep 1")?;
     lab.firewall.run(BRIDGE)?;
     let server = on_link(2).ipv4;
     assert!(!connects(&lab.client, &lab.server, server, 23)? && pings(&lab.client, server)?);

@@ -78,8 +78,14 @@ fn a_flood_of_openings_with_data_loses_its_packets_and_cuts_no_connection() {
     let is_refused = |&port: &u16| send(&opening(port, b"GET /").frames[0]).1;
     let port = (1..=u16::MAX).find(is_refused).unwrap();
     let again = opening(port, b"").send(1, "SA", b"").send(0, "A", b"").ask("GET /evil HTTP/1.1\r\n\r\n");
-    let (sids, dropped): (Vec<_>, Vec<_>) = again.frames.iter().map(send).unzip();
+    let (sids, dropped): (Vec<_>, Vec<_>) = again.frames.iter().map(&mut send).unzip();
     assert_eq!((sids.concat(), dropped), (vec![1], vec![false; 4]));
+
+    // An early acknowledgement that is put off must not let later bytes pass for the start of the stream.
+    let early = opening(port + 1, b"").send(0, "A", b"").stray(0, 100, "A", &[b'a'; 1000]);
+    let request = early.send(1, "SA", b"").ask("GET /evil HTTP/1.1\r\n\r\n");
+    let (sids, dropped) = request.frames.iter().map(send).collect::<Vec<_>>().remove(4);
+    assert!(dropped || sids == [1]);
 }
 
 #[test]

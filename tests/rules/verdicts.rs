@@ -3,7 +3,7 @@
 use xskfw::detect::{Mode, load, load_text};
 use xskfw::model::Path;
 
-use crate::traffic::{Engine, INLINE, Talk, datagram, options, settings};
+use crate::traffic::{Engine, INLINE, Talk, datagram, datagram_to, options, settings};
 
 /// The only flow's path, and why it is inspected.
 fn standing(engine: &mut Engine) -> (Path, String) {
@@ -156,4 +156,25 @@ fn a_flow_that_costs_too_much_is_dropped_and_counted_while_others_go_on() {
     assert_eq!(run(&[]), (1, vec![true, false]));
     assert_eq!(run(&["rules.work.policy=bypass"]), (1, vec![false, false]));
     assert_eq!(run(&["rules.work.per-byte=0"]), (0, vec![false, false]));
+}
+
+#[test]
+fn a_datagram_flow_that_needs_no_parser_still_gets_its_answers_protocol() {
+    let rule = "alert udp any any -> any any (app-layer-protocol:tftp,to_client; flow:to_client; sid:1;)";
+    let request = datagram_to([1000, 69], b"\0\x01a\0octet\0");
+    let mut answer = request.clone();
+    answer[26..34].rotate_left(4);
+    answer[34..38].rotate_left(2);
+    let mut engine = Engine::new(rule);
+    assert_eq!([engine.sids(&[request]), engine.sids(&[answer])], [vec![], vec![1]]);
+}
+
+#[test]
+fn a_rule_for_a_few_ports_keeps_only_their_flows_inspected() {
+    for header in ["any any -> any [7,9]", "any [7,9] -> any any", "any [7,9] <> any any"] {
+        let mut engine = Engine::new(&format!("alert udp {header} (content:\"a\"; sid:1;)"));
+        engine.alerts(&[[1000, 7], [9, 1000], [1000, 8]].map(|ports| datagram_to(ports, b"b")));
+        let paths = Vec::from_iter(engine.pipeline.index().flows().map(|(_, record)| record.path()));
+        assert_eq!(paths, [Path::Inspect, Path::Inspect, Path::Local], "{header}");
+    }
 }

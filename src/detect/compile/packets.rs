@@ -12,7 +12,7 @@ use crate::detect::rule::{Check, Condition, Group, Kind, Property, ProtocolSet, 
 
 /// A key with fewer distinct bytes than this turns up everywhere, so it is kept to its ports or protocol.
 const STRONG_KEY: usize = 4;
-const MAX_NARROW_PORTS: u128 = 256;
+pub(super) const MAX_NARROW_PORTS: u128 = 256;
 
 /// A rule with no key, and what a packet must be for it to be worth trying.
 #[derive(Clone, Copy, Debug)]
@@ -133,7 +133,7 @@ impl PacketIndex {
 }
 
 fn ports(group: &Group) -> impl Iterator<Item = usize> {
-    group.families[0].spans().iter().flat_map(|&(first, last)| first as usize..=last as usize)
+    group.families[0].values().map(|port| port as usize)
 }
 
 fn has_payload_key(rule: &Rule) -> bool {

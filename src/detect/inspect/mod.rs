@@ -45,6 +45,8 @@ pub struct Inspector {
     interests: Interests,
     /// Of transactions that have finished, for the caller to take.
     pub records: Vec<crate::model::Event>,
+    /// The sid of the rule that blocked the latest packet, if one did.
+    pub blocked_by: Option<u32>,
 }
 
 /// What is gathered while one packet is judged, kept so that no packet allocates.
@@ -175,8 +177,8 @@ fn in_flow<'a>(mut packet: Packet<'a>, flow: &'a FlowSummary, known: &Known, pha
 
 impl Inspector {
     pub fn new(rules: Arc<RuleSet>, mode: Mode) -> Self {
-        let (work, lender, interests, records) = Default::default();
-        Self { rules, mode, work, lender, interests, records }
+        let (work, lender, interests, records, blocked_by) = Default::default();
+        Self { rules, mode, work, lender, interests, records, blocked_by }
     }
 
     /// Does `work`, or returns nothing if that panics. The session that it worked on must then be dropped.
@@ -220,10 +222,14 @@ impl Inspector {
         left >= 0
     }
 
+    fn drops_at_limit(&self) -> bool {
+        self.mode.blocking && self.rules.extras.work.policy == WorkPolicy::Drop
+    }
+
     /// For a packet whose inspection was cut short. What the rules did find still counts.
     #[cold]
     fn give_up(&self, judgement: Judgement) -> Judgement {
-        let drops = self.mode.blocking && self.rules.extras.work.policy == WorkPolicy::Drop;
+        let drops = self.drops_at_limit();
         Judgement {
             packet: match judgement.packet {
                 PacketVerdict::Accept if drops => PacketVerdict::Drop(DropReason::InspectionLimit),
@@ -246,6 +252,7 @@ impl Inspector {
         alerts: &mut Vec<Alert>,
     ) -> Judgement {
         let tuple = &subject.headers.tuple;
+        self.blocked_by = None;
         if self.rules.surveys_headers {
             events::survey_ip(&subject.frame[subject.headers.network..], tuple.ipv6, &mut self.work.events);
         }

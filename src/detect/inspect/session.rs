@@ -39,6 +39,8 @@ pub(super) struct State {
     pub savings: u32,
     /// The flow is TCP, and its handshake was seen or it was picked up.
     pub connected: bool,
+    /// It could not pay for streams during its handshake, so the server's answer still says where they start.
+    pub was_put_off: bool,
     /// The sequence numbers before the first and after the newest, by the flow's direction.
     sequences: [Option<(u32, u32)>; 2],
     /// What outlives `deep`.
@@ -121,6 +123,7 @@ impl State {
             established: false,
             savings: 0,
             connected: false,
+            was_put_off: false,
             sequences: [None; 2],
             known: Known::default(),
             memory: None,

@@ -55,20 +55,22 @@ impl Inspector {
                 && segment.payload().is_empty()
                 && flow.summary.packets[1] == 0
         });
-        if bare_syn || state.known.phase != Phase::Open {
+        if bare_syn || state.known.phase != Phase::Open && state.dormant.is_none() {
             return false;
         }
+        let has_missed_start = |step: tcp::Step| step.before >= tcp::State::Established && !state.was_put_off;
+        let is_late = flow.tcp.is_some_and(|step| step.midstream || has_missed_start(step));
         if let Some(segment) = segment.filter(|_| flow.summary.packets.contains(&0)) {
             // The sender tries again, so this cuts no connection.
-            if effort::left() < 2 * OPENING_EFFORT as i64 {
+            if self.drops_at_limit() && effort::left() < 2 * OPENING_EFFORT as i64 {
                 self.rules.shared.count(Overrun::FlowWork, 1);
                 self.work.refusal = (!segment.payload().is_empty()).then_some(DropReason::InspectionLimit);
+                state.was_put_off = !is_late;
                 return false;
             }
             effort::spend(OPENING_EFFORT);
         }
         let mut app = App::new(&subject.headers.tuple, flow.summary.direction);
-        let is_late = flow.tcp.is_some_and(|step| step.midstream || step.before >= tcp::State::Established);
         if is_late {
             app.picked_up();
         }

@@ -112,6 +112,7 @@ impl Inspector {
                 Ruling::Becomes(action) => (action, action == Action::Pass),
             };
             self.act(rule, action, found, &mut judgement);
+            self.blocked_by = self.blocked_by.or(action.blocks().then_some(rule.signature.sid));
             self.work.payload_blocked |= action.blocks() && rule.requires.contains(Traits::PAYLOAD);
             let is_logged = rule.alerts && !silent;
             if is_logged && alerts.len() - earlier == self.rules.extras.max_alerts {

@@ -24,6 +24,10 @@ impl Ranges {
         &self.0
     }
 
+    pub fn values(&self) -> impl Iterator<Item = u128> {
+        self.0.iter().flat_map(|&(first, last)| first..=last)
+    }
+
     #[inline]
     pub fn contains(&self, value: u128) -> bool {
         let holds = |&(first, last): &(u128, u128)| first <= value && value <= last;
