@@ -228,7 +228,7 @@ macro_rules! written_as {
 written_as!(str, String, Cow<'_, str>: |text, out| Text(text.as_bytes()).write(out));
 written_as!(u8, u16, u32, u64, usize, i8, i16, i32, i64: |number, out| {
     match *number {
-        0..10 => out.push(b'0' + *number as u8),
+        0..10 => out.push(b'0' + number.to_le_bytes()[0]),
         _ => out.extend_from_slice(number.format_into(&mut NumBuffer::new()).as_bytes()),
     }
 });
