@@ -119,7 +119,8 @@ impl Socket {
     pub(super) fn receive<const N: usize>(&mut self, pool: &mut Pool, mut each: impl FnMut(Packet)) -> usize {
         // SAFETY: the ring hands over frames of the socket's UMEM, and overwrites the descriptors with them.
         let count = unsafe { self.receiver.consume(&mut self.scratch[..N]) };
-        self.unfilled += count;
+        // A driver may deliver more than it was given, and the fill ring takes all that it is offered or nothing.
+        self.unfilled = (self.unfilled + count).min(self.receive_slots as usize);
         for &descriptor in &self.scratch[..count] {
             // SAFETY: the kernel has just given this frame up.
             let mut frame = unsafe { Frame::new(self.pool, descriptor) };

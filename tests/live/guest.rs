@@ -63,7 +63,7 @@ fn zero_copy_works_and_recovers(driver: &str) -> Result<()> {
     send(4000);
     daemon.process.signal(Signal::SIGCONT)?;
     send(8000);
-    assert!(pings(&lab.client, SERVER.ipv4)?);
+    assert!(pings(&lab.client, SERVER.ipv4)?, "{}", daemon.process.transcript());
     talk(7020..7036)?;
     let is_balanced = |status: &Value| {
         let workers = |name| {
