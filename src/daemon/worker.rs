@@ -170,6 +170,7 @@ impl Worker {
         self.io.tally().flows.set(self.pipeline.flow_count() as u64);
         if now.secs() != self.last_tick.secs() {
             self.io.tally().drops[DropReason::ReceiveFull].set(rings.overruns());
+            self.io.tally().drops[DropReason::StrayFrame].set(rings.strays());
             self.io.tally().ring_percent.set(std::mem::take(&mut self.ring_percent).into());
         }
         self.io.tally().held.set(self.pipeline.holdings(), self.io.rings.frames_in_use());

@@ -50,6 +50,8 @@ pub enum DropReason {
     TransmitFull,
     /// The packet waited so long for a worker that its egress note was reused.
     StaleEgress,
+    /// A zero-copy driver delivered a frame that it had not been given, or one twice.
+    StrayFrame,
 }
 
 impl DropReason {
@@ -64,6 +66,7 @@ impl DropReason {
             Self::NatNoAddress | Self::NatNoPort | Self::NatLimit => "nat",
             Self::NatNoMapping | Self::NatFiltered | Self::NatUntranslatable => "nat",
             Self::ReceiveFull | Self::HandOverFull | Self::TransmitFull | Self::StaleEgress => "ring",
+            Self::StrayFrame => "ring",
         }
     }
 }

@@ -10,7 +10,7 @@ use xsk_rs::config::{BindFlags, FrameSize, UmemConfig};
 
 use super::Rings;
 use super::pool::{FOR_COPYING, FOR_ZERO_COPY, LOT, Pool};
-use super::socket::{Socket, TRANSMIT_SLOTS, cause, ring_size};
+use super::socket::{Slots, Socket, TRANSMIT_SLOTS, cause, ring_size};
 
 /// The kernel frees the queues of a process that has ended only a little later.
 const BUSY_PATIENCE: Duration = Duration::from_secs(2);
@@ -89,17 +89,17 @@ pub fn bind(devices: &[Device], workers: usize) -> Result<Bound, BindError> {
 fn attempt(devices: &[Device], kinds: &[Kind], workers: usize) -> Result<Bound, BindError> {
     let empty = |_| Rings { pools: Vec::new(), sockets: Vec::new(), outlets: vec![None; devices.len()] };
     let mut bound = Bound { rings: (0..workers).map(empty).collect(), zero_copy: vec![true; devices.len()] };
-    let receive_slots =
-        if devices.iter().map(|device| device.queues).sum::<u32>() <= 16 { 2048 } else { 1024 };
+    let fill_slots = if devices.iter().map(|device| device.queues).sum::<u32>() <= 16 { 2048 } else { 1024 };
     let mut distinct = kinds.to_vec();
     distinct.sort();
     distinct.dedup();
     for (pool, &kind) in distinct.iter().enumerate() {
         let members = || devices.iter().enumerate().filter(|&(index, _)| kinds[index] == kind);
         let sockets: u32 = members().map(|(_, device)| device.queues).sum();
-        let frames = sockets * (receive_slots + TRANSMIT_SLOTS / 2) + (workers * 4 * LOT) as u32;
+        let slots = Slots::new(fill_slots, kind != Kind::Copy);
+        let frames = sockets * (slots.fill + TRANSMIT_SLOTS / 2) + (workers * 4 * LOT) as u32;
         let geometry = if kind == Kind::Copy { FOR_COPYING } else { FOR_ZERO_COPY };
-        let (umem, frames) = make_umem(frames, geometry.size, receive_slots)?;
+        let (umem, frames) = make_umem(frames, geometry.size, slots.fill)?;
         for (rings, share) in
             bound.rings.iter_mut().zip(Pool::share_out(pool, &umem, frames, geometry.capacity, workers))
         {
@@ -107,7 +107,7 @@ fn attempt(devices: &[Device], kinds: &[Kind], workers: usize) -> Result<Bound, 
         }
         for (device, Device { name, queues, .. }) in members() {
             for queue in 0..*queues {
-                let opened = Socket::open((device, name, queue), (pool, &umem), kind.flags(), receive_slots);
+                let opened = Socket::open((device, name, queue), (pool, &umem), kind.flags(), slots);
                 let socket = opened.map_err(|cause| match cause.kind() {
                     io::ErrorKind::ResourceBusy => BindError::Busy { name: name.clone(), queue },
                     _ => BindError::Refused { device, name: name.clone(), queue, cause },
@@ -123,14 +123,10 @@ fn attempt(devices: &[Device], kinds: &[Kind], workers: usize) -> Result<Bound, 
     Ok(bound)
 }
 
-fn make_umem(
-    frames: u32,
-    size: u32,
-    receive_slots: u32,
-) -> Result<(Umem, Vec<xsk_rs::FrameDesc>), BindError> {
+fn make_umem(frames: u32, size: u32, fill_slots: u32) -> Result<(Umem, Vec<xsk_rs::FrameDesc>), BindError> {
     let config = UmemConfig::builder()
         .frame_size(FrameSize::new(size).expect("the kernel allows both sizes"))
-        .fill_queue_size(ring_size(receive_slots))
+        .fill_queue_size(ring_size(fill_slots))
         .comp_queue_size(ring_size(TRANSMIT_SLOTS))
         .build()
         .expect("the headroom is XDP's own");

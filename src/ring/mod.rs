@@ -3,6 +3,7 @@
 mod backlog;
 mod bind;
 mod exchange;
+mod lent;
 mod pool;
 mod socket;
 
@@ -156,5 +157,10 @@ impl Rings {
     /// Packets that XDP steered to these sockets, and the kernel dropped for want of room.
     pub fn overruns(&self) -> u64 {
         self.sockets.iter().map(Socket::overruns).sum()
+    }
+
+    /// Frames that a driver delivered without having been given them.
+    pub fn strays(&self) -> u64 {
+        self.sockets.iter().map(|socket| socket.strays).sum()
     }
 }

@@ -16,6 +16,7 @@ use xsk_rs::config::{BindFlags, Interface, LibxdpFlags, QueueSize, SocketConfig}
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, TxQueue, Umem};
 
 use super::backlog::Backlog;
+use super::lent::Lent;
 use super::pool::{FOR_COPYING, Frame, Packet, Pool};
 use crate::model::shared::prefetch_line;
 
@@ -30,6 +31,9 @@ pub(super) struct Socket {
     pub zero_copy: bool,
     /// Each packet in it keeps a place of the fill ring empty, so that no more can wait than the ring holds.
     pub backlog: Backlog<Packet>,
+    pub strays: u64,
+    /// Empty in copy mode.
+    lent: Lent,
     receiver: RxQueue,
     transmitter: TxQueue,
     fill: FillQueue,
@@ -41,10 +45,27 @@ pub(super) struct Socket {
     stalled: bool,
     /// How many frames the fill ring lacks.
     unfilled: usize,
-    receive_slots: u32,
+    slots: Slots,
     /// The start of a packet whose other frames are still to be read.
     partial: Vec<u8>,
     scratch: Box<[FrameDesc; 256]>,
+}
+
+/// How many frames a socket's queues hold.
+#[derive(Clone, Copy)]
+pub(super) struct Slots {
+    pub fill: u32,
+    receive: u32,
+    backlog: u32,
+}
+
+impl Slots {
+    /// Under zero-copy, every packet needs a frame, so some must remain that cannot be waiting for the worker.
+    /// Without them a hung worker would stop the whole queue, and igb would deliver its last frames again.
+    pub fn new(fill: u32, zero_copy: bool) -> Self {
+        let [receive, backlog] = if zero_copy { [fill / 2, fill / 4] } else { [fill; 2] };
+        Self { fill, receive, backlog }
+    }
 }
 
 pub(super) fn ring_size(slots: u32) -> QueueSize {
@@ -62,10 +83,10 @@ impl Socket {
         (device, name, queue): (usize, &str, u32),
         (pool, umem): (usize, &Umem),
         flags: BindFlags,
-        receive_slots: u32,
+        slots: Slots,
     ) -> io::Result<Self> {
         let config = SocketConfig::builder()
-            .rx_queue_size(ring_size(receive_slots))
+            .rx_queue_size(ring_size(slots.receive))
             .tx_queue_size(ring_size(TRANSMIT_SLOTS))
             .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
             .bind_flags(flags | BindFlags::XDP_USE_NEED_WAKEUP)
@@ -80,6 +101,8 @@ impl Socket {
             pool,
             zero_copy: false,
             backlog: Backlog::new(),
+            strays: 0,
+            lent: Lent::default(),
             receiver,
             transmitter,
             fill,
@@ -87,8 +110,8 @@ impl Socket {
             queued: Vec::with_capacity(TRANSMIT_SLOTS as usize),
             outstanding: 0,
             stalled: false,
-            unfilled: receive_slots as usize,
-            receive_slots,
+            unfilled: slots.fill as usize,
+            slots,
             partial: Vec::new(),
             scratch: Box::new([FrameDesc::default(); 256]),
         };
@@ -119,9 +142,12 @@ impl Socket {
     pub(super) fn receive<const N: usize>(&mut self, pool: &mut Pool, mut each: impl FnMut(Packet)) -> usize {
         // SAFETY: the ring hands over frames of the socket's UMEM, and overwrites the descriptors with them.
         let count = unsafe { self.receiver.consume(&mut self.scratch[..N]) };
-        // A driver may deliver more than it was given, and the fill ring takes all that it is offered or nothing.
-        self.unfilled = (self.unfilled + count).min(self.receive_slots as usize);
         for &descriptor in &self.scratch[..count] {
+            if self.zero_copy && !self.lent.remove(descriptor.addr()) {
+                self.strays += 1;
+                continue;
+            }
+            self.unfilled += 1;
             // SAFETY: the kernel has just given this frame up.
             let mut frame = unsafe { Frame::new(self.pool, descriptor) };
             if !descriptor.has_more_frames() && self.partial.is_empty() {
@@ -143,7 +169,7 @@ impl Socket {
     /// Moves what has arrived into the backlog.
     pub(super) fn sort_arrivals(&mut self, pools: &mut [Pool]) {
         const LOT: usize = 32;
-        while self.receiver.nb_avail_exact() > 0 && self.backlog.len() < self.receive_slots as usize {
+        while self.receiver.nb_avail_exact() > 0 && self.backlog.len() < self.slots.backlog as usize {
             let mut packets = SmallVec::<Packet, LOT>::new();
             self.receive::<LOT>(&mut pools[self.pool], |packet| packets.push(packet));
             packets.iter_mut().for_each(|packet| prefetch_line(packet.bytes(pools)));
@@ -217,8 +243,14 @@ impl Socket {
         if wanted == 0 {
             return;
         }
-        // SAFETY: the frames are of the socket's UMEM, and the pool forgets those that the ring takes.
-        self.unfilled -= pool.lend(wanted, |frames| unsafe { self.fill.produce(frames) });
+        self.unfilled -= pool.lend(wanted, |frames| {
+            // SAFETY: the frames are of the socket's UMEM, and the pool forgets those that the ring takes.
+            let taken = unsafe { self.fill.produce(frames) };
+            if self.zero_copy {
+                frames[..taken].iter().for_each(|frame| self.lent.add(frame.addr()));
+            }
+            taken
+        });
         if self.zero_copy && self.fill.needs_wakeup() {
             // This call only wakes the driver, as the next sleep will too.
             let _ = recv(self.as_fd().as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
@@ -227,7 +259,7 @@ impl Socket {
 
     /// How many frames the kernel has to receive into.
     pub(super) fn filled(&self) -> usize {
-        self.receive_slots as usize - self.unfilled
+        self.slots.fill as usize - self.unfilled
     }
 
     pub(super) fn is_behind(&self) -> bool {
@@ -235,7 +267,7 @@ impl Socket {
     }
 
     pub(super) fn percent_full(&mut self) -> u32 {
-        (100 * (self.receiver.nb_avail_exact() + self.backlog.len() as u32) / self.receive_slots).min(100)
+        (100 * (self.receiver.nb_avail_exact() + self.backlog.len() as u32) / self.slots.receive).min(100)
     }
 
     pub(super) fn overruns(&self) -> u64 {

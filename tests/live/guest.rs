@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use xskfw::lab::{Lab, Layout, SERVER, Wiring, in_guest};
+use xskfw::lab::{LAN, Lab, Layout, SERVER, Wiring, in_guest, wait_until};
 
 use crate::bypass::{bypass_on, drop_on};
 use crate::support::*;
@@ -61,6 +61,11 @@ fn zero_copy_works_and_recovers(driver: &str) -> Result<()> {
     let send = |count| (0..count).for_each(|_| drop(flood.client.send(&[0; 64])));
     daemon.process.signal(Signal::SIGSTOP)?;
     send(4000);
+    // Some of these share the queue that the flood has filled.
+    for port in 7100..7116 {
+        let host = Datagrams::connect(&lab.client, &lab.firewall, LAN.ipv4, port)?;
+        assert!(wait_until(|| host.client.send(b"hello").is_ok() && !host.server_hears_nothing()), "{port}");
+    }
     daemon.process.signal(Signal::SIGCONT)?;
     send(8000);
     assert!(pings(&lab.client, SERVER.ipv4)?, "{}", daemon.process.transcript());
@@ -75,7 +80,10 @@ fn zero_copy_works_and_recovers(driver: &str) -> Result<()> {
             && status["xdp"]["worker"]["packets"] == workers("transmitted") + workers("to_kernel") + dropped
     };
     let status = wait_for_status(&daemon, is_balanced)?;
-    assert!(number(&status["xdp"]["worker"]["packets"]) > 1000, "{status:#}");
+    assert!(
+        number(&status["xdp"]["worker"]["packets"]) > 1000 && status["drops"]["stray_frame"] == 0,
+        "{status:#}"
+    );
     Ok(())
 }
 
