@@ -57,6 +57,16 @@ impl Conversation {
     }
 }
 
+impl Talk {
+    /// Gives each connection a turn, until one fails.
+    fn go_round(&mut self) {
+        let mut steps = self.conversations.iter_mut().map(Conversation::step).enumerate();
+        self.failure = self.failure.take().or_else(|| {
+            steps.find_map(|(number, step)| Some(format!("connection {number}: {}", step.err()?)))
+        });
+    }
+}
+
 fn lock(talk: &Mutex<Talk>) -> MutexGuard<'_, Talk> {
     talk.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -97,12 +107,7 @@ impl Crowd {
         thread::spawn(move || {
             while let Some(talk) = shared.upgrade() {
                 let (mut talk, began) = (lock(&talk), Instant::now());
-                let mut steps = talk.conversations.iter_mut().map(Conversation::step).enumerate();
-                let failure =
-                    steps.find_map(|(number, step)| Some(format!("connection {number}: {}", step.err()?)));
-                if failure.is_some() {
-                    return talk.failure = failure;
-                }
+                talk.go_round();
                 drop(talk);
                 thread::sleep((5 * began.elapsed()).clamp(PAUSE, 10 * PAUSE));
             }
@@ -126,7 +131,9 @@ impl Crowd {
         let earlier: Vec<_> = lock(&self.0).conversations.iter().map(|each| each.begun).collect();
         let mut silent = 0;
         wait_until(|| {
-            let talk = lock(&self.0);
+            // Without the pauses, the wait is the network's alone.
+            let mut talk = lock(&self.0);
+            talk.go_round();
             silent =
                 talk.conversations.iter().zip(&earlier).filter(|(now, then)| now.begun < *then + 2).count();
             silent == 0 || talk.failure.is_some()

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -10,7 +13,7 @@ use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use pcap_parser::traits::{PcapNGPacketBlock, PcapReaderIterator};
 use pcap_parser::{Block, OptionCode, PcapBlockOwned, PcapError, PcapNGReader};
-use xskfw::lab::{CLIENT, Daemon, Lab, Layout, Process, SERVER, WAN, WebServer, Wiring};
+use xskfw::lab::{CLIENT, Daemon, Lab, Layout, Process, SERVER, WAN, WebServer, Wiring, wait_until};
 use xskfw::wire::{Headers, checksum};
 
 use crate::support::*;
@@ -122,8 +125,10 @@ fn a_fast_offloaded_flow_is_captured_exactly(mtu: u32) -> Result<()> {
     let pair = offloaded_pair(&lab, &daemon)?;
     let before = flow_to(&daemon, "UDP", SERVER.ipv4, 5001)?;
     let filler: Vec<u8> = (0..mtu - 32).map(|at| (at % 251) as u8).collect();
-    let expected = filler.clone();
+    let (expected, frames_read) = (filler.clone(), Arc::new(AtomicU32::new(0)));
+    let counter = frames_read.clone();
     let capturing = Capturing::start(&lab, &daemon, "udp port 5001", move |seen| {
+        counter.fetch_add(1, Relaxed);
         let (number, rest) = seen.payload().split_first_chunk().unwrap();
         assert!(rest == expected && seen.len == mtu as usize + 14 && seen.comment == "path=offload");
         let tuple = seen.headers().tuple;
@@ -137,6 +142,9 @@ fn a_fast_offloaded_flow_is_captured_exactly(mtu: u32) -> Result<()> {
         pair.round_trip(&[&round.to_be_bytes()[..], &filler].concat())?;
         if round % 16 == 0 {
             thread::sleep((Duration::from_secs(8) * round / rounds).saturating_sub(begun.elapsed()));
+            // On a busy machine this test's own reader can be starved, and a slow reader loses copies.
+            let unread_bytes = || (4 * (round + 1) - frames_read.load(Relaxed)) * mtu;
+            assert!(wait_until(|| unread_bytes() < 24 << 20), "the copies have stopped coming");
         }
     }
     let (frames, lost) = capturing.stop()?;
@@ -201,7 +209,7 @@ fn each_path_shows_each_frame_once_on_each_side(layout: Layout) -> Result<()> {
         let pair = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 5001)?;
         let is_settled =
             || flow_to(&daemon, "UDP", SERVER.ipv4, 5001).is_ok_and(|flow| flow["path"] == arrives);
-        assert!(xskfw::lab::wait_until(|| pair.round_trip(b"hello").is_ok() && is_settled()));
+        assert!(wait_until(|| pair.round_trip(b"hello").is_ok() && is_settled()));
         pair.round_trip(b"hello")?;
         let capturing = capture(&lab, &daemon, "udp")?;
         (0..20).try_for_each(|round| pair.round_trip(&[round]).map(drop))?;
