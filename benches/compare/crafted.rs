@@ -15,9 +15,16 @@ use crate::replay::{bits_in, et_open, recorded, run};
 use crate::report::{Figure, Samples, rounds};
 
 const MEGABYTES: u64 = 60;
+/// In Mbit/s. Fast input fills the tables, and slow input is lent more work.
+const PACES: [u64; 2] = [made::LINE_RATE, 100];
 const GET: &[u8] = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n";
 const LEAST_QUESTION: &[u8] = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\0\0\x01\0\x01";
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n";
+const BROTLI_WINDOW: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Encoding: br\r\n\r\n\xaf\xff\xff\x0fa";
+const SMALL_TALK: [&[u8]; 2] = [
+    b"GET /api/v1/items?id=7 HTTP/1.1\r\nHost: shop.example.com\r\nUser-Agent: curl/8.5.0\r\nAccept: */*\r\n\r\n",
+    b"HTTP/1.1 200 OK\r\nServer: nginx\r\nContent-Type: application/json\r\nContent-Length: 11\r\n\r\n{\"ok\":true}",
+];
 
 /// Text that brings rules up.
 struct Bait {
@@ -134,8 +141,8 @@ type Attack<'a> = (&'a str, u16, &'a dyn Fn(&mut Capture, &mut Bait) -> Result<(
 
 pub fn compare() -> Result<Vec<(String, Samples)>> {
     let (text, work) = (et_open()?, tempfile::tempdir()?);
-    let (rules, capture, mut bait) =
-        (work.path().join("test.rules"), work.path().join("a.pcap"), Bait::new(&text));
+    let (rules, mut bait) = (work.path().join("test.rules"), Bait::new(&text));
+    let captures = PACES.map(|pace| work.path().join(format!("{pace}.pcap")));
     fs::write(&rules, text)?;
     let bombs: Vec<_> = (0..64).map(|_| bomb(&bait.keys(300))).collect::<Result<_>>()?;
     let attacks: &[Attack] = &[
@@ -187,7 +194,9 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         }),
         ("a connection for each smallest request", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n"])),
         ("pipelined requests", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n".repeat(90)])),
+        ("small requests and answers, as of a busy API", 80, &|out, _| out.converse(&SMALL_TALK.repeat(50))),
         ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
+        ("brotli windows of a mebibyte", 80, &|out, _| out.converse(&[GET, BROTLI_WINDOW])),
         ("HPACK bombs", 80, &|out, _| out.converse(&[header_bomb()])),
         ("DNS names that point to one", 53, &|out, _| out.datagram(ToServer, &name_bomb())),
         ("a flow for each smallest datagram", 53, &|out, _| out.datagram(ToServer, LEAST_QUESTION)),
@@ -198,7 +207,7 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
     ];
 
     let empty = work.path().join("empty.pcap");
-    made::write(&empty, 0, 0, |_| Ok(()))?;
+    made::write(&empty, (0, made::LINE_RATE), 0, |_| Ok(()))?;
     let mixes = [recorded("enterprise")?, recorded("apps")?];
     // For each byte, in nanoseconds: the time of all threads outside the kernel, and with the kernel's.
     let measure = |capture: &Path| -> Result<([f64; 2], f64)> {
@@ -207,18 +216,27 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         let seconds = [run.user_seconds - loading.user_seconds, run.elapsed];
         Ok((seconds.map(|seconds| seconds * 1e9 / bytes), run.peak_megabytes))
     };
-    let table = |&(name, port, flow): &Attack| {
-        made::write(&capture, MEGABYTES, port, |out| flow(out, &mut bait))?;
-        let (mut ratios, mut megabytes) = ([Vec::new(), Vec::new()], 0.0);
+    let mut tables = Vec::new();
+    for &(name, port, flow) in attacks {
+        for (pace, capture) in PACES.into_iter().zip(&captures) {
+            made::write(capture, (MEGABYTES, pace), port, |out| flow(out, &mut bait))?;
+        }
+        let mut found = PACES.map(|_| ([Vec::new(), Vec::new()], 0.0));
         // The machine's speed drifts, so each round has ordinary traffic beside it.
         for mix in mixes.iter().cycle().take(rounds(4)?) {
-            let ((ordinary, _), (costs, peak)) = (measure(mix)?, measure(&capture)?);
+            let (ordinary, _) = measure(mix)?;
             ensure!(ordinary.iter().all(|&cost| cost > 0.0), "the ordinary mix took no time");
-            (0..2).for_each(|at| ratios[at].push(costs[at] / ordinary[at]));
-            megabytes = peak.max(megabytes);
+            for ((ratios, megabytes), capture) in found.iter_mut().zip(&captures) {
+                let (costs, peak) = measure(capture)?;
+                (0..2).for_each(|at| ratios[at].push(costs[at] / ordinary[at]));
+                *megabytes = peak.max(*megabytes);
+            }
         }
-        let values = [Contender::Xskfw, Contender::WithKernel].into_iter().zip(ratios).collect();
-        Ok((format!("{name}, in {megabytes:.0} MiB"), Samples::new(Figure::cost("times as much"), values)))
-    };
-    attacks.iter().map(table).collect()
+        for (pace, (ratios, megabytes)) in PACES.into_iter().zip(found) {
+            let values = [Contender::Xskfw, Contender::WithKernel].into_iter().zip(ratios).collect();
+            let title = format!("{name}, at {pace} Mbit/s, in {megabytes:.0} MiB");
+            tables.push((title, Samples::new(Figure::cost("times as much"), values)));
+        }
+    }
+    Ok(tables)
 }

@@ -14,9 +14,11 @@ const MOST_FLOWS: u32 = 1_000_000;
 const MIN_FRAME: usize = 60;
 pub const FULL_SEGMENT: usize = 1460;
 
-/// Its frames follow each other at 10 Gbit/s.
+pub const LINE_RATE: u64 = 10_000;
+
 pub struct Capture {
     out: BufWriter<File>,
+    megabits_per_second: u64,
     bytes: u64,
     flows: u32,
     port: u16,
@@ -27,12 +29,12 @@ pub struct Capture {
 /// Has `flow` write flows to a port, each between hosts of its own, until the capture is large enough.
 pub fn write(
     path: &Path,
-    megabytes: u64,
+    (megabytes, megabits_per_second): (u64, u64),
     port: u16,
     mut flow: impl FnMut(&mut Capture) -> Result<()>,
 ) -> Result<()> {
-    let mut capture =
-        Capture { out: BufWriter::new(File::create(path)?), bytes: 0, flows: 0, port, next: [0; 2] };
+    let out = BufWriter::new(File::create(path)?);
+    let mut capture = Capture { out, megabits_per_second, bytes: 0, flows: 0, port, next: [0; 2] };
     capture.out.write_all(&[0xa1b2_c3d4, 0x0004_0002, 0, 0, 65_535, 1].map(u32::to_le_bytes).concat())?;
     while capture.bytes < megabytes * 1_000_000 && capture.flows < MOST_FLOWS {
         capture.flows += 1;
@@ -44,7 +46,7 @@ pub fn write(
 impl Capture {
     fn record(&mut self, mut frame: Vec<u8>) -> Result<()> {
         frame.resize(frame.len().max(MIN_FRAME), 0);
-        let (micros, len) = (self.bytes / 1250, frame.len() as u32);
+        let (micros, len) = (self.bytes * 8 / self.megabits_per_second, frame.len() as u32);
         let time = [1_800_000_000 + micros / 1_000_000, micros % 1_000_000].map(|part| part as u32);
         self.bytes += u64::from(len);
         self.out.write_all(&[time[0], time[1], len, len].map(u32::to_le_bytes).concat())?;

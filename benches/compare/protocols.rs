@@ -89,7 +89,7 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
     }
     for &(protocol, port, turns, tests) in MADE_UP {
         let (capture, turns) = (work.path().join(protocol), turns());
-        made::write(&capture, 60, port, |out| out.converse(&turns))?;
+        made::write(&capture, (60, made::LINE_RATE), port, |out| out.converse(&turns))?;
         replays.push((protocol, capture, tests));
     }
     for (protocol, capture, tests) in replays {

@@ -59,6 +59,9 @@ pub struct Side {
     changed: bool,
     wanted: FieldSet,
     present: FieldSet,
+    /// The fields that have several values.
+    repeated: FieldSet,
+    /// The fields that gained a value or bytes since the last [`super::App::settle`].
     fresh: FieldSet,
     entries: Vec<Entry>,
     seen: usize,
@@ -105,17 +108,26 @@ impl Side {
         self.present
     }
 
-    /// The fields that gained a value or bytes since the last [`super::App::settle`].
-    pub fn fresh(&self) -> FieldSet {
-        self.fresh
-    }
-
     #[inline]
     pub fn values(&self, field: FieldId) -> impl Iterator<Item = Value<'_>> + Clone {
         let entries = if self.present >> field & 1 == 0 { &[] } else { &self.entries[..] };
         effort::spend(entries.len() / 2);
         let of_field = entries.iter().enumerate().filter(move |(_, entry)| entry.field == field);
-        of_field.map(|(index, entry)| self.value(index, entry))
+        let most = if self.repeated >> field & 1 == 0 { 1 } else { usize::MAX };
+        of_field.take(most).map(|(index, entry)| self.value(index, entry))
+    }
+
+    /// The values of these fields that are new or have grown, each with where its new bytes start.
+    #[inline]
+    pub fn news(&self, fields: FieldSet) -> impl Iterator<Item = (FieldId, &[u8], usize)> {
+        let fields = fields & self.fresh;
+        let entries = if fields == 0 { &[] } else { &self.entries[..] };
+        effort::spend(entries.len());
+        let wanted = entries.iter().enumerate().filter(move |(_, entry)| fields >> entry.field & 1 != 0);
+        wanted.filter_map(|(index, entry)| {
+            let value = self.value(index, entry);
+            Some((entry.field, value.bytes, value.fresh?))
+        })
     }
 
     /// The bytes of the field's first value.
@@ -163,6 +175,7 @@ impl Side {
         self.prepare();
         effort::spend(VALUE_EFFORT);
         self.entries.push(Entry { field, file: self.file, place });
+        self.repeated |= self.present & 1 << field;
         self.present |= 1 << field;
         self.fresh |= 1 << field;
         self.changed = true;

@@ -8,7 +8,7 @@ use crate::wire::{ETHERNET_LEN, Headers, be32};
 
 /// How many packets ahead of its use each load is started.
 const GROUP: usize = 8;
-/// So much of a frame comes with its first cache line.
+/// The processor loads so much of a frame by itself, once its headers are asked for.
 const SMALL: usize = 128;
 
 impl Pipeline {

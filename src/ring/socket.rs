@@ -145,6 +145,7 @@ impl Socket {
         for &descriptor in &self.scratch[..count] {
             if self.zero_copy && !self.lent.remove(descriptor.addr()) {
                 self.strays += 1;
+                self.partial.clear();
                 continue;
             }
             self.unfilled += 1;

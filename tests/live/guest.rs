@@ -62,7 +62,7 @@ fn zero_copy_works_and_recovers(driver: &str) -> Result<()> {
     daemon.process.signal(Signal::SIGSTOP)?;
     send(4000);
     // Some of these share the queue that the flood has filled.
-    for port in 7100..7116 {
+    for port in 7100..7132 {
         let host = Datagrams::connect(&lab.client, &lab.firewall, LAN.ipv4, port)?;
         assert!(wait_until(|| host.client.send(b"hello").is_ok() && !host.server_hears_nothing()), "{port}");
     }

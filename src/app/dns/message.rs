@@ -8,7 +8,7 @@ pub const HEADER: usize = 12;
 const MAX_NAME: usize = 1025;
 /// The most labels and pointers that one name follows.
 const MAX_STEPS: usize = 255;
-const LABEL_EFFORT: usize = 8;
+const LABEL_EFFORT: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Section {

@@ -1,6 +1,6 @@
 //! Undoes a body's `Content-Encoding`.
 
-use brotli_decompressor::{BrotliDecompressStream, BrotliResult, BrotliState, StandardAlloc};
+use brotli_decompressor::{Allocator, BrotliDecompressStream, BrotliResult, BrotliState, StandardAlloc};
 use flate2::{Decompress, FlushDecompress, Status};
 
 use crate::app::Side;
@@ -15,10 +15,22 @@ const MAX_EXPANDED: usize = 16 << 20;
 const DECODER_COST: usize = 48 << 10;
 /// The effort of setting one up.
 const DECODER_EFFORT: usize = 3000;
-/// Brotli fills a window of up to this size before it yields a byte.
-const MAX_WINDOW: usize = 16 << 20;
 
-type Brotli = BrotliState<StandardAlloc, StandardAlloc, StandardAlloc>;
+type Brotli = BrotliState<PaidAlloc, StandardAlloc, StandardAlloc>;
+
+/// A few bytes can have brotli clear and fill a window of 16 MiB, so that is paid for first.
+struct PaidAlloc;
+
+impl Allocator<u8> for PaidAlloc {
+    type AllocatedMemory = <StandardAlloc as Allocator<u8>>::AllocatedMemory;
+
+    fn alloc_cell(&mut self, len: usize) -> Self::AllocatedMemory {
+        let is_paid = effort::require(len / 4) && effort::spend(len / 4);
+        StandardAlloc::default().alloc_cell(if is_paid { len } else { 0 })
+    }
+
+    fn free_cell(&mut self, _: Self::AllocatedMemory) {}
+}
 
 enum Method {
     /// Servers mislabel these, so the first byte decides. `raw` is the guess if it says nothing.
@@ -62,7 +74,7 @@ impl Decoder {
                 Method::Undecided { raw: true }
             } else if is(name, "br") {
                 let alloc = StandardAlloc::default;
-                Method::Brotli(Box::new(Brotli::new_strict(alloc(), alloc(), alloc())))
+                Method::Brotli(Box::new(Brotli::new_strict(PaidAlloc, alloc(), alloc())))
             } else {
                 side.raise_if(
                     !["", "identity", "none", "inflate"].iter().any(|plain| is(name, plain)),
@@ -199,22 +211,13 @@ impl Method {
                 ))
             }
             Self::Brotli(state) => {
-                let window = state.ringbuffer_size;
-                if window == 0 {
-                    // The decoder may be about to clear a whole window, whose size the first bits state.
-                    let bits = match (state.window_bits, input.first()) {
-                        (0, Some(first)) if first & 1 == 1 => 17 + u32::from(first >> 1 & 7),
-                        (bits, _) => bits.max(16),
-                    };
-                    effort::require(MAX_WINDOW.min(1 << bits) / 4).then_some(())?;
-                }
                 let (mut left, mut used, mut room, mut made) = (input.len(), 0, out.len(), 0);
                 let result = BrotliDecompressStream(
                     &mut left, &mut used, input, &mut room, &mut made, out, &mut 0, state,
                 );
-                effort::spend(state.ringbuffer_size.abs_diff(window) as usize / 4);
                 let outcome = match result {
                     BrotliResult::ResultSuccess => Outcome::Done,
+                    BrotliResult::ResultFailure if effort::is_exhausted() => return None,
                     BrotliResult::ResultFailure => Outcome::Failed,
                     BrotliResult::NeedsMoreInput | BrotliResult::NeedsMoreOutput => Outcome::More,
                 };

@@ -206,7 +206,7 @@ fn reads_every_member_of_a_gzip_body() {
 }
 
 #[test]
-fn brotli_needs_work_for_its_own_window_and_a_refused_one_costs_nothing() {
+fn brotli_needs_work_for_the_window_that_it_uses_and_a_refused_one_costs_nothing() {
     const ALLOWED: i64 = 1_000_000;
     let run = |start: &[u8]| {
         effort::allow(ALLOWED);
@@ -216,9 +216,10 @@ fn brotli_needs_work_for_its_own_window_and_a_refused_one_costs_nothing() {
         assert!(effort::unspent(left) > ALLOWED / 10 * 9);
         (seen.response("file.data").concat(), left < 0)
     };
-    // An uncompressed meta-block, after a window of 64 KiB and after one of 16 MiB.
+    // A short uncompressed meta-block, after a window of 64 KiB and after one of 16 MiB. Then one that would fill that.
     assert_eq!(run(b"\x40\0\x10"), ("hello".into(), false));
-    assert_eq!(run(b"\x0f\x02\x80"), ("".into(), true));
+    assert_eq!(run(b"\x0f\x02\x80"), ("hello".into(), false));
+    assert_eq!(run(b"\xcf\xff\xff\xff"), ("".into(), true));
 }
 
 #[test]

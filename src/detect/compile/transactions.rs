@@ -1,16 +1,16 @@
 //! The index of the rules that read one direction of one protocol's transactions.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{RuleId, Scanner};
-use crate::app::{FieldId, FieldSet, Kind, Needs, ProtocolId};
+use crate::app::{FieldSet, Kind, Needs, ProtocolId};
 use crate::detect::rule::{Absent, Check, Inspection, ProtocolSet, Rule, Source, Transform};
 use crate::model::Direction;
 
 /// A field as some rules' transforms leave it, and the rules that a new value of it brings up.
 #[derive(Debug)]
 pub struct View {
-    pub field: FieldId,
     pub transforms: Arc<[Transform]>,
     pub scanner: Scanner,
     /// Its keys are in [`TransactionIndex::bodies`] instead.
@@ -20,7 +20,8 @@ pub struct View {
 
 #[derive(Debug, Default)]
 pub struct TransactionIndex {
-    pub views: Vec<View>,
+    /// By field.
+    pub views: Vec<Vec<View>>,
     pub bodies: Scanner,
     /// The fields of all the views.
     pub fields: FieldSet,
@@ -36,7 +37,7 @@ impl TransactionIndex {
         needs: &mut Needs,
     ) -> Self {
         let mut index = Self::default();
-        let (mut keyed, mut in_bodies) = (Vec::<Vec<_>>::new(), Vec::new());
+        let (mut keyed, mut in_bodies) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (id, rule) in rules.filter(|(_, rule)| rule.applies_to(protocol, direction)) {
             let field = |inspection: &Inspection| inspection.keyword()?.field(protocol);
             for inspection in &rule.inspections {
@@ -62,29 +63,30 @@ impl TransactionIndex {
             let is_transformed = rule.key.is_some() && rule.undotted_key().is_none();
             let transforms = if is_transformed { inspection.transforms.clone() } else { Arc::default() };
             let is_plain_body = description.kind == Kind::Body && transforms.is_empty();
-            let known =
-                index.views.iter().position(|view| view.field == field && view.transforms == transforms);
-            let view = known.unwrap_or_else(|| {
-                index.views.push(View {
-                    field,
+            index.views.resize_with(index.views.len().max(usize::from(field) + 1), Vec::new);
+            let views = &mut index.views[usize::from(field)];
+            let view = views.iter().position(|view| view.transforms == transforms).unwrap_or_else(|| {
+                views.push(View {
                     transforms,
                     scanner: Scanner::default(),
                     is_plain_body,
                     keyless: Vec::new(),
                 });
-                keyed.push(Vec::new());
-                keyed.len() - 1
+                views.len() - 1
             });
             index.fields |= 1 << field;
+            let mut file = |lengths| keyed.entry((field, view)).or_default().push((id, rule, lengths));
             match (rule.key, description.kind) {
-                (None, _) => index.views[view].keyless.push(id),
+                (None, _) => views[view].keyless.push(id),
                 _ if is_plain_body => in_bodies.push((id, rule, (0, u64::MAX))),
-                (_, Kind::Body | Kind::Frame) => keyed[view].push((id, rule, (0, u64::MAX))),
-                _ => keyed[view].push((id, rule, lengths(inspection))),
+                (_, Kind::Body | Kind::Frame) => file((0, u64::MAX)),
+                _ => file(lengths(inspection)),
             }
         }
         index.bodies = Scanner::new(in_bodies);
-        index.views.iter_mut().zip(keyed).for_each(|(view, rules)| view.scanner = Scanner::new(rules));
+        for ((field, view), rules) in keyed {
+            index.views[usize::from(field)][view].scanner = Scanner::new(rules);
+        }
         index
     }
 }

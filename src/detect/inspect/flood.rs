@@ -4,44 +4,69 @@
 //! alert now and then, so that a flood of some cannot hide the others.
 
 use crate::detect::compile::RuleId;
-use crate::model::Timestamp;
 
-/// In nanoseconds: what an alert uses up, and how much can be used ahead.
+/// How many can be logged at once.
+const BURST: u64 = 50_000;
+/// An alert is made up for in so many nanoseconds.
 const EACH: u64 = 10_000;
-const BURST: u64 = 500_000_000;
+/// It must also be made up for by so many bytes of traffic, or by so many nanoseconds.
+const BYTES_EACH: u64 = 1000;
+const QUIETLY_EACH: u64 = 1_000_000;
 /// Between two alerts of one rule that are past the rate.
 const TRICKLE: u64 = 1_000_000_000;
 
 #[derive(Default)]
 pub(super) struct Floodgate {
-    used_until: u64,
+    /// What time has yet to make up for, and what traffic has, both in nanoseconds.
+    owed: [u64; 2],
+    clock: u64,
     /// By rule, and empty until there is a flood.
     silent_until: Vec<u64>,
 }
 
-/// Nothing is left of a time that lies further ahead than any can be set: a capture's clock has gone back.
-fn time_left(until: u64, now: Timestamp) -> u64 {
-    until.checked_sub(now.0).filter(|&left| left <= 2 * TRICKLE).unwrap_or(0)
-}
-
 impl Floodgate {
-    fn has_room(&self, now: Timestamp) -> bool {
-        time_left(self.used_until, now) + EACH <= BURST
+    #[inline]
+    pub fn pass(&mut self, nanoseconds: u64, bytes: u64) {
+        let by_traffic = nanoseconds.saturating_add(bytes * (QUIETLY_EACH / BYTES_EACH));
+        self.owed = [self.owed[0].saturating_sub(nanoseconds), self.owed[1].saturating_sub(by_traffic)];
+        self.clock += nanoseconds.min(TRICKLE);
+    }
+
+    fn has_room(&self) -> bool {
+        self.owed[0] < BURST * EACH && self.owed[1] < BURST * QUIETLY_EACH
     }
 
     #[inline]
-    pub fn is_open(&self, rule: RuleId, now: Timestamp) -> bool {
-        self.has_room(now)
-            || self.silent_until.get(rule as usize).is_none_or(|&until| time_left(until, now) == 0)
+    pub fn is_open(&self, rule: RuleId) -> bool {
+        self.has_room() || self.silent_until.get(rule as usize).is_none_or(|&until| until <= self.clock)
     }
 
     /// Counts an alert that it is open to.
-    pub fn count(&mut self, rule: RuleId, now: Timestamp) {
-        if self.has_room(now) {
-            self.used_until = now.0.saturating_add(time_left(self.used_until, now) + EACH);
+    pub fn count(&mut self, rule: RuleId) {
+        if self.has_room() {
+            self.owed = [self.owed[0] + EACH, self.owed[1] + QUIETLY_EACH];
         } else {
             self.silent_until.resize(self.silent_until.len().max(rule as usize + 1), 0);
-            self.silent_until[rule as usize] = now.0.saturating_add(TRICKLE);
+            self.silent_until[rule as usize] = self.clock + TRICKLE;
         }
     }
+}
+
+#[test]
+fn a_lasting_flood_is_held_to_the_traffic_that_brings_it() {
+    let logged_in_a_second = |packets: u64, bytes| {
+        let mut gate = Floodgate::default();
+        let mut second = || {
+            (0..packets)
+                .filter(|_| {
+                    gate.pass(1_000_000_000 / packets, bytes);
+                    gate.is_open(0).then(|| gate.count(0)).is_some()
+                })
+                .count()
+        };
+        (0..10).map(|_| second()).last().unwrap()
+    };
+    assert_eq!(logged_in_a_second(50_000, 1000), 50_000);
+    assert_eq!(logged_in_a_second(50_000, 200), 10_000 + 1000 + 1);
+    assert_eq!(logged_in_a_second(200_000, 1000), 100_000 + 1);
 }

@@ -14,6 +14,7 @@ mod wishes;
 
 use std::sync::Arc;
 
+use allowance::{Grant, Lender};
 use flood::Floodgate;
 pub use session::Session;
 use session::{Interests, Known, State};
@@ -34,14 +35,16 @@ use crate::wire::{Headers, tunnel};
 
 const ESP: u8 = 50;
 /// The effort of bringing up a rule, or of looking at one that waits.
-const RULE_EFFORT: usize = 40;
+const RULE_EFFORT: usize = 60;
 
 /// One worker's means to inspect.
 pub struct Inspector {
     rules: Arc<RuleSet>,
     mode: Mode,
     work: Work,
-    lender: allowance::Lender,
+    lender: Lender,
+    /// The time of the latest packet that was metered.
+    metered_at: Timestamp,
     interests: Interests,
     /// Of transactions that have finished, for the caller to take.
     pub records: Vec<crate::model::Event>,
@@ -177,8 +180,8 @@ fn in_flow<'a>(mut packet: Packet<'a>, flow: &'a FlowSummary, known: &Known, pha
 
 impl Inspector {
     pub fn new(rules: Arc<RuleSet>, mode: Mode) -> Self {
-        let (work, lender, interests, records, blocked_by) = Default::default();
-        Self { rules, mode, work, lender, interests, records, blocked_by }
+        let (work, lender, metered_at, interests, records, blocked_by) = Default::default();
+        Self { rules, mode, work, lender, metered_at, interests, records, blocked_by }
     }
 
     /// Does `work`, or returns nothing if that panics. The session that it worked on must then be dropped.
@@ -198,24 +201,28 @@ impl Inspector {
         self.rules.extras.work.per_byte > 0 && (self.mode.blocking || self.mode.live)
     }
 
-    /// Starts to meter the work on `len` bytes of a flow, and returns what is lent for it.
+    /// Starts to meter the work on `len` bytes of a flow.
     #[inline]
-    fn start_meter(&mut self, session: &Session, tuple: &Tuple, len: usize, now: Timestamp) -> Option<i64> {
-        let per_byte = i64::from(self.rules.extras.work.per_byte);
+    fn start_meter(&mut self, session: &Session, tuple: &Tuple, len: usize, now: Timestamp) -> Option<Grant> {
         self.is_metered().then(|| {
-            let (savings, loan) =
-                (session.0.as_ref().map_or(0, |state| state.savings), self.lender.offer(tuple, now));
-            effort::allow(i64::from(savings) + per_byte * len as i64 + loan);
-            loan
+            // A capture's clock can go back.
+            let elapsed = now.0.saturating_sub(std::mem::replace(&mut self.metered_at, now).0);
+            self.lender.pass(elapsed, len as u64);
+            self.work.floodgate.pass(elapsed, len as u64);
+            let account = session.0.as_ref().map_or_default(|state| state.account);
+            let earned = i64::from(self.rules.extras.work.per_byte) * len as i64;
+            let grant = self.lender.grant(tuple, account, earned);
+            effort::allow(grant.units);
+            grant
         })
     }
 
     /// False if the work was cut short.
     #[inline]
-    fn stop_meter(&mut self, session: &mut Session, tuple: &Tuple, loan: i64) -> bool {
+    fn stop_meter(&mut self, session: &mut Session, tuple: &Tuple, grant: Grant) -> bool {
         let left = effort::allow(effort::UNLIMITED);
-        let savings = self.lender.settle(tuple, effort::unspent(left) - loan);
-        session.0.iter_mut().for_each(|state| state.savings = savings);
+        let account = self.lender.settle(tuple, grant, effort::unspent(left));
+        session.0.iter_mut().for_each(|state| state.account = account);
         if left < 0 {
             self.rules.shared.count(Overrun::FlowWork, 1);
         }
@@ -257,14 +264,14 @@ impl Inspector {
             events::survey_ip(&subject.frame[subject.headers.network..], tuple.ipv6, &mut self.work.events);
         }
         let has_flows = tuple.has_ports() || tuple.is_icmp() || tuple.protocol == ESP || self.mode.live;
-        let loan = self.start_meter(session, tuple, subject.frame.len(), subject.time);
+        let grant = self.start_meter(session, tuple, subject.frame.len(), subject.time);
         let mut judgement = match subject.flow.filter(|_| has_flows) {
             Some(flow) if !flow.related => self.inspect_in_flow(&mut subject, &flow, session, alerts),
             flow => self.inspect_alone(&subject, flow.as_ref(), session, alerts),
         };
         #[cfg(debug_assertions)]
         fail_if_asked(subject.frame);
-        if loan.is_some_and(|loan| !self.stop_meter(session, tuple, loan)) {
+        if grant.is_some_and(|grant| !self.stop_meter(session, tuple, grant)) {
             judgement = self.give_up(judgement);
             // Whoever forges an ICMP error, or a packet that the ends would ignore, must not be able to end a flow.
             let is_stray = |flow: FlowContext| flow.related || flow.tcp.is_some_and(|step| !step.fits);
@@ -428,11 +435,11 @@ impl Inspector {
         now: Timestamp,
         alerts: &mut Vec<Alert>,
     ) {
-        let loan = self.start_meter(session, tuple, 0, now);
+        let grant = self.start_meter(session, tuple, 0, now);
         if let Some(mut state) = session.0.take().filter(|state| state.generation == self.rules.generation) {
             self.drain(&mut state, tuple, flow, now, alerts);
         }
-        loan.into_iter().for_each(|loan| _ = self.stop_meter(&mut Session::default(), tuple, loan));
+        grant.into_iter().for_each(|grant| _ = self.stop_meter(&mut Session::default(), tuple, grant));
         self.work.forget_packet();
     }
 

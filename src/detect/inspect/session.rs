@@ -35,8 +35,7 @@ pub(super) struct State {
     /// By the flow's direction: address rules have yet to see a packet.
     pub awaits_first: [bool; 2],
     pub established: bool,
-    /// What it has not spent of its allowance of work.
-    pub savings: u32,
+    pub account: super::allowance::Account,
     /// The flow is TCP, and its handshake was seen or it was picked up.
     pub connected: bool,
     /// It could not pay for streams during its handshake, so the server's answer still says where they start.
@@ -121,7 +120,7 @@ impl State {
             interest: interests.share(rules.interests.of_flow(tuple)),
             awaits_first,
             established: false,
-            savings: 0,
+            account: Default::default(),
             connected: false,
             was_put_off: false,
             sequences: [None; 2],

@@ -18,7 +18,7 @@ use crate::wire::tcp::{ACK, SYN, URG};
 use crate::wire::{Headers, checksum};
 
 /// The effort of the streams of a connection that nobody has answered, which one forged packet can call for.
-const OPENING_EFFORT: usize = 2500;
+const OPENING_EFFORT: usize = 4000;
 
 /// The stand-in for a packet, where data is judged without one.
 pub(super) fn without_wire(packet: Packet) -> Packet {

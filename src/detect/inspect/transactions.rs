@@ -157,24 +157,20 @@ impl Trial<'_> {
             let applies = |&&id: &&RuleId| self.rules.rule(id).applies_to(transaction.protocol, direction);
             candidates.rules.extend(self.prompted.iter().filter(applies).chain(&index.unprompted));
         }
-        if side.fresh() & index.fields == 0 {
-            return;
-        }
         let mut scanned = None;
-        for view in index.views.iter().filter(|view| side.fresh() >> view.field & 1 != 0) {
-            for value in side.values(view.field) {
-                let Some(fresh) = value.fresh.filter(|_| effort::spend(VISIT_EFFORT)) else { continue };
+        for (field, bytes, fresh) in side.news(index.fields) {
+            for view in index.views[usize::from(field)].iter().take_while(|_| effort::spend(VISIT_EFFORT)) {
                 if fresh == 0 {
                     candidates.rules.extend(&view.keyless);
                 }
                 // Several fields often show one body.
-                let place = Some((value.bytes.as_ptr_range(), fresh));
+                let place = Some((bytes.as_ptr_range(), fresh));
                 if view.is_plain_body && mem::replace(&mut scanned, place.clone()) != place {
-                    index.bodies.scan(value.bytes, fresh, candidates);
+                    index.bodies.scan(bytes, fresh, candidates);
                 }
                 let from = if view.transforms.is_empty() { fresh } else { 0 };
                 let scan = |_: &mut _, bytes: &[u8]| view.scanner.scan(bytes, from, candidates);
-                self.evaluator.transformed(&view.transforms, value.bytes, scan);
+                self.evaluator.transformed(&view.transforms, bytes, scan);
             }
         }
     }

@@ -59,7 +59,7 @@ impl Trial<'_> {
             let in_frame = |(at, bytes)| (packet.headers.end - packet.payload.len() + at, bytes);
             self.replacements.extend(findings.replacements.drain(..).map(in_frame));
         }
-        let (details, findings) = if rule.alerts && self.floodgate.is_open(id, packet.time) {
+        let (details, findings) = if rule.alerts && self.floodgate.is_open(id) {
             let describe = |transaction: &Transaction| {
                 effort::pay_for(ALERT_EFFORT + transaction.extent(), || {
                     transaction.describe(packet.direction)
@@ -117,11 +117,11 @@ impl Inspector {
             let is_logged = rule.alerts && !silent;
             if is_logged && alerts.len() - earlier == self.rules.extras.max_alerts {
                 self.rules.shared.count(Overrun::AlertsPerPacket, 1);
-            } else if is_logged && !self.work.floodgate.is_open(id, packet.time) {
+            } else if is_logged && !self.work.floodgate.is_open(id) {
                 self.rules.shared.count(Overrun::AlertRate, 1);
             } else if is_logged {
                 if self.is_metered() {
-                    self.work.floodgate.count(id, packet.time);
+                    self.work.floodgate.count(id);
                 }
                 details::describe_state(
                     memory.as_deref(),

@@ -1,10 +1,18 @@
 //! Sets of addresses and ports.
 
+use std::array::from_fn;
+
 use crate::model::Address;
+
+const FEW: usize = 4;
 
 /// Inclusive ranges, in order, that neither overlap nor touch.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Ranges(Vec<(u128, u128)>);
+pub struct Ranges {
+    spans: Vec<(u128, u128)>,
+    /// The firsts and the lasts again, if they are few and small enough to be tested all at once.
+    few: Option<[[u32; FEW]; 2]>,
+}
 
 impl Ranges {
     pub fn new(mut spans: Vec<(u128, u128)>) -> Self {
@@ -17,43 +25,50 @@ impl Ranges {
             joins
         });
         spans.shrink_to_fit();
-        Self(spans)
+        let fits = spans.len() <= FEW && spans.last().is_some_and(|span| span.1 <= u32::MAX.into());
+        let few = fits.then(|| {
+            let span = |at: usize| spans[at % spans.len()];
+            [from_fn(|at| span(at).0 as u32), from_fn(|at| span(at).1 as u32)]
+        });
+        Self { spans, few }
     }
 
     pub fn spans(&self) -> &[(u128, u128)] {
-        &self.0
+        &self.spans
     }
 
     pub fn values(&self) -> impl Iterator<Item = u128> {
-        self.0.iter().flat_map(|&(first, last)| first..=last)
+        self.spans.iter().flat_map(|&(first, last)| first..=last)
+    }
+
+    pub fn contains(&self, value: u128) -> bool {
+        let next = self.spans.get(self.spans.partition_point(|span| span.1 < value));
+        next.is_some_and(|span| span.0 <= value)
     }
 
     #[inline]
-    pub fn contains(&self, value: u128) -> bool {
-        let holds = |&(first, last): &(u128, u128)| first <= value && value <= last;
-        match &self.0[..] {
-            [only] => holds(only),
-            spans => spans.get(spans.partition_point(|span| span.1 < value)).is_some_and(holds),
-        }
+    fn contains_small(&self, value: u32) -> bool {
+        let Some([firsts, lasts]) = &self.few else { return self.contains(value.into()) };
+        (0..FEW).fold(false, |found, at| found | (firsts[at] <= value) & (value <= lasts[at]))
     }
 
     /// How many values it holds, at most `u128::MAX`.
     pub fn count(&self) -> u128 {
-        self.0.iter().fold(0, |sum, (first, last)| sum.saturating_add(last - first).saturating_add(1))
+        self.spans.iter().fold(0, |sum, (first, last)| sum.saturating_add(last - first).saturating_add(1))
     }
 
     pub fn without(&self, holes: &Self) -> Self {
         let mut kept = Vec::new();
-        for &(first, last) in &self.0 {
+        for &(first, last) in &self.spans {
             let mut next = Some(first);
-            let nearby = &holes.0[holes.0.partition_point(|hole| hole.1 < first)..];
+            let nearby = &holes.spans[holes.spans.partition_point(|hole| hole.1 < first)..];
             for &(hole_first, hole_last) in nearby.iter().take_while(|hole| hole.0 <= last) {
                 kept.extend(next.filter(|&next| next < hole_first).map(|next| (next, hole_first - 1)));
                 next = hole_last.checked_add(1);
             }
             kept.extend(next.filter(|&next| next <= last).map(|next| (next, last)));
         }
-        Self(kept)
+        Self::new(kept)
     }
 }
 
@@ -71,12 +86,18 @@ pub struct Group {
 impl Group {
     #[inline]
     pub fn has_address(&self, address: &Address, ipv6: bool) -> bool {
-        self.any || self.families[usize::from(ipv6)].contains(address_number(address, ipv6))
+        let number = address_number(address, ipv6);
+        self.any
+            || if ipv6 {
+                self.families[1].contains(number)
+            } else {
+                self.families[0].contains_small(number as u32)
+            }
     }
 
     #[inline]
     pub fn has_port(&self, port: u16) -> bool {
-        self.any || self.families[0].contains(port.into())
+        self.any || self.families[0].contains_small(port.into())
     }
 }
 
@@ -102,6 +123,7 @@ mod tests {
             let rest = all.without(&holes);
             for value in 0..50 {
                 assert_eq!(rest.contains(value), all.contains(value) && !holes.contains(value));
+                assert_eq!(rest.contains_small(value as u32), rest.contains(value));
             }
         }
     }
