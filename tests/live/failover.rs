@@ -84,6 +84,8 @@ fn a_thousand_connections_survive_a_power_cut_and_the_way_back() -> Result<()> {
     wait_for_status(&standby.0, |status| status["failover"]["state"] == "ready")?;
     wait_for_addresses(&first, 13, &master.1)?;
     wait_for_addresses(&second, 0, &standby.1)?;
+    // In real time, it would keep a worker from its CPU.
+    assert!(first.host.run(&format!("chrt -p {}", master.1[0].id()))?.contains("SCHED_OTHER"));
     let crowds = [crowd(&site, 5001, 500)?, crowd(&site, 7, 500)?];
     let mut forwarded = Echo::connect_to(
         &site.server,

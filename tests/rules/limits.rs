@@ -24,6 +24,16 @@ fn a_stray_segment_that_costs_too_much_does_not_end_its_flow() {
 }
 
 #[test]
+fn many_rules_without_contents_do_not_use_up_a_flows_allowance() {
+    let rule = |sid| format!("alert udp any any -> any any (ttl:<2; sid:{sid};)\n");
+    let rules: String = (1..=300).map(rule).collect();
+    let loaded = load_text(rules.as_bytes(), &settings(&[]), &options(INLINE)).unwrap();
+    let mut engine = Engine::of(&loaded, &[], INLINE);
+    assert!(engine.sids(&vec![datagram(1, b"a"); 5000]).is_empty());
+    assert_eq!(engine.dropped, [false; 5000]);
+}
+
+#[test]
 fn a_flood_of_alerts_hides_no_other_rule_and_changes_no_verdict() {
     let rule =
         |(action, sid)| format!("{action} udp any any -> any any (content:\"{action}\"; sid:{sid};)\n");

@@ -185,7 +185,7 @@ impl Walk<'_> {
         if self.evaluator.work > MAX_WORK {
             self.evaluator.overrun = Some(Overrun::RuleWork);
         }
-        effort::spend((bytes + STEP_COST) / 4) && self.evaluator.work <= MAX_WORK
+        effort::spend(bytes / 4 + STEP_COST / 2) && self.evaluator.work <= MAX_WORK
     }
 
     /// Notes that later checks may now give other answers at the same places.

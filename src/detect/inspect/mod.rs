@@ -35,7 +35,7 @@ use crate::wire::{Headers, tunnel};
 
 const ESP: u8 = 50;
 /// The effort of bringing up a rule, or of looking at one that waits.
-const RULE_EFFORT: usize = 60;
+const RULE_EFFORT: usize = 80;
 
 /// One worker's means to inspect.
 pub struct Inspector {

@@ -81,7 +81,7 @@ impl Trial<'_> {
     fn try_candidates(&mut self, mut stream: Option<&mut StreamView>) {
         self.candidates.rules.sort_unstable();
         self.candidates.rules.dedup();
-        for index in (0..self.candidates.rules.len()).take_while(|_| effort::spend(RULE_EFFORT)) {
+        for index in (0..self.candidates.rules.len()).take_while(|_| !effort::is_exhausted()) {
             let (id, started) = (self.candidates.rules[index], self.evaluator.sampler.start());
             self.try_rule(id, stream.as_deref_mut());
             self.rules.costs.charge(id, started);
@@ -119,6 +119,8 @@ impl Trial<'_> {
             self.gather_watched(stream);
         }
         let found = &mut self.candidates.rules;
+        // The rules below come up whatever the payload, so it is not the sender who chooses their cost.
+        effort::spend(found.len() * RULE_EFFORT);
         if first {
             self.rules.addresses.find(packet.tuple(), |rule| found.push(rule));
         }

@@ -17,6 +17,8 @@ use crate::wire::checksum;
 
 /// The effort of describing a transaction, of which one packet can hold many.
 const ALERT_EFFORT: usize = 2000;
+/// The effort of noting and weighing a match, logged or not.
+const MATCH_EFFORT: usize = 200;
 
 pub struct Match {
     rule: RuleId,
@@ -72,6 +74,7 @@ impl Trial<'_> {
         } else {
             Default::default()
         };
+        effort::spend(MATCH_EFFORT);
         let transaction = transaction.map(|transaction| transaction.id);
         self.matches.push(Match { rule: id, transaction, found, details, findings });
         rule.effects.iter().for_each(|effect| _ = self.wish(effect));

@@ -3,6 +3,8 @@
 use wide::u8x16;
 
 const LANES: usize = 16;
+/// So many places share one branch, where the haystack has them.
+const STRIDE: usize = 4 * LANES;
 
 #[derive(Clone, Debug)]
 pub struct Needle {
@@ -66,7 +68,7 @@ impl Needle {
     #[inline]
     fn is_at(&self, haystack: &[u8], at: usize) -> bool {
         let there = &haystack[at..at + self.bytes.len()];
-        crate::flow::effort::spend(4 + there.len() / 8);
+        crate::flow::effort::spend(8 + there.len() / 8);
         if self.nocase { there.eq_ignore_ascii_case(&self.bytes) } else { *there == *self.bytes }
     }
 
@@ -85,26 +87,39 @@ impl Needle {
         if places < LANES {
             return (0..places).find(|&at| first.0[at] | first.1 == first.2 && self.is_at(haystack, at));
         }
-        let lanes = |(bytes, fold, wanted): (&[u8], u8, u8), at: usize| {
-            let block: [u8; LANES] = bytes[at..at + LANES].try_into().expect("the range has this length");
-            (u8x16::from_array(block) | u8x16::splat(fold)).simd_eq(u8x16::splat(wanted))
+        let lanes = |block: &[u8; LANES], (_, fold, wanted): (&[u8], u8, u8)| {
+            (u8x16::from_array(*block) | u8x16::splat(fold)).simd_eq(u8x16::splat(wanted))
         };
-        let (mut start, last) = (0, places - LANES);
-        loop {
-            let mut likely = (lanes(first, start) & lanes(second, start)).to_bitmask();
-            while likely != 0 {
-                let at = start + likely.trailing_zeros() as usize;
-                if self.is_at(haystack, at) {
-                    return Some(at);
-                }
-                likely &= likely - 1;
+        let likely = |one: &[u8], other: &[u8]| {
+            let blocks = one.as_chunks().0.iter().zip(other.as_chunks().0).rev();
+            blocks.fold(0, |later, (one, other)| {
+                later << LANES | u64::from((lanes(one, first) & lanes(other, second)).to_bitmask())
+            })
+        };
+        let strides = first.0.as_chunks::<STRIDE>().0.iter().zip(second.0.as_chunks::<STRIDE>().0);
+        for (number, (one, other)) in strides.enumerate() {
+            if let Some(at) = self.first_among(likely(one, other), haystack, number * STRIDE) {
+                return Some(at);
             }
-            if start == last {
-                return None;
-            }
-            // The last block overlaps the one before.
-            start = (start + LANES).min(last);
         }
+        (places / STRIDE * STRIDE..places).step_by(LANES).find_map(|start| {
+            // The last block overlaps the one before.
+            let start = start.min(places - LANES);
+            self.first_among(likely(&first.0[start..][..LANES], &second.0[start..][..LANES]), haystack, start)
+        })
+    }
+
+    /// `places` has a bit for each place from `start` on.
+    #[inline(always)]
+    fn first_among(&self, mut places: u64, haystack: &[u8], start: usize) -> Option<usize> {
+        while places != 0 {
+            let at = start + places.trailing_zeros() as usize;
+            if self.is_at(haystack, at) {
+                return Some(at);
+            }
+            places &= places - 1;
+        }
+        None
     }
 }
 
@@ -119,7 +134,7 @@ mod tests {
             let mut text = |lengths: std::ops::Range<usize>| -> Vec<u8> {
                 (0..random.usize(lengths)).map(|_| b"aAb@`"[random.usize(..5)]).collect()
             };
-            let (bytes, haystack, nocase) = (text(1..5), text(0..70), round % 2 == 0);
+            let (bytes, haystack, nocase) = (text(1..6), text(0..220), round % 2 == 0);
             let mut needle = Needle::new(bytes.clone().into());
             if nocase {
                 needle.ignore_case();
