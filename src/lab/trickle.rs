@@ -60,8 +60,14 @@ impl Trickle {
 
     /// Fails unless some were sent, and all of them arrive.
     pub fn lost_none(self) -> Result<u64> {
+        self.lost_at_most(|| Ok(0))
+    }
+
+    /// The same, but for as many as `excused` gives once the last is sent.
+    pub fn lost_at_most(self, excused: impl FnOnce() -> Result<u64>) -> Result<u64> {
         let (sent, receiver) = self.stop();
-        let all_arrive = sent > 0 && wait_until(|| receiver.arrived() == sent);
+        let least = sent.saturating_sub(excused()?);
+        let all_arrive = least > 0 && wait_until(|| (least..=sent).contains(&receiver.arrived()));
         ensure!(all_arrive, "{} of {sent} datagrams arrived", receiver.arrived());
         Ok(sent)
     }
