@@ -26,7 +26,7 @@ fn a_stray_segment_that_costs_too_much_does_not_end_its_flow() {
 #[test]
 fn many_rules_without_contents_do_not_use_up_a_flows_allowance() {
     let rule = |sid| format!("alert udp any any -> any any (ttl:<2; sid:{sid};)\n");
-    let rules: String = (1..=300).map(rule).collect();
+    let rules: String = (1..=900).map(rule).collect();
     let loaded = load_text(rules.as_bytes(), &settings(&[]), &options(INLINE)).unwrap();
     let mut engine = Engine::of(&loaded, &[], INLINE);
     assert!(engine.sids(&vec![datagram(1, b"a"); 5000]).is_empty());

@@ -19,7 +19,7 @@ const WORKER_RATE: u64 = 2;
 const PAIR_RATE: u64 = 10;
 /// The clock of traffic ticks for bytes, and slowly by itself, so that a quiet worker has something to lend too.
 const TICKS_PER_BYTE: u64 = 4;
-const NANOSECONDS_PER_TICK: u64 = 25;
+const NANOSECONDS_PER_TICK: u64 = 5;
 
 /// What a flow has not used.
 #[derive(Clone, Copy, Default)]
@@ -139,14 +139,14 @@ mod tests {
     }
 
     #[test]
-    fn a_trickle_buys_little_time_and_leaves_others_their_credit() {
+    fn a_trickle_buys_a_tenth_of_the_time_and_leaves_others_their_credit() {
         let mut lender = Lender::default();
         (0..20).for_each(|host| _ = drain(&mut lender, host, 0));
         let spend = |host| {
             lender.pass(SECOND / 100, 100);
             drain(&mut lender, host, 800)
         };
-        assert_eq!((100..200).map(spend).sum::<i64>(), SECOND as i64 / 50 + 100 * 100 * (8 + 16 + 2));
+        assert_eq!((100..200).map(spend).sum::<i64>(), SECOND as i64 / 10 + 100 * 100 * (8 + 16 + 2));
         assert_eq!(drain(&mut lender, 200, 800), 3 * 800);
     }
 
