@@ -38,8 +38,6 @@ pub enum Contender {
     KeepingAll,
     /// xskfw replaying on two CPUs.
     TwoWorkers,
-    /// xskfw with the time that the kernel takes for it.
-    WithKernel,
     /// xskfw with capture compiled out of its programs.
     Untapped,
     /// xskfw while every frame is captured.
@@ -64,7 +62,6 @@ impl fmt::Display for Contender {
             Self::FullEve => "xskfw, full EVE",
             Self::KeepingAll => "xskfw, only-by-rule",
             Self::TwoWorkers => "xskfw, two workers",
-            Self::WithKernel => "with the kernel",
             Self::Untapped => "without capture",
             Self::Capturing => "xskfw, capturing",
             Self::On(joint, path) => return f.pad(&format!("{joint}, {path}")),

@@ -1,8 +1,8 @@
 //! What input that is made to be costly costs, per byte on the wire, beside ordinary traffic. ET Open is loaded.
 
-use std::fs;
 use std::io::Write;
 use std::path::Path;
+use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use flate2::Compression;
@@ -11,19 +11,25 @@ use xskfw::model::Direction::{ToClient, ToServer};
 
 use crate::contender::Contender;
 use crate::made::{self, Capture, FULL_SEGMENT};
-use crate::replay::{bits_in, et_open, recorded, run};
+use crate::replay::{Run, bits_in, et_open, recorded, run};
 use crate::report::{Figure, Samples, rounds};
 
 const MEGABYTES: u64 = 60;
-/// In Mbit/s. Fast input fills the tables, and slow input is lent more work.
-const PACES: [u64; 2] = [made::LINE_RATE, 100];
+/// In Mbit/s: about where the costliest input fills a worker. Faster input is lent less work.
+const PACE: u64 = 100;
 const GET: &[u8] = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n";
 const LEAST_QUESTION: &[u8] = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\0\0\x01\0\x01";
+const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n";
 const BROTLI_WINDOW: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Encoding: br\r\n\r\n\xaf\xff\xff\x0fa";
 const SMALL_TALK: [&[u8]; 2] = [
     b"GET /api/v1/items?id=7 HTTP/1.1\r\nHost: shop.example.com\r\nUser-Agent: curl/8.5.0\r\nAccept: */*\r\n\r\n",
     b"HTTP/1.1 200 OK\r\nServer: nginx\r\nContent-Type: application/json\r\nContent-Length: 11\r\n\r\n{\"ok\":true}",
+];
+
+const TERSE_TALK: [&[u8]; 2] = [
+    b"GET /a.php?id= HTTP/1.1\nHost:a\nUser-Agent:a\nAccept:a\nCookie:a\nReferer:a\nContent-Length:1\n\na",
+    b"HTTP/1.1 200 a\nServer:a\nContent-Type:a\nContent-Length:1\n\na",
 ];
 
 /// Text that brings rules up.
@@ -116,24 +122,29 @@ fn bomb(text: &[u8]) -> Result<Vec<u8>> {
 /// A long header enters the table, and every further byte repeats it.
 fn header_bomb() -> Vec<u8> {
     let block = [&b"\x82\x84\x40\x01a\x7f\xf5\x02"[..], &[b'a'; 500], &[0xbe; 900]].concat();
-    [
-        &b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0"[..],
-        &(block.len() as u16).to_be_bytes(),
-        b"\x01\x05\0\0\0\x01",
-        &block,
-    ]
-    .concat()
+    [PREFACE, b"\0", &(block.len() as u16).to_be_bytes(), b"\x01\x05\0\0\0\x01", &block].concat()
 }
 
-/// Every question points to the first, which has many labels.
-fn name_bomb() -> Vec<u8> {
-    [
-        &b"\0\x01\x01\0\0\xc9\0\0\0\0\0\0"[..],
-        &b"\x01a".repeat(120),
-        b"\0\0\x01\0\x01",
-        &b"\xc0\x0c\0\x01\0\x01".repeat(200),
-    ]
-    .concat()
+/// A DNS message whose later questions point to the first.
+fn questions(count: u8, labels: &[u8]) -> Vec<u8> {
+    let header = [0, 1, 1, 0, 0, count, 0, 0, 0, 0, 0, 0];
+    [&header, labels, b"\0\0\x01\0\x01", &b"\xc0\x0c\0\x01\0\x01".repeat(usize::from(count) - 1)].concat()
+}
+
+fn smallest_streams() -> Vec<Vec<u8>> {
+    let headers =
+        |stream: u8, block: &[u8]| [&[0, 0, block.len() as u8, 1, 5, 0, 0, 0, stream], block].concat();
+    let exchange =
+        |number: u8| [&b"\x82\x84\x86\x01\x01a"[..], b"\x88"].map(|block| headers(2 * number + 1, block));
+    [PREFACE.to_vec(), Vec::new()].into_iter().chain((0..100).flat_map(exchange)).collect()
+}
+
+/// A virtual machine's host takes free memory back, and its first use then costs fifteen times what it does on hardware.
+fn reclaim_memory() -> Result<()> {
+    let mut memory = memmap2::MmapMut::map_anon(2 << 30)?;
+    memory.advise(memmap2::Advice::HugePage)?;
+    memory.iter_mut().step_by(4096).for_each(|byte| *byte = 1);
+    Ok(())
 }
 
 /// Its name, the server's port, and what writes one flow. Flows are short, since one that was dropped costs little.
@@ -142,7 +153,6 @@ type Attack<'a> = (&'a str, u16, &'a dyn Fn(&mut Capture, &mut Bait) -> Result<(
 pub fn compare() -> Result<Vec<(String, Samples)>> {
     let (text, work) = (et_open()?, tempfile::tempdir()?);
     let (rules, mut bait) = (work.path().join("test.rules"), Bait::new(&text));
-    let captures = PACES.map(|pace| work.path().join(format!("{pace}.pcap")));
     fs::write(&rules, text)?;
     let bombs: Vec<_> = (0..64).map(|_| bomb(&bait.keys(300))).collect::<Result<_>>()?;
     let attacks: &[Attack] = &[
@@ -190,15 +200,22 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
             out.datagram(ToClient, &bait.alarms)
         }),
         ("a flow for each question that raises an alert", 53, &|out, _| {
-            out.datagram(ToServer, b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x01a\x02su\0\0\x01\0\x01")
+            out.datagram(ToServer, &questions(1, b"\x01a\x02su"))
         }),
+        ("the same for four such questions", 53, &|out, _| {
+            out.datagram(ToServer, &questions(4, b"\x01a\x02su"))
+        }),
+        ("smallest HTTP/2 requests and answers", 80, &|out, _| out.converse(&smallest_streams())),
         ("a connection for each smallest request", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n"])),
         ("pipelined requests", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n".repeat(90)])),
         ("small requests and answers, as of a busy API", 80, &|out, _| out.converse(&SMALL_TALK.repeat(50))),
+        ("requests of many one-byte fields", 80, &|out, _| out.converse(&TERSE_TALK.repeat(50))),
         ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
         ("brotli windows of a mebibyte", 80, &|out, _| out.converse(&[GET, BROTLI_WINDOW])),
         ("HPACK bombs", 80, &|out, _| out.converse(&[header_bomb()])),
-        ("DNS names that point to one", 53, &|out, _| out.datagram(ToServer, &name_bomb())),
+        ("DNS names that point to one", 53, &|out, _| {
+            out.datagram(ToServer, &questions(201, &b"\x01a".repeat(120)))
+        }),
         ("a flow for each smallest datagram", 53, &|out, _| out.datagram(ToServer, LEAST_QUESTION)),
         ("the same in eight tunnels", 53, &|out, _| out.tunnelled(8, LEAST_QUESTION)),
         ("a flow for each TFTP request", 69, &|out, _| out.datagram(ToServer, b"\0\x01a\0octet\0")),
@@ -206,37 +223,34 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         ("a SYN with data for each flow", 80, &|out, _| out.open(b"GET / ")),
     ];
 
-    let empty = work.path().join("empty.pcap");
-    made::write(&empty, (0, made::LINE_RATE), 0, |_| Ok(()))?;
+    let [empty, crafted] = ["empty.pcap", "crafted.pcap"].map(|name| work.path().join(name));
+    made::write(&empty, (0, PACE), 0, |_| Ok(()))?;
     let mixes = [recorded("enterprise")?, recorded("apps")?];
-    // For each byte, in nanoseconds: the time of all threads outside the kernel, and with the kernel's.
-    let measure = |capture: &Path| -> Result<([f64; 2], f64)> {
-        let (bytes, loading) = (bits_in(capture)? / 8.0, run(Contender::Xskfw, &empty, &rules)?);
-        let run = run(Contender::Xskfw, capture, &rules)?;
-        let seconds = [run.user_seconds - loading.user_seconds, run.elapsed];
-        Ok((seconds.map(|seconds| seconds * 1e9 / bytes), run.peak_megabytes))
-    };
     let mut tables = Vec::new();
     for &(name, port, flow) in attacks {
-        for (pace, capture) in PACES.into_iter().zip(&captures) {
-            made::write(capture, (MEGABYTES, pace), port, |out| flow(out, &mut bait))?;
-        }
-        let mut found = PACES.map(|_| ([Vec::new(), Vec::new()], 0.0));
-        // The machine's speed drifts, so each round has ordinary traffic beside it.
+        made::write(&crafted, (MEGABYTES, PACE), port, |out| flow(out, &mut bait))?;
+        let (mut ratios, mut megabytes) = (Vec::new(), 0.0);
         for mix in mixes.iter().cycle().take(rounds(4)?) {
-            let (ordinary, _) = measure(mix)?;
-            ensure!(ordinary.iter().all(|&cost| cost > 0.0), "the ordinary mix took no time");
-            for ((ratios, megabytes), capture) in found.iter_mut().zip(&captures) {
-                let (costs, peak) = measure(capture)?;
-                (0..2).for_each(|at| ratios[at].push(costs[at] / ordinary[at]));
-                *megabytes = peak.max(*megabytes);
-            }
+            let [loading, ordinary, attack] = run_together([&empty, mix, &crafted], &rules)?;
+            let cost = |run: &Run, capture| {
+                Ok::<_, anyhow::Error>((run.seconds - loading.seconds) / bits_in(capture)?)
+            };
+            ensure!(ordinary.seconds > loading.seconds, "the ordinary mix took no time");
+            ratios.push(cost(&attack, &crafted)? / cost(&ordinary, mix)?);
+            megabytes = attack.peak_megabytes.max(megabytes);
         }
-        for (pace, (ratios, megabytes)) in PACES.into_iter().zip(found) {
-            let values = [Contender::Xskfw, Contender::WithKernel].into_iter().zip(ratios).collect();
-            let title = format!("{name}, at {pace} Mbit/s, in {megabytes:.0} MiB");
-            tables.push((title, Samples::new(Figure::cost("times as much"), values)));
-        }
+        let samples = Samples::new(Figure::cost("times as much"), vec![(Contender::Xskfw, ratios)]);
+        tables.push((format!("{name}, in {megabytes:.0} MiB"), samples));
     }
     Ok(tables)
+}
+
+/// They take turns on one CPU, so that changes in the machine's speed fall on all alike.
+fn run_together(captures: [&Path; 3], rules: &Path) -> Result<[Run; 3]> {
+    reclaim_memory()?;
+    let [first, second, third] = thread::scope(|scope| {
+        let runs = captures.map(|capture| scope.spawn(move || run(Contender::Xskfw, capture, rules)));
+        runs.map(|run| run.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    });
+    Ok([first?, second?, third?])
 }

@@ -35,8 +35,6 @@ fn succeed(command: &mut Command) -> Result<String> {
 pub struct Run {
     /// Of CPU time, which on one CPU is the time taken, less any disturbance.
     pub seconds: f64,
-    /// The part of that outside the kernel.
-    pub user_seconds: f64,
     pub peak_megabytes: f64,
     /// As the engine reports it, without its loading.
     pub elapsed: f64,
@@ -104,13 +102,7 @@ fn run_on(cpus: usize, contender: Contender, capture: &Path, rules: &Path) -> Re
         .lines()
         .filter_map(rule_and_flow)
         .collect();
-    Ok(Run {
-        seconds: usage[1..].iter().sum(),
-        peak_megabytes: usage[0] / 1024.0,
-        elapsed,
-        user_seconds: usage[1],
-        alerts,
-    })
+    Ok(Run { seconds: usage[1..].iter().sum(), peak_megabytes: usage[0] / 1024.0, elapsed, alerts })
 }
 
 /// Making a mix takes a while, so it is kept with the build.

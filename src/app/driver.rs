@@ -266,7 +266,9 @@ impl App {
         match (known.get().probe)(&opening) {
             Guess::Yes | Guess::NeedMore => {}
             Guess::Reversed => self.events |= WRONG_DIRECTION,
-            Guess::No if candidates(true).iter().any(|(_, other)| (other.probe)(&opening) == Guess::Yes) => {
+            Guess::No
+                if candidates(true).iter().any(|(_, other, _)| (other.probe)(&opening) == Guess::Yes) =>
+            {
                 self.events |= MISMATCH;
             }
             Guess::No => self.events |= ONE_DIRECTION,
@@ -379,10 +381,10 @@ impl App {
         };
         let all = candidates(self.tcp);
         let service = (!self.tcp && opening.is_from_client())
-            .then(|| all.iter().find(|(_, protocol)| protocol.port == Some(opening.server_port)))
+            .then(|| all.iter().find(|(.., port)| *port == Some(opening.server_port)))
             .flatten();
         self.is_awaited[direction.index()] = service.is_some();
-        for &(id, protocol) in service.map_or(all, std::slice::from_ref) {
+        for &(id, protocol, _) in service.map_or(all, std::slice::from_ref) {
             match (protocol.probe)(&opening) {
                 Guess::Yes if may_be_http(id) => return Detection::Pending,
                 Guess::Yes => return Detection::Known(id),
@@ -426,13 +428,16 @@ impl App {
     }
 }
 
+/// A protocol, with its [`Protocol::port`] at hand.
+type Candidate = (ProtocolId, &'static Protocol, Option<u16>);
+
 /// The protocols of a transport.
-fn candidates(tcp: bool) -> &'static [(ProtocolId, &'static Protocol)] {
-    static LISTS: LazyLock<[Vec<(ProtocolId, &Protocol)>; 2]> = LazyLock::new(|| {
-        let all = || ProtocolId::all().map(|id| (id, id.get()));
+fn candidates(tcp: bool) -> &'static [Candidate] {
+    static LISTS: LazyLock<[Vec<Candidate>; 2]> = LazyLock::new(|| {
+        let all = || ProtocolId::all().map(|id| (id, id.get(), id.get().port));
         [
-            all().filter(|(_, protocol)| protocol.udp).collect(),
-            all().filter(|(_, protocol)| protocol.tcp).collect(),
+            all().filter(|(_, protocol, _)| protocol.udp).collect(),
+            all().filter(|(_, protocol, _)| protocol.tcp).collect(),
         ]
     });
     &LISTS[usize::from(tcp)]

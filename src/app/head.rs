@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::Reader;
 use crate::flow::effort;
+use crate::model::ascii::same_but_for_case;
 
 /// The most bytes of a line or a block of headers.
 pub(super) const MAX_HEAD: usize = 1 << 20;
@@ -84,9 +85,9 @@ pub(super) fn word(text: &[u8]) -> (&[u8], &[u8]) {
     (word, rest.trim_ascii_start())
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn is(text: &[u8], name: &str) -> bool {
-    text.eq_ignore_ascii_case(name.as_bytes())
+    same_but_for_case(text, name.as_bytes())
 }
 
 #[inline]
@@ -165,6 +166,16 @@ pub(super) struct Flaws {
 pub(super) struct Headers<'a> {
     pub list: SmallVec<Header<'a>, 16>,
     pub flaws: Flaws,
+    /// A bit for the length of each name.
+    lengths: u64,
+}
+
+impl<'a> FromIterator<Header<'a>> for Headers<'a> {
+    fn from_iter<I: IntoIterator<Item = Header<'a>>>(all: I) -> Self {
+        let mut headers = Self::default();
+        all.into_iter().for_each(|header| headers.push(header));
+        headers
+    }
 }
 
 impl<'a> Headers<'a> {
@@ -202,15 +213,30 @@ impl<'a> Headers<'a> {
         let name = trim(written);
         self.flaws.missing_colon |= parts.is_none();
         self.flaws.bad_name |= parts.is_some() && (name.is_empty() || name.len() < written.len());
-        self.list.push(Header { name, value: trim(value).into() });
+        self.push(Header { name, value: trim(value).into() });
+    }
+
+    #[inline]
+    fn push(&mut self, header: Header<'a>) {
+        self.lengths |= 1 << (header.name.len() % 64);
+        self.list.push(header);
+    }
+
+    /// False if no two names are equally long.
+    pub fn may_repeat(&self) -> bool {
+        self.list.len() > self.lengths.count_ones() as usize
     }
 
     pub fn all(&self, name: &str) -> impl Iterator<Item = &[u8]> {
         self.list.iter().filter(move |header| is(header.name, name)).map(|header| &*header.value)
     }
 
-    #[inline]
+    /// Most names that are asked for are absent, and no other is as long.
+    #[inline(always)]
     pub fn get(&self, name: &str) -> Option<&[u8]> {
+        if self.lengths >> (name.len() % 64) & 1 == 0 {
+            return None;
+        }
         self.list.iter().find(|header| is(header.name, name)).map(|header| &*header.value)
     }
 }

@@ -11,7 +11,7 @@ use crate::model::Address;
 pub(super) const MAX_OPEN: usize = 512;
 /// The most bytes of a frame that rules see.
 const MAX_FRAME: usize = 1 << 20;
-const TRANSACTION_EFFORT: usize = 150;
+const TRANSACTION_EFFORT: usize = 300;
 
 /// What follows a protocol that has ended in mid-flow.
 #[derive(Clone, Copy)]

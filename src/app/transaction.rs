@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::mem;
+use std::ops::Range;
 
 use super::{
     COMPLETE, EVENT, Field, FieldId, FieldSet, Kind, Progress, ProtocolId, Record, event_code, file,
@@ -13,7 +14,7 @@ use crate::model::json::Members;
 /// How many emptied stores a thread keeps for its next transactions, and how large they may be.
 const MAX_SPARE: usize = 256;
 const MAX_SPARE_BYTES: usize = 4096;
-const VALUE_EFFORT: usize = 20;
+const VALUE_EFFORT: usize = 25;
 
 thread_local! {
     static SPARE: RefCell<Vec<(Vec<Entry>, Vec<u8>)>> = const { RefCell::new(Vec::new()) };
@@ -52,6 +53,16 @@ struct Body {
     fields: FieldSet,
 }
 
+/// By field: how many entries come before its first, or at least so many if it is the most.
+#[derive(Debug)]
+struct Firsts([u8; FieldSet::BITS as usize]);
+
+impl Default for Firsts {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
+
 /// One direction of a transaction.
 #[derive(Debug, Default)]
 pub struct Side {
@@ -61,6 +72,7 @@ pub struct Side {
     present: FieldSet,
     /// The fields that have several values.
     repeated: FieldSet,
+    firsts: Firsts,
     /// The fields that gained a value or bytes since the last [`super::App::settle`].
     fresh: FieldSet,
     entries: Vec<Entry>,
@@ -74,6 +86,39 @@ pub struct Side {
     pub(super) length: u64,
     pub(super) limits_hit: u32,
     pub(super) is_blinded: bool,
+}
+
+#[derive(Clone)]
+pub struct Values<'a> {
+    side: &'a Side,
+    field: FieldId,
+    /// Of the entries. The first is the field's.
+    places: Range<usize>,
+}
+
+impl Values<'_> {
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.places.is_empty()
+    }
+
+    #[inline]
+    fn seek(&mut self) {
+        while !self.is_over() && self.side.entries[self.places.start].field != self.field {
+            self.places.start += 1;
+        }
+    }
+}
+
+impl<'a> Iterator for Values<'a> {
+    type Item = Value<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Value<'a>> {
+        let index = self.places.next()?;
+        self.seek();
+        Some(self.side.value(index, &self.side.entries[index]))
+    }
 }
 
 impl Drop for Side {
@@ -109,12 +154,21 @@ impl Side {
     }
 
     #[inline]
-    pub fn values(&self, field: FieldId) -> impl Iterator<Item = Value<'_>> + Clone {
-        let entries = if self.present >> field & 1 == 0 { &[] } else { &self.entries[..] };
-        effort::spend(entries.len() / 2);
-        let of_field = entries.iter().enumerate().filter(move |(_, entry)| entry.field == field);
-        let most = if self.repeated >> field & 1 == 0 { 1 } else { usize::MAX };
-        of_field.take(most).map(|(index, entry)| self.value(index, entry))
+    pub fn values(&self, field: FieldId) -> Values<'_> {
+        self.later_values(field, 0)
+    }
+
+    /// The field's values, but for the first so many.
+    #[inline]
+    pub fn later_values(&self, field: FieldId, skipped: usize) -> Values<'_> {
+        let first = self.firsts.0[usize::from(field)];
+        let (next, is_sole) = (usize::from(first), self.repeated >> field & 1 == 0 && first < u8::MAX);
+        let end = if is_sole { next + (self.present >> field & 1) as usize } else { self.entries.len() };
+        effort::spend((end - next) / 2);
+        let mut values = Values { side: self, field, places: next..end };
+        values.seek();
+        (0..skipped).for_each(|_| _ = values.next());
+        values
     }
 
     /// The values of these fields that are new or have grown, each with where its new bytes start.
@@ -162,20 +216,29 @@ impl Side {
         fields.iter().any(|&field| self.wants(field))
     }
 
-    #[inline]
+    #[inline(always)]
     fn prepare(&mut self) {
         if self.entries.capacity() == 0 {
-            let fresh = || (Vec::with_capacity(16), Vec::with_capacity(256));
-            (self.entries, self.arena) = SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(fresh);
+            self.take_store();
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn take_store(&mut self) {
+        let fresh = || (Vec::with_capacity(16), Vec::with_capacity(256));
+        (self.entries, self.arena) = SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(fresh);
+    }
+
+    #[inline(always)]
     fn add(&mut self, field: FieldId, place: Place) {
         self.prepare();
         effort::spend(VALUE_EFFORT);
+        if self.present >> field & 1 == 0 {
+            self.firsts.0[usize::from(field)] = self.entries.len().min(u8::MAX.into()) as u8;
+        } else {
+            self.repeated |= 1 << field;
+        }
         self.entries.push(Entry { field, file: self.file, place });
-        self.repeated |= self.present & 1 << field;
         self.present |= 1 << field;
         self.fresh |= 1 << field;
         self.changed = true;
@@ -197,8 +260,8 @@ impl Side {
 
     /// Like `build`, for a value that starts with the first value of `base`.
     pub(super) fn build_on(&mut self, field: FieldId, base: FieldId, write: impl FnOnce(&mut Vec<u8>)) {
-        if let Some(&Entry { place: Place::Arena(start, end), .. }) =
-            self.entries.iter().find(|entry| entry.field == base)
+        if let Some(Place::Arena(start, end)) =
+            self.values(base).places.next().map(|at| self.entries[at].place)
         {
             self.build(field, |out| {
                 out.extend_from_within(start as usize..end as usize);
@@ -237,8 +300,10 @@ impl Side {
     /// Adds one of the protocol's events, unless it is there already.
     #[cold]
     pub(super) fn raise(&mut self, event: &str) {
-        let code = event_code(event);
-        if self.wants(EVENT) && self.values(EVENT).all(|value| value.number != code) {
+        if self.wants(EVENT)
+            && let code = event_code(event)
+            && self.values(EVENT).all(|value| value.number != code)
+        {
             self.keep_number(EVENT, code);
         }
     }

@@ -26,7 +26,7 @@ pub struct Work {
 
 impl Default for Work {
     fn default() -> Self {
-        Self { per_byte: 8, policy: WorkPolicy::Drop }
+        Self { per_byte: 24, policy: WorkPolicy::Drop }
     }
 }
 

@@ -29,6 +29,7 @@ const STEP_EFFORT: i64 = 4;
 /// more than this is charged for each pair of a starting place and a later byte, or for backtracking.
 const PAIR_EFFORT: usize = 2;
 const BACKTRACKING_EFFORT: usize = 2_000_000;
+const CLOCK_EFFORT: usize = 50;
 /// The fewest starting places that are tried in one go.
 const MIN_STRIDE: usize = 64;
 const HEAP_LIMIT_KIB: u32 = 8 << 10;
@@ -173,7 +174,7 @@ impl Regex {
             let began = Instant::now();
             let found = self.find_starting(text, from..from + stride, scratch);
             let most = stride.saturating_mul(rest * PAIR_EFFORT).max(BACKTRACKING_EFFORT);
-            effort::spend(most.min(began.elapsed().as_nanos() as usize));
+            effort::spend(CLOCK_EFFORT + most.min(began.elapsed().as_nanos() as usize));
             if found != Ok(None) || stride == rest {
                 return found;
             }

@@ -48,7 +48,7 @@ pub const PAIRS: usize = 4096;
 /// A number below [`PAIRS`] for the tuple's two hosts, which nobody outside can foresee.
 #[inline]
 pub fn pair_of(tuple: &Tuple) -> usize {
-    static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
-    let [one, other] = [tuple.src, tuple.dst].map(|address| u128::from_ne_bytes(address.0));
-    HASHER.hash_one((one.min(other), one.max(other))) as usize % PAIRS
+    static HASHER: LazyLock<TupleHasher> = LazyLock::new(TupleHasher::random);
+    let hosts = Tuple { src_port: 0, dst_port: 0, protocol: 0, ..*tuple };
+    (HASHER.hash(&hosts, 0) >> (u64::BITS - PAIRS.ilog2())) as usize
 }

@@ -1,6 +1,7 @@
 //! Words that all modules share.
 
 mod alert;
+pub mod ascii;
 mod event;
 mod fault;
 pub mod json;

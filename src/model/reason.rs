@@ -65,8 +65,11 @@ impl DropReason {
             Self::TtlExpired | Self::TooBig => "route",
             Self::NatNoAddress | Self::NatNoPort | Self::NatLimit => "nat",
             Self::NatNoMapping | Self::NatFiltered | Self::NatUntranslatable => "nat",
-            Self::ReceiveFull | Self::HandOverFull | Self::TransmitFull | Self::StaleEgress => "ring",
-            Self::StrayFrame => "ring",
+            Self::ReceiveFull
+            | Self::HandOverFull
+            | Self::TransmitFull
+            | Self::StaleEgress
+            | Self::StrayFrame => "ring",
         }
     }
 }

@@ -80,6 +80,9 @@ pub fn merge(headers: &mut Headers, mut notice: impl FnMut(&'static str, &'stati
     let key = |name: &[u8]| {
         name.iter().fold(0_u32, |key, byte| key.wrapping_mul(31).wrapping_add((byte | 0x20).into()))
     };
+    if !headers.may_repeat() {
+        return;
+    }
     let keys: SmallVec<u32, 32> = headers.list.iter().map(|header| key(header.name)).collect();
     if (1..keys.len()).all(|index| !keys[..index].contains(&keys[index])) {
         return;
@@ -129,9 +132,8 @@ fn own_field(direction: Direction, name: &[u8]) -> Option<(FieldId, bool)> {
     is(name, known).then_some((field, logged))
 }
 
-#[inline]
+#[inline(always)]
 pub fn write_header(out: &mut Vec<u8>, header: &Header, end: &[u8]) {
-    out.reserve(header.name.len() + header.value.len() + 4);
     out.extend_from_slice(header.name);
     out.extend_from_slice(b": ");
     out.extend_from_slice(&header.value);

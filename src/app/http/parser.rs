@@ -19,8 +19,6 @@ const MAX_WARNINGS: usize = 512;
 /// Browsers pass over junk to find a status line that starts so, though none over more than this much.
 const STATUS_MARK: &str = "HTTP/1.";
 const MAX_JUNK: u16 = 16 << 10;
-/// For a request that does not wait for the last answer, and so may bring no packet of its own to pay for it.
-const PIPELINING_EFFORT: usize = 600;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
@@ -329,7 +327,6 @@ impl Http {
             // The client has not waited for the proxy's answer.
             return ledger.handover = Some(Handover::Tunnel(None));
         } else {
-            crate::flow::effort::spend(if self.waiting.is_empty() { 0 } else { PIPELINING_EFFORT });
             if self.waiting.len() == MAX_OPEN {
                 self.waiting.remove(0);
             }

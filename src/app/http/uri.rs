@@ -32,7 +32,9 @@ impl<'a> Authority<'a> {
     pub fn is_valid(&self) -> bool {
         let is_label = |label: &[u8]| {
             (1..64).contains(&label.len())
-                && label.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte))
+                && label
+                    .iter()
+                    .all(|byte| matches!(byte, b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'-' | b'_'))
         };
         let valid_host = match self.host {
             [b'[', address @ .., b']'] => {

@@ -53,7 +53,7 @@ impl Block {
             name: &self.text[start..middle],
             value: self.text[middle..end].into(),
         };
-        Headers { list: self.bounds.iter().map(header).collect(), ..Headers::default() }
+        self.bounds.iter().map(header).collect()
     }
 
     fn integer(&mut self, reader: &mut Reader, bits: u32) -> Option<usize> {

@@ -47,6 +47,8 @@ const HAS_PRIORITY: u8 = 0x20;
 
 /// The most frames other than DATA that are noted in one direction of a stream.
 const MAX_FRAMES: u16 = 1024;
+/// The effort of a block of headers, however few.
+const BLOCK_EFFORT: usize = 250;
 
 #[rustfmt::skip]
 const FRAME_TYPES: &[(&str, u64)] = &[
@@ -329,6 +331,7 @@ impl Http2 {
             return;
         }
         let (frame, gathered) = (half.frame, mem::take(&mut half.fragments));
+        crate::flow::effort::spend(BLOCK_EFFORT);
         let block = half.table.decode(if is_whole { fragment } else { &gathered });
         let Some(stream) = self.streams.get_mut(&frame.stream) else { return };
         let side = ledger.side(stream.transaction, direction);
@@ -414,7 +417,7 @@ fn read_headers(direction: Direction, headers: &Headers, side: &mut Side) {
     side.build(http::RAW_HEADERS, |out| {
         headers.list.iter().for_each(|header| message::write_header(out, header, b"\r\n"))
     });
-    let mut merged = Headers { list: headers.list.clone(), ..Headers::default() };
+    let mut merged = Headers::from_iter(headers.list.iter().cloned());
     message::merge(&mut merged, |_, _| {});
     message::header_fields(direction, &merged, side);
     side.raise_if(headers.get("content-range").is_some_and(message::is_bad_range), "invalid_range");

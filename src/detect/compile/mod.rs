@@ -24,6 +24,7 @@ use super::shared::{Dataset, Shared};
 use crate::app::{Needs, ProtocolId};
 use crate::config::Stream;
 use crate::flow::stream::Limits;
+use crate::model::shared::prefetch;
 use crate::model::{Direction, protocol};
 
 /// A rule's place in the order of evaluation.
@@ -147,6 +148,16 @@ impl RuleSet {
     #[inline]
     pub(super) fn rule(&self, id: RuleId) -> &Rule {
         &self.rules[id as usize]
+    }
+
+    /// Each step needs the one before, so all the rules take it together.
+    #[inline(never)]
+    pub(super) fn prefetch(&self, ids: &[RuleId]) {
+        let rules = || ids.iter().map(|&id| self.rule(id));
+        rules().for_each(prefetch);
+        let firsts = || rules().filter_map(|rule| rule.inspections.first());
+        firsts().for_each(prefetch);
+        firsts().filter_map(|inspection| inspection.checks().first()).for_each(prefetch);
     }
 
     #[inline]

@@ -51,9 +51,13 @@ impl Part {
     /// The rules without a key that the packet, given these traits, may match.
     #[inline]
     pub fn keyless(&self, packet: &Packet, traits: Traits, found: &mut Vec<RuleId>) {
-        if !traits.contains(self.common) {
-            return;
+        if traits.contains(self.common) && !self.keyless.is_empty() {
+            self.find_keyless(packet, traits, found);
         }
+    }
+
+    #[inline(never)]
+    fn find_keyless(&self, packet: &Packet, traits: Traits, found: &mut Vec<RuleId>) {
         let (len, protocol) = (packet.payload.len().min(u16::MAX.into()) as u16, packet.protocol());
         let fits = |rule: &&Keyless| {
             traits.contains(rule.requires)
@@ -114,9 +118,9 @@ impl PacketIndex {
         Self { parts, by_source_port, by_destination_port, by_protocol }
     }
 
-    /// Calls `visit` with each part that holds rules for the packet.
+    /// The parts that hold rules for the packet are the first so many of these.
     #[inline]
-    pub fn visit(&self, packet: &Packet, mut visit: impl FnMut(&Part)) {
+    pub fn parts_for(&self, packet: &Packet) -> ([&Part; 4], usize) {
         let tuple = packet.tuple();
         let protocol =
             if let Detection::Known(id) = packet.protocols.current { id.index() } else { usize::MAX };
@@ -125,10 +129,13 @@ impl PacketIndex {
             self.by_source_port.get(usize::from(tuple.src_port)),
             self.by_protocol.get(protocol),
         ];
-        visit(&self.parts[0]);
-        for &part in further.into_iter().flatten().filter(|&&part| part != 0) {
-            visit(&self.parts[part as usize]);
+        let (mut parts, mut count) = ([&self.parts[0]; 4], 1);
+        for part in further {
+            if let Some(&part @ 1..) = part {
+                (parts[count], count) = (&self.parts[part as usize], count + 1);
+            }
         }
+        (parts, count)
     }
 }
 

@@ -48,7 +48,12 @@ impl Scene<'_> {
         }
     }
 
-    pub fn holds(&self, condition: &Condition) -> bool {
+    #[inline(never)]
+    pub fn meets(&self, conditions: &[Condition]) -> bool {
+        conditions.iter().all(|condition| self.holds(condition))
+    }
+
+    fn holds(&self, condition: &Condition) -> bool {
         let packet = self.packet;
         match *condition {
             Condition::Number(property, test) => {

@@ -23,7 +23,7 @@ use verdict::Match;
 use super::compile::{Candidates, Interest, Need, RuleId};
 use super::eval::{Evaluator, Packet, Scene};
 use super::events::{self, Events};
-use super::rule::{Name, Traits};
+use super::rule::{Header, Name, Traits};
 use super::shared::Overrun;
 use super::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, RuleSet, Subject};
 use crate::app::Phase;
@@ -36,6 +36,7 @@ use crate::wire::{Headers, tunnel};
 const ESP: u8 = 50;
 /// The effort of bringing up a rule, or of looking at one that waits.
 const RULE_EFFORT: usize = 80;
+const FEW_RULES: usize = 20;
 
 /// One worker's means to inspect.
 pub struct Inspector {
@@ -87,6 +88,27 @@ struct Trial<'a> {
     floodgate: &'a Floodgate,
     /// The files of its transaction that the rule on trial has matched.
     matched_files: smallvec::SmallVec<u16, 4>,
+    /// The header that was tested last, and whether it fits the packet. Most rules share one of a few.
+    last_header: (*const Header, bool),
+}
+
+/// What it costs besides to bring up so many rules at once. Ordinary packets keep bringing up the same few, and any more are
+/// seldom in the cache.
+#[inline]
+fn crowd_effort(rules: usize) -> usize {
+    rules.saturating_sub(FEW_RULES) * RULE_EFFORT / 2
+}
+
+/// Puts the rules that have come up in order, and starts to load them.
+#[inline]
+fn line_up(found: &mut Vec<RuleId>, rules: &RuleSet) {
+    if found.len() > 1 {
+        found.sort_unstable();
+        found.dedup();
+    }
+    if found.len() > FEW_RULES {
+        rules.prefetch(found);
+    }
 }
 
 impl Work {
@@ -129,6 +151,7 @@ impl Work {
             attempts,
             floodgate,
             matched_files: Default::default(),
+            last_header: (std::ptr::null(), false),
         }
     }
 }
@@ -209,9 +232,9 @@ impl Inspector {
             let elapsed = now.0.saturating_sub(std::mem::replace(&mut self.metered_at, now).0);
             self.lender.pass(elapsed, len as u64);
             self.work.floodgate.pass(elapsed, len as u64);
-            let account = session.0.as_ref().map_or_default(|state| state.account);
+            let balance = session.0.as_ref().map_or_default(|state| state.balance);
             let earned = i64::from(self.rules.extras.work.per_byte) * len as i64;
-            let grant = self.lender.grant(tuple, account, earned);
+            let grant = self.lender.grant(tuple, balance, earned);
             effort::allow(grant.units);
             grant
         })
@@ -221,8 +244,8 @@ impl Inspector {
     #[inline]
     fn stop_meter(&mut self, session: &mut Session, tuple: &Tuple, grant: Grant) -> bool {
         let left = effort::allow(effort::UNLIMITED);
-        let account = self.lender.settle(tuple, grant, effort::unspent(left));
-        session.0.iter_mut().for_each(|state| state.account = account);
+        let balance = self.lender.settle(tuple, grant, effort::unspent(left));
+        session.0.iter_mut().for_each(|state| state.balance = balance);
         if left < 0 {
             self.rules.shared.count(Overrun::FlowWork, 1);
         }
@@ -435,6 +458,10 @@ impl Inspector {
         now: Timestamp,
         alerts: &mut Vec<Alert>,
     ) {
+        session.0.take_if(|state| state.deep.is_none());
+        if session.0.is_none() {
+            return;
+        }
         let grant = self.start_meter(session, tuple, 0, now);
         if let Some(mut state) = session.0.take().filter(|state| state.generation == self.rules.generation) {
             self.drain(&mut state, tuple, flow, now, alerts);

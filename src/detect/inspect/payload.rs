@@ -3,7 +3,9 @@
 //! Each stream byte is scanned for keys once. A rule whose key has been seen is then watched for as long
 //! as the key is in the look-back, and tried again only when something that it waits for arrives.
 
-use super::{RULE_EFFORT, Trial};
+use std::sync::Arc;
+
+use super::{RULE_EFFORT, Trial, crowd_effort, line_up};
 use crate::detect::compile::RuleId;
 use crate::detect::eval::{Awaited, Packet, Resume};
 use crate::detect::rule::{Check, Inspection, Kind, PayloadUse, ProtocolSet, Rule, Source, Traits};
@@ -79,8 +81,7 @@ impl Trial<'_> {
     }
 
     fn try_candidates(&mut self, mut stream: Option<&mut StreamView>) {
-        self.candidates.rules.sort_unstable();
-        self.candidates.rules.dedup();
+        line_up(&mut self.candidates.rules, self.rules);
         for index in (0..self.candidates.rules.len()).take_while(|_| !effort::is_exhausted()) {
             let (id, started) = (self.candidates.rules[index], self.evaluator.sampler.start());
             self.try_rule(id, stream.as_deref_mut());
@@ -94,13 +95,15 @@ impl Trial<'_> {
         let (packet, marked) = (self.scene.packet, self.scene.is_marked());
         let (payload, candidates) = (packet.payload, &mut *self.candidates);
         let index = self.rules.for_packets(packet.tuple().protocol, packet.direction);
+        let (parts, count) = index.parts_for(packet);
+        let parts = &parts[..count];
         let mut traits = packet.traits.for_payload();
         traits.set(Traits::EVENT, !self.scene.events.is_empty());
         if let Some(StreamView { chunk, has_packet, .. }) = stream.as_deref() {
             // Rules of the protocol that was just found have not seen the bytes before.
             let from = if traits.contains(Traits::DETECTED) { 0 } else { chunk.fresh };
             let same = *has_packet && payload.len() == chunk.new_bytes().len();
-            index.visit(packet, |part| {
+            for part in parts {
                 part.scanner.scan_floating(chunk.bytes, from, payload.len(), candidates);
                 if chunk.offset == 0 {
                     part.scanner.scan_anchored(chunk.bytes, from, payload.len(), candidates);
@@ -110,25 +113,25 @@ impl Trial<'_> {
                 } else if chunk.offset > 0 || chunk.fresh > 0 {
                     part.scanner.scan_anchored(payload, 0, payload.len(), candidates);
                 }
-            });
+            }
             traits |= Traits::PAYLOAD;
         } else if !payload.is_empty() {
-            index.visit(packet, |part| part.scanner.scan(payload, 0, candidates));
+            parts.iter().for_each(|part| part.scanner.scan(payload, 0, candidates));
         }
         if let Some(stream) = stream.filter(|stream| !stream.watches.is_empty()) {
             self.gather_watched(stream);
         }
         let found = &mut self.candidates.rules;
         // The rules below come up whatever the payload, so it is not the sender who chooses their cost.
-        effort::spend(found.len() * RULE_EFFORT);
+        effort::spend(found.len() * RULE_EFFORT + crowd_effort(found.len()));
         if first {
             self.rules.addresses.find(packet.tuple(), |rule| found.push(rule));
         }
         traits.set(Traits::MARKED, marked || !found.is_empty());
-        index.visit(packet, |part| part.keyless(packet, traits, found));
+        parts.iter().for_each(|part| part.keyless(packet, traits, found));
         // One of the candidates may set the flow's first bit.
         if !found.is_empty() && !traits.contains(Traits::MARKED) {
-            index.visit(packet, |part| part.keyless(packet, traits | Traits::MARKED, found));
+            parts.iter().for_each(|part| part.keyless(packet, traits | Traits::MARKED, found));
         }
     }
 
@@ -152,15 +155,17 @@ impl Trial<'_> {
 
     /// Whether the rule is for this flow and direction at all.
     #[inline]
-    pub(super) fn concerns(&self, rule: &Rule) -> bool {
+    pub(super) fn concerns(&mut self, rule: &Rule) -> bool {
         let packet = self.scene.packet;
-        let has_ports = packet.has_ports();
-        rule.transports.has(packet.tuple().protocol)
-            && if rule.transactional {
-                rule.header.matches(&packet.tuple().reverse(), has_ports)
-            } else {
-                rule.header.matches(packet.tuple(), has_ports)
-            }
+        let (tuple, header) = (packet.tuple(), Arc::as_ptr(&rule.header));
+        if !rule.transports.has(tuple.protocol) {
+            return false;
+        } else if rule.transactional {
+            return rule.header.matches(&tuple.reverse(), packet.has_ports());
+        } else if self.last_header.0 != header {
+            self.last_header = (header, rule.header.matches(tuple, packet.has_ports()));
+        }
+        self.last_header.1
     }
 
     /// Whether the conditions hold, for a packet with these further traits.
@@ -169,7 +174,7 @@ impl Trial<'_> {
         let traits = self.scene.packet.traits;
         let traits = if rule.requires.contains(Traits::PAYLOAD) { traits.for_payload() } else { traits };
         (traits | further | Traits::MARKED | Traits::EVENT).contains(rule.requires)
-            && rule.conditions.iter().all(|condition| self.scene.holds(condition))
+            && (rule.conditions.is_empty() || self.scene.meets(&rule.conditions))
     }
 
     fn try_rule(&mut self, id: RuleId, stream: Option<&mut StreamView>) {

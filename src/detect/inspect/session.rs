@@ -35,7 +35,7 @@ pub(super) struct State {
     /// By the flow's direction: address rules have yet to see a packet.
     pub awaits_first: [bool; 2],
     pub established: bool,
-    pub account: super::allowance::Account,
+    pub balance: super::allowance::Balance,
     /// The flow is TCP, and its handshake was seen or it was picked up.
     pub connected: bool,
     /// It could not pay for streams during its handshake, so the server's answer still says where they start.
@@ -120,7 +120,7 @@ impl State {
             interest: interests.share(rules.interests.of_flow(tuple)),
             awaits_first,
             established: false,
-            account: Default::default(),
+            balance: Default::default(),
             connected: false,
             was_put_off: false,
             sequences: [None; 2],

@@ -19,6 +19,9 @@ use crate::wire::{Headers, checksum};
 
 /// The effort of the streams of a connection that nobody has answered, which one forged packet can call for.
 const OPENING_EFFORT: usize = 4000;
+/// The effort of taking a packet this way at all, and of setting up a flow for that.
+const PASSAGE_EFFORT: usize = 400;
+const DEEPENING_EFFORT: usize = 300;
 
 /// The stand-in for a packet, where data is judged without one.
 pub(super) fn without_wire(packet: Packet) -> Packet {
@@ -70,6 +73,7 @@ impl Inspector {
             }
             effort::spend(OPENING_EFFORT);
         }
+        effort::spend(DEEPENING_EFFORT);
         let mut app = App::new(&subject.headers.tuple, flow.summary.direction);
         if is_late {
             app.picked_up();
@@ -89,6 +93,7 @@ impl Inspector {
         first: bool,
         alerts: &mut Vec<Alert>,
     ) -> Judgement {
+        effort::spend(PASSAGE_EFFORT);
         let direction = flow.summary.direction;
         let watched =
             self.rules.watches_connections.then(|| checksum::sum(subject.headers.payload(subject.frame)));

@@ -8,7 +8,7 @@ use std::mem;
 use smallvec::SmallVec;
 
 use super::payload::{Found, StreamView};
-use super::{RULE_EFFORT, Trial};
+use super::{RULE_EFFORT, Trial, crowd_effort, line_up};
 use crate::app::{App, COMPLETE, Field, FieldId, Kind, Transaction, Value};
 use crate::detect::compile::RuleId;
 use crate::detect::eval::Resume;
@@ -25,6 +25,9 @@ const CROWD: usize = 8;
 const BATCH_BYTES: usize = 1024;
 /// The effort that an open transaction costs each packet of its flow.
 const VISIT_EFFORT: usize = 15;
+/// That of starting to scan a value, however short.
+const VIEW_EFFORT: usize = 60;
+const GUARD_EFFORT: usize = 20;
 
 /// The attempts on one side of one transaction, sorted by rule.
 pub struct Pending {
@@ -111,9 +114,11 @@ impl Trial<'_> {
         if !self.candidates.rules.is_empty() {
             // Sorting the new ones alone keeps a crowd from being moved for each key that is seen again.
             let (new, kept) = (&mut self.candidates.rules, attempts.len());
-            new.retain(|&rule| attempts.binary_search_by_key(&rule, |attempt| attempt.rule).is_err());
-            new.sort_unstable();
-            new.dedup();
+            if kept > 0 {
+                new.retain(|&rule| attempts.binary_search_by_key(&rule, |attempt| attempt.rule).is_err());
+            }
+            line_up(new, self.rules);
+            effort::spend(crowd_effort(new.len()));
             attempts.extend(new.drain(..).map(|rule| Attempt { rule, ..Attempt::default() }));
             if (1..attempts.len()).contains(&kept) {
                 attempts.sort_by_key(|attempt| attempt.rule);
@@ -148,6 +153,7 @@ impl Trial<'_> {
         }
     }
 
+    #[inline(never)]
     fn gather_for(&mut self, transaction: &Transaction) {
         let direction = self.scene.packet.direction;
         let (index, side) =
@@ -159,18 +165,26 @@ impl Trial<'_> {
         }
         let mut scanned = None;
         for (field, bytes, fresh) in side.news(index.fields) {
-            for view in index.views[usize::from(field)].iter().take_while(|_| effort::spend(VISIT_EFFORT)) {
-                if fresh == 0 {
+            let views = &index.views[usize::from(field)];
+            if !effort::spend(views.len() * VIEW_EFFORT) {
+                return;
+            }
+            for view in views {
+                if fresh == 0 && !view.keyless.is_empty() {
                     candidates.rules.extend(&view.keyless);
                 }
-                // Several fields often show one body.
-                let place = Some((bytes.as_ptr_range(), fresh));
-                if view.is_plain_body && mem::replace(&mut scanned, place.clone()) != place {
-                    index.bodies.scan(bytes, fresh, candidates);
+                if view.is_plain_body {
+                    // Several fields often show one body.
+                    let place = Some((bytes.as_ptr_range(), fresh));
+                    if mem::replace(&mut scanned, place.clone()) != place {
+                        index.bodies.scan(bytes, fresh, candidates);
+                    }
+                } else if view.transforms.is_empty() {
+                    view.scanner.scan(bytes, fresh, candidates);
+                } else {
+                    let scan = |_: &mut _, bytes: &[u8]| view.scanner.scan(bytes, 0, candidates);
+                    self.evaluator.transformed(&view.transforms, bytes, scan);
                 }
-                let from = if view.transforms.is_empty() { fresh } else { 0 };
-                let scan = |_: &mut _, bytes: &[u8]| view.scanner.scan(bytes, from, candidates);
-                self.evaluator.transformed(&view.transforms, bytes, scan);
             }
         }
     }
@@ -183,6 +197,12 @@ impl Trial<'_> {
         stream: Option<&StreamView>,
     ) -> bool {
         let (rule, packet) = (self.rules.rule(attempt.rule), self.scene.packet);
+        if !attempt.tried
+            && rule.guard.as_ref().is_some_and(|guard| guard.bars(transaction, packet.direction))
+        {
+            effort::spend(GUARD_EFFORT);
+            return false;
+        }
         // Going on with an attempt also searches for what it awaits.
         if !effort::spend(RULE_EFFORT * (1 + usize::from(attempt.tried))) {
             return true;
@@ -269,11 +289,11 @@ impl Trial<'_> {
             let numbers: SmallVec<u64, 8> = side.values(id).map(|value| value.number).collect();
             return if settled && among.holds(&numbers, test) { Standing::Passed } else { unmatched };
         }
-        let mut values = side.values(id).zip(0..).skip(attempt.place.1 as usize).peekable();
+        let mut values = side.later_values(id, attempt.place.1 as usize);
         let (mut passed, mut files) = (false, SmallVec::new());
-        while let Some((value, index)) = values.next() {
-            let growing =
-                !settled && matches!(field.kind, Kind::Body | Kind::Frame) && values.peek().is_none();
+        for index in attempt.place.1.. {
+            let Some(value) = values.next() else { break };
+            let growing = !settled && matches!(field.kind, Kind::Body | Kind::Frame) && values.is_over();
             if attempt.place.1 != index {
                 (attempt.place.1, attempt.resume) = (index, Resume::default());
             }

@@ -1,18 +1,22 @@
 //! The filter for few literals: each of a window's four bytes is looked up alone, which a vector
 //! shuffle does for 32 or 64 positions at once.
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 
 use super::BUCKETS;
+use super::confirm::Sieve;
 use super::pattern::{Pattern, choose_windows};
 
 pub(super) const WIDTH: usize = 4;
 
+/// At `[back][byte]` are the buckets that admit `byte` that far before a window's last.
 #[derive(Debug)]
 #[repr(C, align(64))]
+pub(super) struct Allowed(pub [[u8; 256]; WIDTH]);
+
+#[derive(Debug)]
 pub(super) struct Filter {
-    /// `allowed[back][byte]` is the buckets that admit `byte` that far before a window's last.
-    pub allowed: [[u8; 256]; WIDTH],
+    pub allowed: Box<Allowed>,
     /// The same for a byte's low and high nibble apart, for shuffles that reach only 16 entries.
     pub by_nibble: [[[u8; 16]; 2]; WIDTH],
     pub longest: usize,
@@ -56,7 +60,8 @@ impl Filter {
         // The shortest choose first, since they spoil a bucket for the longer ones.
         patterns.sort_by_key(|pattern| pattern.bytes.len().min(WIDTH));
         let longest = patterns.last().map_or(0, |pattern| pattern.bytes.len());
-        let mut filter = Self { longest, allowed: [[0; 256]; WIDTH], by_nibble: [[[0; 16]; 2]; WIDTH] };
+        let mut filter =
+            Self { longest, allowed: Box::new(Allowed([[0; 256]; WIDTH])), by_nibble: [[[0; 16]; 2]; WIDTH] };
         let mut buckets = [Nibbles::default(); BUCKETS];
         let lengths: Vec<_> = patterns.iter().map(|pattern| pattern.bytes.len().min(WIDTH)).collect();
         for (pattern, &length) in patterns.iter_mut().zip(&lengths) {
@@ -70,7 +75,7 @@ impl Filter {
             pattern.bucket = bucket as u8;
             for back in 0..WIDTH {
                 for byte in admitted(pattern, back).map(usize::from) {
-                    filter.allowed[back][byte] |= 1 << bucket;
+                    filter.allowed.0[back][byte] |= 1 << bucket;
                     filter.by_nibble[back][0][byte & 15] |= 1 << bucket;
                     filter.by_nibble[back][1][byte >> 4] |= 1 << bucket;
                 }
@@ -95,19 +100,14 @@ impl Filter {
         [0..=u8::MAX, b' '..=b'~', b'a'..=b'z', 0..=0].map(of).into_iter().fold(0.0, f64::max)
     }
 
-    /// Calls `candidate(end, buckets)` for the windows whose last byte is in `lasts`.
-    pub fn scan(&self, bytes: &[u8], lasts: Range<usize>, mut candidate: impl FnMut(usize, u8)) {
-        let mut recent = bytes[lasts.start.saturating_sub(WIDTH)..lasts.start]
-            .iter()
-            .fold(0u32, |recent, &byte| recent << 8 | u32::from(byte));
-        for (&byte, end) in bytes[lasts.clone()].iter().zip(lasts.start + 1..) {
+    pub fn scan(&self, bytes: &[u8], mut sieve: Sieve) {
+        let mut recent = 0u32;
+        for (&byte, end) in bytes.iter().zip(1..) {
             recent = recent << 8 | u32::from(byte);
-            let places = self.allowed.iter().zip(recent.to_le_bytes());
+            let places = self.allowed.0.iter().zip(recent.to_le_bytes());
             let buckets =
                 places.fold(u8::MAX, |buckets, (allowed, byte)| buckets & allowed[usize::from(byte)]);
-            if buckets != 0 {
-                candidate(end, buckets);
-            }
+            sieve.take(end, (buckets != 0).into(), &[buckets]);
         }
     }
 }

@@ -4,6 +4,7 @@ use super::BUCKETS;
 use super::grams::WIDEST;
 use super::pattern::{FOLD, Pattern};
 use crate::flow::effort;
+use crate::model::ascii::{same_but_for_case, short_word};
 
 /// With [`LONGEST_LITERAL`], the bound on the work at one position.
 const LONGEST_CHAIN: u32 = 32;
@@ -32,16 +33,70 @@ struct Entry {
 
 const NOCASE: u8 = 0x80;
 
+/// A filter and the table that confirms its candidates.
 #[derive(Debug)]
-pub(super) struct Confirm {
+pub(super) struct Stage<Filter> {
+    filter: Filter,
+    shortest: u32,
+    /// How far before its last byte a literal's window can start.
+    reach: u32,
+    confirm: Box<Confirm>,
+}
+
+/// Takes a filter's candidates, whose ends count from `start`.
+pub(super) struct Sieve<'a, 'b> {
+    confirm: &'a Confirm,
+    search: &'a mut Search<'b>,
+    start: usize,
+}
+
+impl<Filter> Stage<Filter> {
+    /// Patterns that would take too long to confirm are added to `refused` instead.
+    pub fn new<'a, 'b>(
+        patterns: &'a mut [Pattern<'b>],
+        filter: fn(&mut [Pattern]) -> Filter,
+        refused: &mut Vec<&'a Pattern<'b>>,
+    ) -> Option<Self> {
+        patterns.first()?;
+        let (filter, confirm) = (filter(patterns), Box::new(Confirm::new(patterns, refused)));
+        let reach = |entry: &Entry| u32::from(entry.len).min(u32::from(entry.tail) + WIDEST as u32) - 1;
+        Some(Self {
+            filter,
+            shortest: confirm.entries.iter().map(|entry| entry.len.into()).min()?,
+            reach: confirm.entries.iter().map(reach).max()?,
+            confirm,
+        })
+    }
+
+    /// The filter, the bytes that it must scan and where its candidates go, unless there is nothing to find.
+    #[inline(always)]
+    pub fn begin<'a, 'b>(
+        stage: &'a Option<Self>,
+        search: &'a mut Search<'b>,
+    ) -> Option<(&'a Filter, &'b [u8], Sieve<'a, 'b>)> {
+        let stage = stage.as_ref().filter(|stage| search.haystack.len() >= stage.shortest as usize)?;
+        let start = search.from.saturating_sub(stage.reach as usize);
+        Some((&stage.filter, &search.haystack[start..], Sieve { confirm: &stage.confirm, search, start }))
+    }
+}
+
+impl Sieve<'_, '_> {
+    /// Takes the `lanes` of a block, each with its buckets. The first one's window ends at `first_end`.
+    #[inline(always)]
+    pub fn take(&mut self, first_end: usize, lanes: u64, buckets: &[u8]) {
+        if lanes != 0 {
+            self.confirm.check_block(self.search, self.start + first_end, lanes, buckets);
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Confirm {
     /// The bits of a word that each bucket hashes.
     keys: [u64; BUCKETS],
     /// The buckets with a literal that can end in eight zeros. Long runs of zeros pass most filters.
     zero_buckets: u8,
     shift: u32,
-    shortest: usize,
-    /// How far before its last byte a literal's window can start.
-    reach: usize,
     /// One bit for each eighth of a slot: set if an entry hashes there.
     occupied: Box<[u8]>,
     /// Slot `n` holds the entries from `starts[n]` to `starts[n + 1]`.
@@ -52,10 +107,11 @@ pub(super) struct Confirm {
 }
 
 /// The last eight bytes, the last one highest, with zeros for any that are missing.
+#[inline(always)]
 fn last_word(bytes: &[u8]) -> u64 {
     match bytes.last_chunk() {
         Some(word) => u64::from_le_bytes(*word),
-        None => bytes.iter().fold(0, |word, &byte| word >> 8 | u64::from(byte) << 56),
+        None => short_word(bytes).unbounded_shl(64 - 8 * bytes.len() as u32),
     }
 }
 
@@ -73,8 +129,7 @@ fn locate(key: u64, bucket: u8, shift: u32) -> (usize, u8) {
 }
 
 impl Confirm {
-    /// Patterns that would take too long to confirm are added to `refused` instead.
-    pub fn new<'a, 'b>(patterns: &'a [Pattern<'b>], refused: &mut Vec<&'a Pattern<'b>>) -> Self {
+    fn new<'a, 'b>(patterns: &'a [Pattern<'b>], refused: &mut Vec<&'a Pattern<'b>>) -> Self {
         let mut keys = [u64::MAX; BUCKETS];
         for pattern in patterns {
             keys[usize::from(pattern.bucket)] &= mask_of(pattern.head(), |_| FOLD);
@@ -117,14 +172,11 @@ impl Confirm {
             starts[slot] -= 1;
             entries[starts[slot] as usize] = entry;
         }
-        let reach = |entry: &Entry| usize::from(entry.len).min(usize::from(entry.tail) + WIDEST) - 1;
         let zeros = entries.iter().filter(|entry| entry.word == 0);
         Self {
             zero_buckets: zeros.fold(0, |buckets, entry| buckets | 1 << (entry.bucket_and_case & !NOCASE)),
             keys,
             shift,
-            shortest: entries.iter().map(|entry| entry.len.into()).min().unwrap_or(usize::MAX),
-            reach: entries.iter().map(reach).max().unwrap_or(0),
             occupied: occupied.into(),
             starts: starts.into(),
             entries: entries.into(),
@@ -133,12 +185,13 @@ impl Confirm {
         }
     }
 
-    /// The bytes that the filter must scan, if any, and what it is to call with each candidate's end in
-    /// those bytes and its buckets.
-    pub fn prepare<'a>(&self, search: &mut Search<'a>) -> Option<(&'a [u8], impl FnMut(usize, u8))> {
-        let (haystack, start) = (search.haystack, search.from.saturating_sub(self.reach));
-        let candidate = move |end, buckets| self.check(search, start + end, buckets);
-        (haystack.len() >= self.shortest).then(|| (&haystack[start..], candidate))
+    #[inline(never)]
+    fn check_block(&self, search: &mut Search, first_end: usize, mut lanes: u64, buckets: &[u8]) {
+        while lanes != 0 {
+            let lane = lanes.trailing_zeros() as usize;
+            lanes &= lanes - 1;
+            self.check(search, first_end + lane, buckets[lane]);
+        }
     }
 
     #[inline(always)]
@@ -163,12 +216,11 @@ impl Confirm {
         if !effort::spend(8 + entries.len()) {
             return;
         }
-        for entry in entries {
-            if (word ^ entry.word) & entry.mask != 0 || entry.bucket_and_case & !NOCASE != bucket {
-                continue;
-            }
+        let mut entries = entries.iter();
+        while let Some(entry) = entries.find(|entry| (word ^ entry.word) & entry.mask == 0) {
             let (end, len) = (window_end + usize::from(entry.tail), usize::from(entry.len));
-            if end <= search.from || end < len || end > search.haystack.len() {
+            let fits = end > search.from && end >= len && end <= search.haystack.len();
+            if !fits || entry.bucket_and_case & !NOCASE != bucket {
                 continue;
             }
             let is_all_in_word = len <= 8 && entry.tail == 0;
@@ -179,7 +231,7 @@ impl Confirm {
                 if entry.bucket_and_case & NOCASE == 0 {
                     text == literal
                 } else {
-                    text.eq_ignore_ascii_case(literal)
+                    same_but_for_case(text, literal)
                 }
             };
             if is_all_in_word || is_equal() {

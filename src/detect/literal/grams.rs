@@ -7,6 +7,7 @@
 use std::array::from_fn;
 
 use super::BUCKETS;
+use super::confirm::Sieve;
 use super::pattern::{Pattern, choose_windows};
 
 pub(super) const WIDEST: usize = 10;
@@ -102,17 +103,14 @@ impl<const GRAM: usize> Filter<GRAM> {
         usize::from(terms.fold(0, u16::wrapping_add) >> self.shift)
     }
 
-    /// Calls `candidate(end, buckets)` for each window that passes.
-    pub fn scan(&self, bytes: &[u8], mut candidate: impl FnMut(usize, u8)) {
+    pub fn scan(&self, bytes: &[u8], mut sieve: Sieve) {
         let Some((first, rest)) = bytes.split_at_checked(GRAM - 1) else { return };
         let push = |recent: u64, &byte: &u8| recent << 16 | u64::from(fold(byte));
         let (mut recent, mut state) = (first.iter().fold(0, push), self.initial);
         for (byte, end) in rest.iter().zip(GRAM..) {
             recent = push(recent, byte);
             state |= self.excluded[self.index(from_fn(|at| (recent >> (16 * (GRAM - 1 - at))) as u16))];
-            if state as u8 != u8::MAX {
-                candidate(end, !state as u8);
-            }
+            sieve.take(end, (state as u8 != u8::MAX).into(), &[!state as u8]);
             state >>= 8;
         }
     }

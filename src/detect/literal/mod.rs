@@ -1,4 +1,4 @@
-//! Finds every occurrence of many literals in one pass.
+//! Finds every occurrence of many literals in one pass, or with a [`Needle`] the first of one.
 //!
 //! An automaton takes a dependent, often uncached, load for each byte. Here each literal is instead
 //! known by a short, rare *window* of its bytes and put in one of eight *buckets*. A filter that fits
@@ -13,6 +13,7 @@ mod automaton;
 mod bytewise;
 mod confirm;
 mod grams;
+mod needle;
 mod pattern;
 #[cfg(test)]
 mod tests;
@@ -20,7 +21,8 @@ mod tests;
 mod x86;
 
 use automaton::Automaton;
-use confirm::{Confirm, Search};
+use confirm::{Search, Stage};
+pub use needle::Needle;
 use pattern::Pattern;
 
 const BUCKETS: usize = 8;
@@ -58,25 +60,18 @@ impl Instructions {
         let sets = sets.chain(x86::Vectors::available().map(Self::X86));
         sets
     }
-}
 
-/// A filter and the table that confirms its candidates, if they have any literals.
-type Stage<Filter> = Option<Box<(Filter, Confirm)>>;
-
-fn stage<'a, 'b, Filter>(
-    patterns: &'a mut [Pattern<'b>],
-    filter: fn(&mut [Pattern]) -> Filter,
-    refused: &mut Vec<&'a Pattern<'b>>,
-) -> Stage<Filter> {
-    (!patterns.is_empty()).then(|| Box::new((filter(patterns), Confirm::new(patterns, refused))))
+    fn fastest() -> Self {
+        Self::available().last().unwrap_or(Self::Portable)
+    }
 }
 
 #[derive(Debug)]
 pub struct Matcher {
     instructions: Instructions,
-    bytewise: Stage<bytewise::Filter>,
-    pairs: Stage<grams::Pairs>,
-    triples: Stage<grams::Triples>,
+    bytewise: Option<Stage<bytewise::Filter>>,
+    pairs: Option<Stage<grams::Pairs>>,
+    triples: Option<Stage<grams::Triples>>,
     automaton: Option<Box<Automaton>>,
 }
 
@@ -97,48 +92,42 @@ impl Matcher {
 
         let mut refused = Vec::new();
         Self {
-            instructions: Instructions::available().last().unwrap_or(Instructions::Portable),
-            bytewise: stage(&mut rest, bytewise::Filter::new, &mut refused),
-            pairs: stage(&mut short, grams::Pairs::new, &mut refused),
-            triples: stage(&mut long, grams::Triples::new, &mut refused),
+            instructions: Instructions::fastest(),
+            bytewise: Stage::new(&mut rest, bytewise::Filter::new, &mut refused),
+            pairs: Stage::new(&mut short, grams::Pairs::new, &mut refused),
+            triples: Stage::new(&mut long, grams::Triples::new, &mut refused),
             automaton: (!refused.is_empty()).then(|| Box::new(Automaton::new(&refused))),
         }
     }
 
     /// Calls `found(id, end)` for each occurrence whose last byte is at `from` or later, in no fixed
     /// order. `end` is the index after that byte. An occurrence may start before `from`.
+    #[inline]
     pub fn scan(&self, haystack: &[u8], from: usize, mut found: impl FnMut(u32, usize)) {
-        if from < haystack.len() {
-            self.search(&mut Search { haystack, from, found: &mut found });
+        if from >= haystack.len() {
+            return;
         }
-    }
-
-    fn search(&self, search: &mut Search) {
-        if let Some((filter, confirm)) = self.bytewise.as_deref()
-            && let Some((bytes, candidate)) = confirm.prepare(search)
-        {
-            match self.instructions {
-                Instructions::Portable => filter.scan(bytes, 0..bytes.len(), candidate),
-                #[cfg(target_arch = "x86_64")]
-                Instructions::X86(vectors) => vectors.scan_bytewise(filter, bytes, candidate),
-            }
+        let search = &mut Search { haystack, from, found: &mut found };
+        match self.instructions {
+            Instructions::Portable => self.search_portably(search),
+            #[cfg(target_arch = "x86_64")]
+            Instructions::X86(vectors) => vectors.search(self, search),
         }
-        self.search_grams(&self.pairs, search);
-        self.search_grams(&self.triples, search);
         if let Some(automaton) = &self.automaton {
             automaton.search(search);
         }
     }
 
-    fn search_grams<const GRAM: usize>(&self, stage: &Stage<grams::Filter<GRAM>>, search: &mut Search) {
-        if let Some((filter, confirm)) = stage.as_deref()
-            && let Some((bytes, candidate)) = confirm.prepare(search)
-        {
-            match self.instructions {
-                Instructions::Portable => filter.scan(bytes, candidate),
-                #[cfg(target_arch = "x86_64")]
-                Instructions::X86(vectors) => vectors.scan_grams(filter, bytes, candidate),
-            }
+    #[inline(never)]
+    fn search_portably(&self, search: &mut Search) {
+        if let Some((filter, bytes, sieve)) = Stage::begin(&self.bytewise, search) {
+            filter.scan(bytes, sieve);
+        }
+        if let Some((filter, bytes, sieve)) = Stage::begin(&self.pairs, search) {
+            filter.scan(bytes, sieve);
+        }
+        if let Some((filter, bytes, sieve)) = Stage::begin(&self.triples, search) {
+            filter.scan(bytes, sieve);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use super::draft::{Draft, Target};
 use super::values::Parsed;
 use crate::detect::rule::{
-    Absent, Check, Condition, Content, Demand, Effect, Inspection, Kind, MAX_CHECKS, MAX_INSPECTIONS,
+    Absent, Check, Condition, Content, Demand, Effect, Guard, Inspection, Kind, MAX_CHECKS, MAX_INSPECTIONS,
     PayloadUse, Property, ProtocolSet, ProtocolView, Reach, Rule, Source, Traits, Transform,
 };
 use crate::model::Direction;
@@ -69,8 +69,10 @@ impl Draft<'_> {
             requires |= if kind == Kind::Detection { Traits::DETECTED } else { Traits::REAL };
         }
         self.signature.priority = self.priority.unwrap_or(self.signature.priority);
+        let key = key(&inspections, protocols);
         let rule = Rule {
-            key: key(&inspections, protocols),
+            key,
+            guard: Guard::choose(&inspections, key, protocols),
             signature: Arc::new(self.signature),
             action: self.head.action,
             alerts: self.head.alerts,

@@ -2,9 +2,9 @@
 
 mod check;
 mod condition;
+mod guard;
 mod inspection;
 mod magic;
-mod needle;
 mod number;
 mod protocols;
 mod ranges;
@@ -14,15 +14,16 @@ use std::sync::Arc;
 
 pub use check::*;
 pub use condition::*;
+pub use guard::Guard;
 pub use inspection::*;
 pub use magic::MAGIC_BYTES;
-pub use needle::Needle;
 pub use number::{Among, Comparison, Number};
 pub use protocols::{AppKeyword, ProtocolSet, Transports};
 pub use ranges::{Group, Ranges, address_number};
 pub use transform::*;
 
 use super::Reject;
+pub use super::literal::Needle;
 use crate::model::{Direction, Signature, Tuple};
 
 #[derive(Debug)]
@@ -47,6 +48,7 @@ pub struct Rule {
     pub inspections: Box<[Inspection]>,
     /// The inspection and check of a content that every match contains.
     pub key: Option<(u8, u8)>,
+    pub guard: Option<Guard>,
     pub effects: Box<[Effect]>,
     pub limits: Vec<Limit>,
     pub target: Option<End>,

@@ -41,6 +41,7 @@ impl Ranges {
         self.spans.iter().flat_map(|&(first, last)| first..=last)
     }
 
+    #[inline(never)]
     pub fn contains(&self, value: u128) -> bool {
         let next = self.spans.get(self.spans.partition_point(|span| span.1 < value));
         next.is_some_and(|span| span.0 <= value)
@@ -84,14 +85,13 @@ pub struct Group {
 }
 
 impl Group {
-    #[inline]
+    #[inline(always)]
     pub fn has_address(&self, address: &Address, ipv6: bool) -> bool {
-        let number = address_number(address, ipv6);
         self.any
             || if ipv6 {
-                self.families[1].contains(number)
+                self.families[1].contains(address_number(address, true))
             } else {
-                self.families[0].contains_small(number as u32)
+                self.families[0].contains_small(address_number(address, false) as u32)
             }
     }
 
