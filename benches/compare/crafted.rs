@@ -136,7 +136,7 @@ fn smallest_streams() -> Vec<Vec<u8>> {
         |stream: u8, block: &[u8]| [&[0, 0, block.len() as u8, 1, 5, 0, 0, 0, stream], block].concat();
     let exchange =
         |number: u8| [&b"\x82\x84\x86\x01\x01a"[..], b"\x88"].map(|block| headers(2 * number + 1, block));
-    [PREFACE.to_vec(), Vec::new()].into_iter().chain((0..100).flat_map(exchange)).collect()
+    [PREFACE.to_vec(), Vec::new()].into_iter().chain((0..6).flat_map(exchange)).collect()
 }
 
 /// A virtual machine's host takes free memory back, and its first use then costs fifteen times what it does on hardware.
@@ -205,11 +205,14 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         ("the same for four such questions", 53, &|out, _| {
             out.datagram(ToServer, &questions(4, b"\x01a\x02su"))
         }),
+        ("such questions in a stream", 53, &|out, _| {
+            out.converse(&[[&[0, 22], &questions(1, b"\x01a\x02su")[..]].concat().repeat(12)])
+        }),
         ("smallest HTTP/2 requests and answers", 80, &|out, _| out.converse(&smallest_streams())),
         ("a connection for each smallest request", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n"])),
         ("pipelined requests", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n".repeat(90)])),
         ("small requests and answers, as of a busy API", 80, &|out, _| out.converse(&SMALL_TALK.repeat(50))),
-        ("requests of many one-byte fields", 80, &|out, _| out.converse(&TERSE_TALK.repeat(50))),
+        ("requests of many one-byte fields", 80, &|out, _| out.converse(&TERSE_TALK.repeat(6))),
         ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
         ("brotli windows of a mebibyte", 80, &|out, _| out.converse(&[GET, BROTLI_WINDOW])),
         ("HPACK bombs", 80, &|out, _| out.converse(&[header_bomb()])),

@@ -11,7 +11,7 @@ use crate::model::Address;
 pub(super) const MAX_OPEN: usize = 512;
 /// The most bytes of a frame that rules see.
 const MAX_FRAME: usize = 1 << 20;
-const TRANSACTION_EFFORT: usize = 300;
+const TRANSACTION_EFFORT: usize = 200;
 
 /// What follows a protocol that has ended in mid-flow.
 #[derive(Clone, Copy)]
@@ -65,6 +65,10 @@ impl Ledger {
     }
 
     pub fn open(&mut self) -> &mut Transaction {
+        self.open_with(None)
+    }
+
+    fn open_with(&mut self, only: Option<Direction>) -> &mut Transaction {
         effort::spend(TRANSACTION_EFFORT);
         if self.transactions.len() >= MAX_OPEN {
             self.close_oldest();
@@ -74,14 +78,18 @@ impl Ledger {
         }
         let id = self.next_id;
         self.next_id += 1;
-        self.transactions.push_back_mut(Transaction {
+        let transaction = self.transactions.push_back_mut(Transaction {
             id,
             logged_id: id - self.frames,
             protocol: self.protocol,
-            only: None,
-            is_frame: false,
-            sides: self.wanted.map(Side::wanting),
-        })
+            only,
+            ..Transaction::default()
+        });
+        for direction in Direction::BOTH {
+            let is_there = only.is_none_or(|only| only == direction);
+            transaction.side_mut(direction).begin(is_there.then_some(self.wanted[direction.index()]));
+        }
+        transaction
     }
 
     /// A burst of finished messages is freed when it has been read, and closes nothing.
@@ -97,10 +105,7 @@ impl Ledger {
 
     /// Opens a transaction that has one direction only.
     pub fn open_one_way(&mut self, direction: Direction) -> &mut Transaction {
-        let transaction = self.open();
-        transaction.only = Some(direction);
-        *transaction.side_mut(direction.reverse()) = Side::absent();
-        transaction
+        self.open_with(Some(direction))
     }
 
     /// Opens a transaction that is one whole message.
@@ -146,7 +151,8 @@ impl Ledger {
             Some(index) => self.transactions[index].side_mut(direction),
             None => {
                 let nowhere = self.nowhere.get_or_insert_default();
-                **nowhere = Side::absent();
+                **nowhere = Side::default();
+                nowhere.begin(None);
                 nowhere
             }
         }

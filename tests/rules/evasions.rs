@@ -285,3 +285,24 @@ fn an_agent_is_read_after_junk_and_with_a_padded_version() {
         [&b"a"[..], &request].map(|bytes| datagram_to([999, 161], bytes)).into()
     });
 }
+
+#[test]
+fn a_fields_length_rules_a_rule_out_only_once_it_is_known() {
+    let rules = r#"alert http any any -> any any (http.method; content:"POST"; http.uri; content:"/evil"; sid:1;)
+        alert http any any -> any any (urilen:6<>9; http.header; content:"agent"; sid:2;)
+        alert http any any -> any any (http.uri; content:"/evil"; fast_pattern; http.host; bsize:4; sid:3;)
+        alert http any any -> any any (http.request_header; content:"none such"; sid:4;)"#;
+    let sids = |line: &str, host: &str, padding: usize| {
+        let padding = String::from_iter((0..padding).map(|number| format!("x{number}: a\r\n")));
+        let talk = Talk::open().ask(format!("{line} HTTP/1.1\r\n"));
+        let mut sids =
+            Engine::new(rules).sids(&talk.ask(format!("{padding}Host: {host}\r\nA: agent\r\n\r\n")).frames);
+        sids.sort_unstable();
+        sids
+    };
+    assert_eq!(sids("GET /evil1", "abc", 0), [0; 0]);
+    assert_eq!(sids("POST /evil12", "abcde", 0), [1, 2]);
+    assert_eq!(sids("XPOST /evil123", "abcd", 0), [1, 2, 3]);
+    // The host is then further on than the table of a transaction's fields can say.
+    assert_eq!(sids("GET /evil1234", "abcd", 300), [3]);
+}

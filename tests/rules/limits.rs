@@ -43,21 +43,51 @@ fn a_flood_of_alerts_hides_no_other_rule_and_changes_no_verdict() {
     let mut engine = Engine::of(&loaded, &many, INLINE);
     // The packets come a millisecond apart.
     let counts: Vec<_> = (0..110).map(|_| engine.sids(&[datagram(1, b"alert")]).len()).collect();
-    assert!(counts[..83] == [600; 83] && counts[109] <= 2, "{counts:?}");
-    assert!(loaded.rules.counters().iter().any(|&(limit, times)| limit == "alert_rate" && times > 4000));
+    assert_eq!(counts, [&[600; 84][..], &[285, 1, 2], &[1; 23]].concat());
+    assert!(
+        loaded.rules.counters().contains(&("alert_rate", 110 * 600 - counts.iter().sum::<usize>() as u64))
+    );
     let (flooded, mut logged) = (engine.now, Vec::new());
     for _ in 0..4 {
         engine.now = Timestamp(flooded.0 - 1_000_000);
         logged.push(engine.sids(&[datagram(1, b"drop")]));
     }
-    assert!(logged[0] == [999] && logged.concat().len() < 4, "{logged:?}");
+    assert_eq!(logged, [vec![999], vec![], vec![], vec![]]);
     assert_eq!(engine.dropped[109..], [false, true, true, true, true]);
     // A capture's clock may also go back.
     let counts = [900, 901].map(|second| {
         engine.now = Timestamp::from_secs(second) + Duration::from_millis(second);
         engine.sids(&[datagram(1, b"alert")]).len()
     });
-    assert!(counts[0] <= 2 && counts[1] == 600, "{counts:?}");
+    assert_eq!(counts, [1, 600]);
+}
+
+#[test]
+fn small_requests_go_on_while_an_attack_takes_all_that_is_lent() {
+    let costly =
+        |sid| format!("alert udp any any -> any any (content:\"key\"; content:!\"k\"; sid:{sid};)\n");
+    let fields = ["uri", "host", "user_agent", "header", "header_names", "start", "stat_msg", "server"];
+    let web = |(field, sid)| {
+        format!("alert http any any -> any any (http.{field}; content:\"evil\"; sid:{sid};)\n")
+    };
+    let rules: String = (1..=300).map(costly).chain(fields.into_iter().zip(900..).map(web)).collect();
+    let mut engine = Engine::new(&rules);
+    let start = engine.now;
+    let mut is_dropped = |frame: &Vec<u8>| {
+        // Time would repay the loans.
+        engine.now = start;
+        engine.alerts(std::slice::from_ref(frame));
+        engine.dropped.last() == Some(&true)
+    };
+    let exchange = |talk: Talk, _| {
+        talk.ask("GET /items?id=7 HTTP/1.1\r\nHost: shop.example\r\nUser-Agent: curl/8.5.0\r\n\r\n")
+            .answer("HTTP/1.1 200 OK\r\nServer: nginx\r\nContent-Length: 2\r\n\r\n{}")
+    };
+    let mut attack = (1..=u16::MAX).map(|port| datagram(port, b"key"));
+    assert!(attack.any(|frame| is_dropped(&frame)));
+    for frame in (0..100).fold(Talk::open(), exchange).frames {
+        assert!(is_dropped(&attack.next().unwrap()) && !is_dropped(&frame));
+    }
 }
 
 #[test]

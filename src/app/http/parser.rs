@@ -19,6 +19,8 @@ const MAX_WARNINGS: usize = 512;
 /// Browsers pass over junk to find a status line that starts so, though none over more than this much.
 const STATUS_MARK: &str = "HTTP/1.";
 const MAX_JUNK: u16 = 16 << 10;
+/// The effort of a request or a response, however short.
+const MESSAGE_EFFORT: usize = 50;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
@@ -320,6 +322,7 @@ impl Http {
     }
 
     fn begin(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) {
+        crate::flow::effort::spend(MESSAGE_EFFORT);
         let starts = direction == ToServer || starts_message(direction, bytes);
         let transaction = if direction == ToClient {
             self.match_response(ledger)

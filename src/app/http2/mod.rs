@@ -48,7 +48,7 @@ const HAS_PRIORITY: u8 = 0x20;
 /// The most frames other than DATA that are noted in one direction of a stream.
 const MAX_FRAMES: u16 = 1024;
 /// The effort of a block of headers, however few.
-const BLOCK_EFFORT: usize = 250;
+const BLOCK_EFFORT: usize = 300;
 
 #[rustfmt::skip]
 const FRAME_TYPES: &[(&str, u64)] = &[

@@ -126,7 +126,8 @@ pub fn describe(der: &[u8], record: &mut Record) {
 }
 
 fn describe_afresh(der: &[u8], record: &mut Record) {
-    let mut side = Side::wanting(!(1 << ALTERNATIVE_NAME | 1 << EVENT));
+    let mut side = Side::default();
+    side.begin(Some(!(1 << ALTERNATIVE_NAME | 1 << EVENT)));
     read_leaf(der, &mut side);
     record.texts(
         &side,

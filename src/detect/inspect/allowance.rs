@@ -66,8 +66,9 @@ impl Lender {
         // While nobody owes much, the pair need not be looked up.
         let pair = if room(self.deepest) > TERM / 8 * 7 { self.deepest } else { self.pairs[pair_of(tuple)] };
         let loan = (room(pair) / PAIR_RATE).min(room(self.worker) / WORKER_RATE) as i64;
-        let (saved, owed) = (i64::from(balance.max(0)), i64::from(-balance.min(0)));
-        Grant { units: saved + earned + loan, loan, owed }
+        // Time may have repaid it since.
+        let owed = i64::from(-balance.min(0)).min((pair.saturating_sub(self.clock) / PAIR_RATE) as i64);
+        Grant { units: i64::from(balance.max(0)) + earned + loan, loan, owed }
     }
 
     #[inline]
@@ -150,5 +151,6 @@ mod tests {
             lender.grant(&tuple(0), balance, 0).units - full
         });
         assert_eq!(offers, [-10, -2, 1, 2].map(|units| units * MILLION));
+        assert_eq!(lender.grant(&tuple(0), Balance(-1000), 0).owed, 0);
     }
 }

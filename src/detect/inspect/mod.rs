@@ -4,39 +4,35 @@ mod allowance;
 mod details;
 mod flood;
 mod log;
+mod meter;
 mod payload;
 mod session;
 mod streams;
 mod transactions;
+mod trial;
 mod undecoded;
 mod verdict;
 mod wishes;
 
 use std::sync::Arc;
 
-use allowance::{Grant, Lender};
-use flood::Floodgate;
+use allowance::Lender;
 pub use session::Session;
 use session::{Interests, Known, State};
-use verdict::Match;
+use trial::{Trial, Work};
 
-use super::compile::{Candidates, Interest, Need, RuleId};
-use super::eval::{Evaluator, Packet, Scene};
-use super::events::{self, Events};
-use super::rule::{Header, Name, Traits};
-use super::shared::Overrun;
+use super::compile::{Interest, Need};
+use super::eval::Packet;
+use super::events;
+use super::rule::Traits;
 use super::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, RuleSet, Subject};
 use crate::app::Phase;
-use crate::config::WorkPolicy;
 use crate::flow::{effort, tcp};
 use crate::model::{Alert, Direction, DropReason, FlowSummary, Timestamp, Tuple, protocol};
 use crate::wire::tcp::{ACK, FIN, RST, SYN};
 use crate::wire::{Headers, tunnel};
 
 const ESP: u8 = 50;
-/// The effort of bringing up a rule, or of looking at one that waits.
-const RULE_EFFORT: usize = 80;
-const FEW_RULES: usize = 20;
 
 /// One worker's means to inspect.
 pub struct Inspector {
@@ -51,109 +47,6 @@ pub struct Inspector {
     pub records: Vec<crate::model::Event>,
     /// The sid of the rule that blocked the latest packet, if one did.
     pub blocked_by: Option<u32>,
-}
-
-/// What is gathered while one packet is judged, kept so that no packet allocates.
-#[derive(Default)]
-struct Work {
-    evaluator: Evaluator,
-    candidates: Candidates,
-    /// Rules on transactions whose key is in the payload.
-    prompted: Vec<RuleId>,
-    matches: Vec<Match>,
-    packet_texts: Vec<(Name, Box<[u8]>)>,
-    /// Places in the frame, and what `replace` writes there.
-    replacements: Vec<(usize, Arc<[u8]>)>,
-    /// Why the packet cannot be let through, whatever the rules say.
-    refusal: Option<DropReason>,
-    /// A drop or reject rule matched the payload, or could not be decided.
-    payload_blocked: bool,
-    /// Those that the rules have not been shown yet.
-    events: Events,
-    attempts: Vec<transactions::Attempt>,
-    floodgate: Floodgate,
-}
-
-/// The trying of rules on one packet.
-struct Trial<'a> {
-    rules: &'a RuleSet,
-    scene: Scene<'a>,
-    evaluator: &'a mut Evaluator,
-    candidates: &'a mut Candidates,
-    prompted: &'a mut Vec<RuleId>,
-    matches: &'a mut Vec<Match>,
-    replacements: &'a mut Vec<(usize, Arc<[u8]>)>,
-    refusal: &'a mut Option<DropReason>,
-    attempts: &'a mut Vec<transactions::Attempt>,
-    floodgate: &'a Floodgate,
-    /// The files of its transaction that the rule on trial has matched.
-    matched_files: smallvec::SmallVec<u16, 4>,
-    /// The header that was tested last, and whether it fits the packet. Most rules share one of a few.
-    last_header: (*const Header, bool),
-}
-
-/// What it costs besides to bring up so many rules at once. Ordinary packets keep bringing up the same few, and any more are
-/// seldom in the cache.
-#[inline]
-fn crowd_effort(rules: usize) -> usize {
-    rules.saturating_sub(FEW_RULES) * RULE_EFFORT / 2
-}
-
-/// Puts the rules that have come up in order, and starts to load them.
-#[inline]
-fn line_up(found: &mut Vec<RuleId>, rules: &RuleSet) {
-    if found.len() > 1 {
-        found.sort_unstable();
-        found.dedup();
-    }
-    if found.len() > FEW_RULES {
-        rules.prefetch(found);
-    }
-}
-
-impl Work {
-    #[inline]
-    fn forget_packet(&mut self) {
-        self.packet_texts.clear();
-        (self.refusal, self.payload_blocked, self.events) = Default::default();
-    }
-
-    #[inline]
-    fn trial<'a>(
-        &'a mut self,
-        rules: &'a RuleSet,
-        packet: &'a Packet<'a>,
-        memory: &'a mut Option<Box<super::eval::Memory>>,
-    ) -> Trial<'a> {
-        let Self {
-            evaluator,
-            candidates,
-            prompted,
-            matches,
-            packet_texts,
-            replacements,
-            refusal,
-            attempts,
-            floodgate,
-            events,
-            ..
-        } = self;
-        let scene = Scene { packet, memory, packet_texts, shared: &rules.shared, events, transaction: None };
-        Trial {
-            rules,
-            scene,
-            evaluator,
-            candidates,
-            prompted,
-            matches,
-            replacements,
-            refusal,
-            attempts,
-            floodgate,
-            matched_files: Default::default(),
-            last_header: (std::ptr::null(), false),
-        }
-    }
 }
 
 /// The packet as it is before anything is known of its flow.
@@ -216,61 +109,6 @@ impl Inspector {
             effort::allow(effort::UNLIMITED);
         }
         outcome.ok()
-    }
-
-    /// A replay that only alerts holds up no traffic, so it has no limits on work or on the rate of alerts.
-    #[inline]
-    fn is_metered(&self) -> bool {
-        self.rules.extras.work.per_byte > 0 && (self.mode.blocking || self.mode.live)
-    }
-
-    /// Starts to meter the work on `len` bytes of a flow.
-    #[inline]
-    fn start_meter(&mut self, session: &Session, tuple: &Tuple, len: usize, now: Timestamp) -> Option<Grant> {
-        self.is_metered().then(|| {
-            // A capture's clock can go back.
-            let elapsed = now.0.saturating_sub(std::mem::replace(&mut self.metered_at, now).0);
-            self.lender.pass(elapsed, len as u64);
-            self.work.floodgate.pass(elapsed, len as u64);
-            let balance = session.0.as_ref().map_or_default(|state| state.balance);
-            let earned = i64::from(self.rules.extras.work.per_byte) * len as i64;
-            let grant = self.lender.grant(tuple, balance, earned);
-            effort::allow(grant.units);
-            grant
-        })
-    }
-
-    /// False if the work was cut short.
-    #[inline]
-    fn stop_meter(&mut self, session: &mut Session, tuple: &Tuple, grant: Grant) -> bool {
-        let left = effort::allow(effort::UNLIMITED);
-        let balance = self.lender.settle(tuple, grant, effort::unspent(left));
-        session.0.iter_mut().for_each(|state| state.balance = balance);
-        if left < 0 {
-            self.rules.shared.count(Overrun::FlowWork, 1);
-        }
-        left >= 0
-    }
-
-    fn drops_at_limit(&self) -> bool {
-        self.mode.blocking && self.rules.extras.work.policy == WorkPolicy::Drop
-    }
-
-    /// For a packet whose inspection was cut short. What the rules did find still counts.
-    #[cold]
-    fn give_up(&self, judgement: Judgement) -> Judgement {
-        let drops = self.drops_at_limit();
-        Judgement {
-            packet: match judgement.packet {
-                PacketVerdict::Accept if drops => PacketVerdict::Drop(DropReason::InspectionLimit),
-                verdict => verdict,
-            },
-            flow: match judgement.flow {
-                verdict @ FlowVerdict::Drop { .. } => verdict,
-                _ if drops => FlowVerdict::Drop { sid: 0 },
-                _ => FlowVerdict::Bypass { sid: 0 },
-            },
-        }
     }
 
     /// Appends the packet's alerts. A session from another rule set starts afresh, as after a gap.

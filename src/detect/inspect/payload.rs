@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{RULE_EFFORT, Trial, crowd_effort, line_up};
+use super::trial::{RULE_EFFORT, Trial, crowd_effort, line_up};
 use crate::detect::compile::RuleId;
 use crate::detect::eval::{Awaited, Packet, Resume};
 use crate::detect::rule::{Check, Inspection, Kind, PayloadUse, ProtocolSet, Rule, Source, Traits};

@@ -21,7 +21,7 @@ use crate::wire::{Headers, checksum};
 const OPENING_EFFORT: usize = 4000;
 /// The effort of taking a packet this way at all, and of setting up a flow for that.
 const PASSAGE_EFFORT: usize = 400;
-const DEEPENING_EFFORT: usize = 300;
+const DEEPENING_EFFORT: usize = 350;
 
 /// The stand-in for a packet, where data is judged without one.
 pub(super) fn without_wire(packet: Packet) -> Packet {

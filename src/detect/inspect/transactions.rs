@@ -8,12 +8,13 @@ use std::mem;
 use smallvec::SmallVec;
 
 use super::payload::{Found, StreamView};
-use super::{RULE_EFFORT, Trial, crowd_effort, line_up};
+use super::trial::{RULE_EFFORT, Trial, crowd_effort, line_up};
 use crate::app::{App, COMPLETE, Field, FieldId, Kind, Transaction, Value};
 use crate::detect::compile::RuleId;
 use crate::detect::eval::Resume;
 use crate::detect::rule::{
-    Absent, Action, Among, Check, DatasetUse, Demand, Inspection, MAGIC_BYTES, Source, Traits, Transform,
+    Absent, Action, Among, Check, DatasetUse, Demand, Guard, Inspection, MAGIC_BYTES, Source, Traits,
+    Transform,
 };
 use crate::flow::effort;
 use crate::model::{Direction, protocol};
@@ -197,10 +198,8 @@ impl Trial<'_> {
         stream: Option<&StreamView>,
     ) -> bool {
         let (rule, packet) = (self.rules.rule(attempt.rule), self.scene.packet);
-        if !attempt.tried
-            && rule.guard.as_ref().is_some_and(|guard| guard.bars(transaction, packet.direction))
-        {
-            effort::spend(GUARD_EFFORT);
+        let bars = |guard: &Guard| effort::spend(GUARD_EFFORT) && guard.bars(transaction, packet.direction);
+        if !attempt.tried && rule.guard.as_ref().is_some_and(bars) {
             return false;
         }
         // Going on with an attempt also searches for what it awaits.

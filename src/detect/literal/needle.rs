@@ -100,10 +100,14 @@ impl Needle {
 
     #[inline(never)]
     fn find_portably(&self, haystack: &[u8], places: usize) -> Option<usize> {
+        const STOP_EFFORT: usize = 4;
         let [one, other] = self.probes;
-        memchr::memchr2_iter(one.byte, one.byte ^ one.fold, &haystack[one.at.into()..][..places]).find(
-            |&at| haystack[at + usize::from(other.at)] | other.fold == other.byte && self.is_at(haystack, at),
-        )
+        let mut stops =
+            memchr::memchr2_iter(one.byte, one.byte ^ one.fold, &haystack[one.at.into()..][..places]);
+        stops.find(|&at| {
+            effort::spend(STOP_EFFORT);
+            haystack[at + usize::from(other.at)] | other.fold == other.byte && self.is_at(haystack, at)
+        })
     }
 }
 

@@ -377,3 +377,28 @@ fn probes_avx2(
     }
     None
 }
+
+#[test]
+fn no_search_reads_past_the_page_that_its_haystack_ends_in() {
+    use super::{Literal, Needle};
+
+    const PAGE: usize = 4096;
+    let mut pages = memmap2::MmapMut::map_anon(2 * PAGE).unwrap();
+    let (page, next) = pages.split_at_mut(PAGE);
+    // SAFETY: the page is this test's, and nothing is to touch it again.
+    assert_eq!(unsafe { libc::mprotect(next.as_mut_ptr().cast(), PAGE, libc::PROT_NONE) }, 0);
+    page[PAGE - 5..].copy_from_slice(b"key07");
+    let keys =
+        Vec::from_iter((0..100).flat_map(|number| [format!("key{number:02}"), format!("{number:02}")]));
+    let keys = keys.iter().map(String::as_bytes).chain([&b"7"[..]]);
+    let matcher = Matcher::new(keys.map(|bytes| Literal { bytes, nocase: false, id: 0 }));
+    for len in 5..250 {
+        let (haystack, mut ends) = (&page[PAGE - len..], Vec::new());
+        matcher.scan(haystack, 0, |_, end| ends.push(end));
+        assert_eq!(ends, [len; 3]);
+        assert_eq!(Needle::new(b"key07"[..].into()).find(haystack), Some(len - 5));
+        // What follows a haystack in its page is loaded, and must not be found.
+        matcher.scan(&haystack[..len - 1], 0, |_, end| panic!("a match ends at {end} of {len}"));
+        assert_eq!(Needle::new(b"key07"[..].into()).find(&haystack[..len - 1]), None);
+    }
+}

@@ -72,7 +72,8 @@ impl Draft<'_> {
         let key = key(&inspections, protocols);
         let rule = Rule {
             key,
-            guard: Guard::choose(&inspections, key, protocols),
+            // While a rule waits for a flowbit, a trailer can still bring the field.
+            guard: Guard::choose(&inspections, key, protocols).filter(|_| self.conditions.is_empty()),
             signature: Arc::new(self.signature),
             action: self.head.action,
             alerts: self.head.alerts,

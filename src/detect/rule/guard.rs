@@ -14,8 +14,9 @@ pub struct Guard {
 impl Guard {
     /// The key's inspection is left out, since the scan tests its length.
     pub fn choose(inspections: &[Inspection], key: Option<(u8, u8)>, protocols: ProtocolSet) -> Option<Self> {
-        // A dataset can be added to by a rule that then fails.
-        if inspections.iter().flat_map(Inspection::checks).any(|check| matches!(check, Check::Dataset(..))) {
+        // A rule that then fails can add to a dataset, also from decoded data.
+        let may_store = |check: &Check| matches!(check, Check::Dataset(..) | Check::Base64(_));
+        if inspections.iter().flat_map(Inspection::checks).any(may_store) {
             return None;
         }
         let others = inspections.iter().zip(0..).filter(|&(_, place)| key.is_none_or(|key| key.0 != place));
