@@ -22,15 +22,20 @@ const LEAST_QUESTION: &[u8] = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\0\0\x01\0\x01";
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n";
 const BROTLI_WINDOW: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Encoding: br\r\n\r\n\xaf\xff\xff\x0fa";
+/// In these, each `#` stands for a random letter, since a value that comes again is not scanned again.
 const SMALL_TALK: [&[u8]; 2] = [
-    b"GET /api/v1/items?id=7 HTTP/1.1\r\nHost: shop.example.com\r\nUser-Agent: curl/8.5.0\r\nAccept: */*\r\n\r\n",
-    b"HTTP/1.1 200 OK\r\nServer: nginx\r\nContent-Type: application/json\r\nContent-Length: 11\r\n\r\n{\"ok\":true}",
+    b"GET /api/v1/items?id=## HTTP/1.1\r\nHost: shop.example.com\r\nUser-Agent: curl/8.5.0\r\nAccept: */*\r\n\r\n",
+    b"HTTP/1.1 200 OK\r\nServer: nginx\r\nContent-Type: application/json\r\nContent-Length: 11\r\n\r\n{\"ok\":\"##\"}",
 ];
-
+const DENSE_TALK: [&[u8]; 2] = [
+    b"GET /?id=### HTTP/1.1\r\nHost: ###.example\r\nUser-Agent: curl/###\r\nAccept: */*\r\n\r\n",
+    b"HTTP/1.1 200 OK\r\nServer: nginx###\r\nContent-Length: 2\r\n\r\n##",
+];
 const TERSE_TALK: [&[u8]; 2] = [
-    b"GET /a.php?id= HTTP/1.1\nHost:a\nUser-Agent:a\nAccept:a\nCookie:a\nReferer:a\nContent-Length:1\n\na",
-    b"HTTP/1.1 200 a\nServer:a\nContent-Type:a\nContent-Length:1\n\na",
+    b"GET /#.php?id= HTTP/1.1\nHost:##\nUser-Agent:##\nAccept:##\nCookie:##\nReferer:##\nContent-Length:1\n\na",
+    b"HTTP/1.1 200 ##\nServer:##\nContent-Type:##\nContent-Length:1\n\na",
 ];
+const SUSPECT_NAME: &[u8] = b"\x02##\x02su";
 
 /// Text that brings rules up.
 struct Bait {
@@ -95,6 +100,14 @@ impl Bait {
             .collect()
     }
 
+    fn vary(&mut self, text: &[u8]) -> Vec<u8> {
+        text.iter().map(|&byte| if byte == b'#' { self.random.alphabetic() as u8 } else { byte }).collect()
+    }
+
+    fn talk(&mut self, turns: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
+        turns.iter().map(|turn| self.vary(turn.as_ref())).collect()
+    }
+
     /// One rule's contents, again and again or followed by one letter.
     fn prelude(&mut self, len: usize) -> Vec<u8> {
         let prelude = &self.preludes[self.random.usize(..self.preludes.len())];
@@ -135,7 +148,7 @@ fn smallest_streams() -> Vec<Vec<u8>> {
     let headers =
         |stream: u8, block: &[u8]| [&[0, 0, block.len() as u8, 1, 5, 0, 0, 0, stream], block].concat();
     let exchange =
-        |number: u8| [&b"\x82\x84\x86\x01\x01a"[..], b"\x88"].map(|block| headers(2 * number + 1, block));
+        |number: u8| [&b"\x82\x84\x86\x01\x02##"[..], b"\x88"].map(|block| headers(2 * number + 1, block));
     [PREFACE.to_vec(), Vec::new()].into_iter().chain((0..6).flat_map(exchange)).collect()
 }
 
@@ -199,20 +212,30 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
         ("a flow for each datagram that raises many alerts", 7, &|out, bait| {
             out.datagram(ToClient, &bait.alarms)
         }),
-        ("a flow for each question that raises an alert", 53, &|out, _| {
-            out.datagram(ToServer, &questions(1, b"\x01a\x02su"))
+        ("a flow for each question that raises an alert", 53, &|out, bait| {
+            out.datagram(ToServer, &questions(1, &bait.vary(SUSPECT_NAME)))
         }),
-        ("the same for four such questions", 53, &|out, _| {
-            out.datagram(ToServer, &questions(4, b"\x01a\x02su"))
+        ("the same for four such questions", 53, &|out, bait| {
+            out.datagram(ToServer, &questions(4, &bait.vary(SUSPECT_NAME)))
         }),
-        ("such questions in a stream", 53, &|out, _| {
-            out.converse(&[[&[0, 22], &questions(1, b"\x01a\x02su")[..]].concat().repeat(12)])
+        ("such questions in a stream", 53, &|out, bait| {
+            out.converse(&[bait.vary(&[&[0, 23], &questions(1, SUSPECT_NAME)[..]].concat().repeat(12))])
         }),
-        ("smallest HTTP/2 requests and answers", 80, &|out, _| out.converse(&smallest_streams())),
+        ("smallest HTTP/2 requests and answers", 80, &|out, bait| {
+            out.converse(&bait.talk(&smallest_streams()))
+        }),
         ("a connection for each smallest request", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n"])),
-        ("pipelined requests", 80, &|out, _| out.converse(&[b"GET / HTTP/1.1\n\n".repeat(90)])),
-        ("small requests and answers, as of a busy API", 80, &|out, _| out.converse(&SMALL_TALK.repeat(50))),
-        ("requests of many one-byte fields", 80, &|out, _| out.converse(&TERSE_TALK.repeat(6))),
+        ("pipelined requests", 80, &|out, bait| {
+            out.converse(&[bait.vary(&b"GET /## HTTP/1.1\n\n".repeat(80))])
+        }),
+        ("small requests and answers, as of a busy API", 80, &|out, bait| {
+            out.converse(&bait.talk(&SMALL_TALK.repeat(50)))
+        }),
+        ("denser ones, in which each field differs", 80, &|out, bait| {
+            out.converse(&bait.talk(&DENSE_TALK.repeat(5)))
+        }),
+        ("denser ones that repeat", 80, &|out, _| out.converse(&DENSE_TALK.repeat(12))),
+        ("requests of many tiny fields", 80, &|out, bait| out.converse(&bait.talk(&TERSE_TALK.repeat(6)))),
         ("gzip bombs", 80, &|out, bait| out.converse(&[GET, &bombs[bait.random.usize(..bombs.len())]])),
         ("brotli windows of a mebibyte", 80, &|out, _| out.converse(&[GET, BROTLI_WINDOW])),
         ("HPACK bombs", 80, &|out, _| out.converse(&[header_bomb()])),

@@ -13,7 +13,7 @@ use crate::model::ascii::same_but_for_case;
 /// The most bytes of a line or a block of headers.
 pub(super) const MAX_HEAD: usize = 1 << 20;
 pub(super) const MAX_HEADERS: usize = 1024;
-pub(super) const HEADER_EFFORT: usize = 60;
+pub(super) const HEADER_EFFORT: usize = 90;
 
 /// Collects text that arrives in pieces. What arrives in one is not copied.
 #[derive(Debug, Default)]

@@ -43,7 +43,7 @@ fn a_flood_of_alerts_hides_no_other_rule_and_changes_no_verdict() {
     let mut engine = Engine::of(&loaded, &many, INLINE);
     // The packets come a millisecond apart.
     let counts: Vec<_> = (0..110).map(|_| engine.sids(&[datagram(1, b"alert")]).len()).collect();
-    assert_eq!(counts, [&[600; 84][..], &[285, 1, 2], &[1; 23]].concat());
+    assert_eq!(counts, [&[600; 34][..], &[234], &[1; 51], &[2], &[1; 23]].concat());
     assert!(
         loaded.rules.counters().contains(&("alert_rate", 110 * 600 - counts.iter().sum::<usize>() as u64))
     );
@@ -62,23 +62,29 @@ fn a_flood_of_alerts_hides_no_other_rule_and_changes_no_verdict() {
     assert_eq!(counts, [1, 600]);
 }
 
+/// A datagram that holds `key` brings up all of these, and matches none.
+fn costly_rules() -> String {
+    let rule = |sid| format!("alert udp any any -> any any (content:\"key\"; content:!\"k\"; sid:{sid};)\n");
+    (1..=300).map(rule).collect()
+}
+
+/// The clock stands still, since time would repay the loans.
+fn is_dropped_at(time: Timestamp, engine: &mut Engine, frame: &[u8]) -> bool {
+    engine.now = time;
+    engine.alerts(&[frame.to_vec()]);
+    engine.dropped.last() == Some(&true)
+}
+
 #[test]
 fn small_requests_go_on_while_an_attack_takes_all_that_is_lent() {
-    let costly =
-        |sid| format!("alert udp any any -> any any (content:\"key\"; content:!\"k\"; sid:{sid};)\n");
     let fields = ["uri", "host", "user_agent", "header", "header_names", "start", "stat_msg", "server"];
     let web = |(field, sid)| {
         format!("alert http any any -> any any (http.{field}; content:\"evil\"; sid:{sid};)\n")
     };
-    let rules: String = (1..=300).map(costly).chain(fields.into_iter().zip(900..).map(web)).collect();
+    let rules = costly_rules() + &String::from_iter(fields.into_iter().zip(900..).map(web));
     let mut engine = Engine::new(&rules);
     let start = engine.now;
-    let mut is_dropped = |frame: &Vec<u8>| {
-        // Time would repay the loans.
-        engine.now = start;
-        engine.alerts(std::slice::from_ref(frame));
-        engine.dropped.last() == Some(&true)
-    };
+    let mut is_dropped = |frame: &[u8]| is_dropped_at(start, &mut engine, frame);
     let exchange = |talk: Talk, _| {
         talk.ask("GET /items?id=7 HTTP/1.1\r\nHost: shop.example\r\nUser-Agent: curl/8.5.0\r\n\r\n")
             .answer("HTTP/1.1 200 OK\r\nServer: nginx\r\nContent-Length: 2\r\n\r\n{}")
@@ -92,18 +98,13 @@ fn small_requests_go_on_while_an_attack_takes_all_that_is_lent() {
 
 #[test]
 fn an_alert_that_uses_up_the_allowance_still_names_the_question() {
-    let mut engine = Engine::new(r#"alert dns any any -> any any (dns.query; content:"su"; sid:1;)"#);
-    let question = |port| datagram_to([port, 53], b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x01a\x02su\0\0\x01\0\x01");
-    let (start, mut latest) = (engine.now, Vec::new());
-    for port in 1024..=u16::MAX {
-        // Time would repay the loans.
-        engine.now = start;
-        latest = engine.alerts(&[question(port)]);
-        if engine.dropped.last() == Some(&true) {
-            break;
-        }
-        while engine.pipeline.finish(engine.now) {}
-    }
+    let rules = costly_rules() + r#"alert dns any any -> any any (dns.query; content:"su"; sid:999;)"#;
+    let mut engine = Engine::new(&rules);
+    let start = engine.now;
+    assert!((1..=u16::MAX).any(|port| is_dropped_at(start, &mut engine, &datagram(port, b"key"))));
+    engine.now = start;
+    let latest =
+        engine.alerts(&[datagram_to([1024, 53], b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x01a\x02su\0\0\x01\0\x01")]);
     assert_eq!(engine.dropped.last(), Some(&true));
     assert_eq!(latest[0].details.to_map()["dns"]["query"][0]["rrname"], "a.su");
 }

@@ -20,7 +20,7 @@ const MAX_WARNINGS: usize = 512;
 const STATUS_MARK: &str = "HTTP/1.";
 const MAX_JUNK: u16 = 16 << 10;
 /// The effort of a request or a response, however short.
-const MESSAGE_EFFORT: usize = 50;
+const MESSAGE_EFFORT: usize = 250;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {

@@ -48,7 +48,7 @@ const HAS_PRIORITY: u8 = 0x20;
 /// The most frames other than DATA that are noted in one direction of a stream.
 const MAX_FRAMES: u16 = 1024;
 /// The effort of a block of headers, however few.
-const BLOCK_EFFORT: usize = 300;
+const BLOCK_EFFORT: usize = 500;
 
 #[rustfmt::skip]
 const FRAME_TYPES: &[(&str, u64)] = &[
@@ -417,9 +417,13 @@ fn read_headers(direction: Direction, headers: &Headers, side: &mut Side) {
     side.build(http::RAW_HEADERS, |out| {
         headers.list.iter().for_each(|header| message::write_header(out, header, b"\r\n"))
     });
-    let mut merged = Headers::from_iter(headers.list.iter().cloned());
-    message::merge(&mut merged, |_, _| {});
-    message::header_fields(direction, &merged, side);
+    if headers.may_repeat() {
+        let mut merged = Headers::from_iter(headers.list.iter().cloned());
+        message::merge(&mut merged, |_, _| {});
+        message::header_fields(direction, &merged, side);
+    } else {
+        message::header_fields(direction, headers, side);
+    }
     side.raise_if(headers.get("content-range").is_some_and(message::is_bad_range), "invalid_range");
 }
 

@@ -8,7 +8,9 @@ use super::scanner::{HEAD, key_ends};
 use super::{RuleId, Scanner};
 use crate::app::{Detection, ProtocolId};
 use crate::detect::eval::Packet;
-use crate::detect::rule::{Check, Condition, Group, Kind, Property, ProtocolSet, Rule, Source, Traits};
+use crate::detect::rule::{
+    Check, Condition, Group, Kind, Property, ProtocolSet, Rule, Source, Traits, address_number,
+};
 
 /// A key with fewer distinct bytes than this turns up everywhere, so it is kept to its ports or protocol.
 const STRONG_KEY: usize = 4;
@@ -21,6 +23,8 @@ struct Keyless {
     requires: Traits,
     lengths: [u16; 2],
     protocols: ProtocolSet,
+    /// The least and the greatest IPv4 destination.
+    destinations: [u32; 2],
 }
 
 #[derive(Debug, Default)]
@@ -38,6 +42,7 @@ impl Part {
             requires: rule.requires,
             lengths: <[u64; 2]>::from(lengths(rule)).map(|bound| bound.min(u16::MAX.into()) as u16),
             protocols: rule.protocols,
+            destinations: destinations(rule),
         });
         let keyless: Vec<_> = keyless.collect();
         let keyed = rules.iter().filter(|(_, rule)| has_payload_key(rule));
@@ -59,10 +64,13 @@ impl Part {
     #[inline(never)]
     fn find_keyless(&self, packet: &Packet, traits: Traits, found: &mut Vec<RuleId>) {
         let (len, protocol) = (packet.payload.len().min(u16::MAX.into()) as u16, packet.protocol());
+        let tuple = packet.tuple();
+        let destination = address_number(&tuple.dst, false) as u32;
         let fits = |rule: &&Keyless| {
             traits.contains(rule.requires)
                 && rule.protocols.meets(protocol)
                 && (rule.lengths[0]..=rule.lengths[1]).contains(&len)
+                && (tuple.ipv6 || (rule.destinations[0]..=rule.destinations[1]).contains(&destination))
         };
         found.extend(self.keyless.iter().filter(fits).map(|rule| rule.rule));
     }
@@ -141,6 +149,13 @@ impl PacketIndex {
 
 fn ports(group: &Group) -> impl Iterator<Item = usize> {
     group.families[0].values().map(|port| port as usize)
+}
+
+fn destinations(rule: &Rule) -> [u32; 2] {
+    let (group, is_one_way) = (&rule.header.destinations, !rule.header.both_ways && !rule.transactional);
+    let spans = group.families[0].spans();
+    let ends = spans.first().zip(spans.last()).filter(|_| is_one_way && !group.any);
+    ends.map_or([0, u32::MAX], |(first, last)| [first.0 as u32, last.1 as u32])
 }
 
 fn has_payload_key(rule: &Rule) -> bool {

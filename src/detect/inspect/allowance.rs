@@ -19,7 +19,7 @@ const PAIR_RATE: u64 = 10;
 const TICKS_PER_BYTE: u64 = 4;
 const TICKS_PER_MICROSECOND: u64 = 400;
 /// Time does not count while the worker is busy. Each unit that a flow pays for itself keeps it so for this long.
-const BUSY_NANOSECONDS: u64 = 3;
+const BUSY_NANOSECONDS: u64 = 4;
 
 /// What a flow has earned and not used, or else what it has borrowed and not paid back.
 #[derive(Clone, Copy, Default)]
@@ -135,8 +135,8 @@ mod tests {
             };
             (100..200).map(packet).last().unwrap()
         };
-        assert_eq!(spend(SECOND / 100), (SECOND as i64 / 100 - 3 * 2400) / 10 + 100 * (24 + 1));
-        assert_eq!(spend(3 * 2400), 100 * (24 + 1));
+        assert_eq!(spend(SECOND / 100), (SECOND as i64 / 100 - 4 * 2400) / 10 + 100 * (24 + 1));
+        assert_eq!(spend(4 * 2400), 100 * (24 + 1));
         assert_eq!(drain(&mut lender, 200, 2400), 2400);
     }
 

@@ -6,11 +6,11 @@
 use crate::detect::compile::RuleId;
 
 /// How many can be logged at once.
-const BURST: u64 = 50_000;
+const BURST: u64 = 20_000;
 /// An alert is made up for in so many nanoseconds.
 const EACH: u64 = 10_000;
 /// It must also be made up for by so many bytes of traffic, or by so many nanoseconds.
-const BYTES_EACH: u64 = 2000;
+const BYTES_EACH: u64 = 4000;
 const QUIETLY_EACH: u64 = 1_000_000;
 /// Between two alerts of one rule that are past the rate.
 const TRICKLE: u64 = 1_000_000_000;
@@ -66,7 +66,7 @@ fn a_lasting_flood_is_held_to_the_traffic_that_brings_it() {
         };
         (0..10).map(|_| second()).last().unwrap()
     };
-    assert_eq!(logged_in_a_second(50_000, 2000), 50_000);
-    assert_eq!(logged_in_a_second(50_000, 400), 10_000 + 1000 + 1);
-    assert_eq!(logged_in_a_second(200_000, 2000), 100_000 + 1);
+    assert_eq!(logged_in_a_second(50_000, 4000), 50_000);
+    assert_eq!(logged_in_a_second(50_000, 800), 10_000 + 1000 + 1);
+    assert_eq!(logged_in_a_second(200_000, 4000), 100_000 + 1);
 }

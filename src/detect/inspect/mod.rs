@@ -2,6 +2,7 @@
 
 mod allowance;
 mod details;
+mod familiar;
 mod flood;
 mod log;
 mod meter;

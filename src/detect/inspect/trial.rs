@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::familiar::Familiar;
 use super::flood::Floodgate;
 use super::transactions::Attempt;
 use super::verdict::Match;
@@ -13,7 +14,7 @@ use crate::detect::rule::{Header, Name};
 use crate::model::DropReason;
 
 /// The effort of bringing up a rule, or of looking at one that waits.
-pub(super) const RULE_EFFORT: usize = 80;
+pub(super) const RULE_EFFORT: usize = 100;
 const FEW_RULES: usize = 20;
 
 /// What is gathered while one packet is judged, kept so that no packet allocates.
@@ -21,6 +22,7 @@ const FEW_RULES: usize = 20;
 pub(super) struct Work {
     pub evaluator: Evaluator,
     pub candidates: Candidates,
+    pub familiar: Familiar,
     /// Rules on transactions whose key is in the payload.
     pub prompted: Vec<RuleId>,
     pub matches: Vec<Match>,
@@ -43,6 +45,7 @@ pub(super) struct Trial<'a> {
     pub scene: Scene<'a>,
     pub evaluator: &'a mut Evaluator,
     pub candidates: &'a mut Candidates,
+    pub familiar: &'a mut Familiar,
     pub prompted: &'a mut Vec<RuleId>,
     pub matches: &'a mut Vec<Match>,
     pub replacements: &'a mut Vec<(usize, Arc<[u8]>)>,
@@ -91,6 +94,7 @@ impl Work {
         let Self {
             evaluator,
             candidates,
+            familiar,
             prompted,
             matches,
             packet_texts,
@@ -107,6 +111,7 @@ impl Work {
             scene,
             evaluator,
             candidates,
+            familiar,
             prompted,
             matches,
             replacements,
