@@ -60,7 +60,8 @@ fn a_stalled_disk_does_not_stall_forwarding() -> Result<()> {
     let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
     lab.firewall.run("mkdir /run/log; mkfifo /run/log/eve.json")?;
     let _never_reads = lab.firewall.start("sleep 600 <>/run/log/eve.json")?;
-    let daemon = start(&lab, BOTH_PORTS, PINGS)?;
+    // The limit on the rate of alerts would keep them from filling the log's queue.
+    let daemon = configured(&lab, "rules.work.per-byte = 0", BOTH_PORTS, PINGS)?;
     ping(&lab, 40_000)?;
     let alerts = &daemon.status()?["alerts"];
     assert!(alerts["raised"] == 40_000 && alerts["lost"] != 0, "{alerts}");
