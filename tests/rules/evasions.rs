@@ -306,3 +306,26 @@ fn a_fields_length_rules_a_rule_out_only_once_it_is_known() {
     // The host is then further on than the table of a transaction's fields can say.
     assert_eq!(sids("GET /evil1234", "abcd", 300), [3]);
 }
+
+#[test]
+fn a_fields_length_spares_no_rule_that_stores_or_waits() {
+    let storing = |checks: &str| {
+        let rules = format!(
+            r#"alert http any any -> any any ({checks} sid:1;)
+            alert http any any -> any any (http.user_agent; dataset:isset,seen,type string; sid:2;)"#
+        );
+        let first = Talk::open().ask("GET /evil HTTP/1.1\r\nCookie: YWJj\r\nHost: abc\r\n\r\n");
+        Engine::new(&rules).sids(&first.ask("GET / HTTP/1.1\r\nUser-Agent: abc\r\n\r\n").frames)
+    };
+    let (key, store) = (r#"http.uri; content:"/evil"; fast_pattern;"#, "dataset:set,seen,type string;");
+    assert_eq!(storing(&format!("{key} http.host; {store} http.cookie; bsize:9;")), [2]);
+    assert_eq!(
+        storing(&format!("{key} http.cookie; base64_decode; base64_data; {store} http.host; bsize:9;")),
+        [2]
+    );
+    assert_eq!(
+        storing(&format!(r#"http.host; content:"abc"; fast_pattern; {store} content:"longer";"#)),
+        [2]
+    );
+    assert_eq!(storing(&format!("{key} http.host; {store} http.cookie; bsize:4;")), [1, 2]);
+}

@@ -17,6 +17,7 @@ pub use interest::{Interest, Need};
 use packets::PacketIndex;
 pub use scanner::{Candidates, Scanner};
 use transactions::TransactionIndex;
+pub use transactions::View;
 
 use super::events::{DETECTION, Events, STREAM};
 use super::rule::{Condition, Effect, Kind, Rule};

@@ -9,7 +9,8 @@ use super::{RuleId, Scanner};
 use crate::app::{Detection, ProtocolId};
 use crate::detect::eval::Packet;
 use crate::detect::rule::{
-    Check, Condition, Group, Kind, Property, ProtocolSet, Rule, Source, Traits, address_number,
+    Bounds, Check, Condition, Group, Kind, Property, ProtocolSet, Rule, Source, Traits, UNBOUNDED,
+    address_number,
 };
 
 /// A key with fewer distinct bytes than this turns up everywhere, so it is kept to its ports or protocol.
@@ -21,7 +22,7 @@ pub(super) const MAX_NARROW_PORTS: u128 = 256;
 struct Keyless {
     rule: RuleId,
     requires: Traits,
-    lengths: [u16; 2],
+    lengths: Bounds,
     protocols: ProtocolSet,
     /// The least and the greatest IPv4 destination.
     destinations: [u32; 2],
@@ -40,7 +41,7 @@ impl Part {
         let keyless = rules.iter().filter(|(_, rule)| !has_payload_key(rule)).map(|&(id, rule)| Keyless {
             rule: id,
             requires: rule.requires,
-            lengths: <[u64; 2]>::from(lengths(rule)).map(|bound| bound.min(u16::MAX.into()) as u16),
+            lengths: Bounds::new(lengths(rule)),
             protocols: rule.protocols,
             destinations: destinations(rule),
         });
@@ -63,13 +64,12 @@ impl Part {
 
     #[inline(never)]
     fn find_keyless(&self, packet: &Packet, traits: Traits, found: &mut Vec<RuleId>) {
-        let (len, protocol) = (packet.payload.len().min(u16::MAX.into()) as u16, packet.protocol());
-        let tuple = packet.tuple();
+        let (tuple, protocol) = (packet.tuple(), packet.protocol());
         let destination = address_number(&tuple.dst, false) as u32;
         let fits = |rule: &&Keyless| {
             traits.contains(rule.requires)
                 && rule.protocols.meets(protocol)
-                && (rule.lengths[0]..=rule.lengths[1]).contains(&len)
+                && rule.lengths.allow(packet.payload.len())
                 && (tuple.ipv6 || (rule.destinations[0]..=rule.destinations[1]).contains(&destination))
         };
         found.extend(self.keyless.iter().filter(fits).map(|rule| rule.rule));
@@ -178,5 +178,5 @@ fn lengths(rule: &Rule) -> (u64, u64) {
         Condition::Number(Property::PayloadLen, test) => Some(test.bounds()),
         _ => None,
     });
-    bounds.unwrap_or((0, u64::MAX))
+    bounds.unwrap_or(UNBOUNDED)
 }

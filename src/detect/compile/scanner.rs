@@ -6,7 +6,7 @@ use ahash::AHashMap;
 
 use super::RuleId;
 use crate::detect::literal::{Literal, Matcher};
-use crate::detect::rule::{Check, Inspection, Rule, Transform};
+use crate::detect::rule::{Bounds, Check, Inspection, Rule, Transform, UNBOUNDED};
 use crate::flow::effort;
 
 /// A key that must end within this many bytes is only looked for there.
@@ -28,18 +28,9 @@ pub struct Candidates {
 struct Trigger {
     rule: RuleId,
     /// Where the key may end.
-    ends: [u16; 2],
-    /// How long the buffer may be; the most stands for any.
-    lengths: [u16; 2],
-}
-
-fn narrowed((least, most): (u64, u64)) -> [u16; 2] {
-    [least, most].map(|bound| bound.min(u16::MAX.into()) as u16)
-}
-
-#[inline]
-fn is_within([least, most]: [u16; 2], value: usize) -> bool {
-    (least..=most).contains(&(value.min(u16::MAX.into()) as u16))
+    ends: Bounds,
+    /// How long the buffer may be.
+    lengths: Bounds,
 }
 
 /// Its bytes, and whether their case is ignored.
@@ -104,7 +95,7 @@ impl Scanner {
             });
             let (key, trigger) = (
                 (bytes, content.needle.nocase()),
-                Trigger { rule: id, ends: narrowed(ends), lengths: narrowed(lengths) },
+                Trigger { rule: id, ends: Bounds::new(ends), lengths: Bounds::new(lengths) },
             );
             if ends.1 <= HEAD as u64 && bytes.len() < 8 {
                 head = head.max(ends.1 as usize);
@@ -130,7 +121,7 @@ impl Scanner {
         keys.matcher.scan(data, from, |literal, _| {
             if std::mem::replace(&mut found_in[literal as usize], *scan) != *scan {
                 effort::spend(keys.triggers(literal).len() * TRIGGER_EFFORT);
-                let fitting = keys.triggers(literal).iter().filter(|trigger| is_within(trigger.lengths, len));
+                let fitting = keys.triggers(literal).iter().filter(|trigger| trigger.lengths.allow(len));
                 rules.extend(fitting.map(|trigger| trigger.rule));
             }
         });
@@ -143,7 +134,7 @@ impl Scanner {
         let Some(keys) = self.anchored.as_ref().filter(|_| from < head.len()) else { return };
         keys.matcher.scan(head, from, |literal, end| {
             effort::spend(keys.triggers(literal).len() * TRIGGER_EFFORT);
-            let fits = |trigger: &&Trigger| is_within(trigger.ends, end) && is_within(trigger.lengths, len);
+            let fits = |trigger: &&Trigger| trigger.ends.allow(end) && trigger.lengths.allow(len);
             candidates.rules.extend(keys.triggers(literal).iter().filter(fits).map(|trigger| trigger.rule));
         });
     }
@@ -167,7 +158,6 @@ impl Rule {
 
 /// Bounds on where the content at `index` can end.
 pub fn key_ends(inspection: &Inspection, index: usize) -> (u64, u64) {
-    const ANYWHERE: (u64, u64) = (0, u64::MAX);
     let mut ends = (0, 0);
     for check in &inspection.checks()[..=index] {
         ends = match check {
@@ -175,13 +165,13 @@ pub fn key_ends(inspection: &Inspection, index: usize) -> (u64, u64) {
                 let (base, len) =
                     (if content.relative { ends } else { (0, 0) }, content.needle.bytes().len() as u64);
                 let span = content.span.and_then(|span| span.fixed()).filter(|_| base.1 < u64::MAX);
-                content.skip.map_or(Some(0), |skip| skip.fixed()).map_or(ANYWHERE, |skip| {
+                content.skip.map_or(Some(0), |skip| skip.fixed()).map_or(UNBOUNDED, |skip| {
                     let last = |span| base.1.saturating_add_signed(i64::from(skip) + i64::from(span));
                     (base.0.saturating_add_signed(skip.into()) + len, span.map_or(u64::MAX, last))
                 })
             }
-            Check::Pcre(pcre) if !pcre.negated => ANYWHERE,
-            Check::ByteJump(_) | Check::Extract(_) => ANYWHERE,
+            Check::Pcre(pcre) if !pcre.negated => UNBOUNDED,
+            Check::ByteJump(_) | Check::Extract(_) => UNBOUNDED,
             _ => ends,
         };
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{RuleId, Scanner};
 use crate::app::{FieldSet, Kind, Needs, ProtocolId};
-use crate::detect::rule::{Absent, Check, Inspection, ProtocolSet, Rule, Source, Transform};
+use crate::detect::rule::{Absent, Inspection, ProtocolSet, Rule, Source, Transform, UNBOUNDED};
 use crate::model::Direction;
 
 /// A field as some rules' transforms leave it, and the rules that a new value of it brings up.
@@ -25,6 +25,8 @@ pub struct TransactionIndex {
     pub bodies: Scanner,
     /// The fields of all the views.
     pub fields: FieldSet,
+    /// Those with a view that is a plain body.
+    pub plain_bodies: FieldSet,
     /// Rules that can match where no field has a value.
     pub unprompted: Vec<RuleId>,
 }
@@ -75,12 +77,13 @@ impl TransactionIndex {
                 views.len() - 1
             });
             index.fields |= 1 << field;
+            index.plain_bodies |= FieldSet::from(is_plain_body) << field;
             let mut file = |lengths| keyed.entry((field, view)).or_default().push((id, rule, lengths));
             match (rule.key, description.kind) {
                 (None, _) => views[view].keyless.push(id),
-                _ if is_plain_body => in_bodies.push((id, rule, (0, u64::MAX))),
-                (_, Kind::Body | Kind::Frame) => file((0, u64::MAX)),
-                _ => file(lengths(inspection)),
+                _ if is_plain_body => in_bodies.push((id, rule, UNBOUNDED)),
+                (_, Kind::Body | Kind::Frame) => file(UNBOUNDED),
+                _ => file(inspection.lengths()),
             }
         }
         index.bodies = Scanner::new(in_bodies);
@@ -103,9 +106,4 @@ impl Rule {
             && self.runs(direction)
             && self.inspections.iter().all(exists)
     }
-}
-
-fn lengths(inspection: &Inspection) -> (u64, u64) {
-    let size = |check: &Check| if let Check::Size(size) = check { Some(size.bounds()) } else { None };
-    inspection.checks().iter().find_map(size).unwrap_or((0, u64::MAX))
 }

@@ -3,6 +3,7 @@
 mod allowance;
 mod details;
 mod familiar;
+mod fields;
 mod flood;
 mod log;
 mod meter;

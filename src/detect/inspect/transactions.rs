@@ -7,7 +7,6 @@ use std::mem;
 
 use smallvec::SmallVec;
 
-use super::familiar::Key;
 use super::payload::{Found, StreamView};
 use super::trial::{RULE_EFFORT, Trial, crowd_effort, line_up};
 use crate::app::{App, COMPLETE, Field, FieldId, Kind, Transaction, Value};
@@ -27,11 +26,6 @@ const CROWD: usize = 8;
 const BATCH_BYTES: usize = 1024;
 /// The effort that an open transaction costs each packet of its flow.
 const VISIT_EFFORT: usize = 15;
-/// That of starting to scan a value, however short.
-const VIEW_EFFORT: usize = 100;
-/// So many of its bytes cost a unit more, since a head is full of what looks like keys.
-const DENSE_BYTES: usize = 128;
-const RECALL_EFFORT: usize = 30;
 const GUARD_EFFORT: usize = 20;
 
 /// The attempts on one side of one transaction, sorted by rule.
@@ -154,53 +148,6 @@ impl Trial<'_> {
                 pending.extend(goes_on.then(keep));
                 attempts.clear();
                 *self.attempts = attempts;
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn gather_for(&mut self, transaction: &Transaction) {
-        let direction = self.scene.packet.direction;
-        let (index, side) =
-            (self.rules.for_transactions(transaction.protocol, direction), transaction.side(direction));
-        let candidates = &mut *self.candidates;
-        if !transaction.is_frame {
-            let applies = |&&id: &&RuleId| self.rules.rule(id).applies_to(transaction.protocol, direction);
-            candidates.rules.extend(self.prompted.iter().filter(applies).chain(&index.unprompted));
-        }
-        let mut scanned = None;
-        for (field, bytes, fresh) in side.news(index.fields) {
-            let key = Key::new(transaction.protocol, direction, field, bytes).filter(|_| fresh == 0);
-            if let Some(rules) = key.as_ref().and_then(|key| self.familiar.recall(key)) {
-                effort::spend(RECALL_EFFORT + rules.len());
-                rules.iter().for_each(|&rule| candidates.rules.push(rule));
-                continue;
-            }
-            let (views, earlier) = (&index.views[usize::from(field)], candidates.rules.len());
-            if !effort::spend(views.len() * (VIEW_EFFORT + (bytes.len() - fresh).min(DENSE_BYTES))) {
-                return;
-            }
-            for view in views {
-                if fresh == 0 && !view.keyless.is_empty() {
-                    candidates.rules.extend(&view.keyless);
-                }
-                if view.is_plain_body {
-                    // Several fields often show one body.
-                    let place = Some((bytes.as_ptr_range(), fresh));
-                    if mem::replace(&mut scanned, place.clone()) != place {
-                        index.bodies.scan(bytes, fresh, candidates);
-                    }
-                } else if view.transforms.is_empty() {
-                    view.scanner.scan(bytes, fresh, candidates);
-                } else {
-                    let scan = |_: &mut _, bytes: &[u8]| view.scanner.scan(bytes, 0, candidates);
-                    self.evaluator.transformed(&view.transforms, bytes, scan);
-                }
-            }
-            // A scan that was skipped or cut short has not found everything.
-            let is_whole = || !effort::is_exhausted() && views.iter().all(|view| !view.is_plain_body);
-            if let Some(key) = key.filter(|_| is_whole()) {
-                self.familiar.remember(&key, &candidates.rules[earlier..]);
             }
         }
     }

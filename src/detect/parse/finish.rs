@@ -69,11 +69,9 @@ impl Draft<'_> {
             requires |= if kind == Kind::Detection { Traits::DETECTED } else { Traits::REAL };
         }
         self.signature.priority = self.priority.unwrap_or(self.signature.priority);
-        let key = key(&inspections, protocols);
-        let rule = Rule {
-            key,
-            // While a rule waits for a flowbit, a trailer can still bring the field.
-            guard: Guard::choose(&inspections, key, protocols).filter(|_| self.conditions.is_empty()),
+        let mut rule = Rule {
+            key: key(&inspections, protocols),
+            guard: None,
             signature: Arc::new(self.signature),
             action: self.head.action,
             alerts: self.head.alerts,
@@ -92,6 +90,7 @@ impl Draft<'_> {
             limits: self.limits,
             target: self.victim,
         };
+        rule.guard = Guard::choose(&rule);
         let applies =
             |protocol| Direction::BOTH.iter().any(|&direction| rule.applies_to(protocol, direction));
         if kind == Kind::Transaction && !protocols.iter().any(applies) {

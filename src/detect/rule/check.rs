@@ -35,6 +35,14 @@ pub enum Check {
 }
 
 impl Check {
+    /// Whether it can add to a dataset, even if its rule then fails.
+    pub fn may_store(&self) -> bool {
+        match self {
+            Self::Base64(base64) => base64.checks.iter().any(Self::may_store),
+            check => matches!(check, Self::Dataset(..)),
+        }
+    }
+
     /// Whether it starts from where the previous check ended.
     pub fn is_relative(&self) -> bool {
         match self {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Among, AppKeyword, Check, Number, Transform};
+use super::{Among, AppKeyword, Check, Number, Transform, UNBOUNDED};
 use crate::app::Test;
 use crate::model::Direction;
 
@@ -24,6 +24,16 @@ impl Inspection {
     /// Empty unless the demand is for checks.
     pub fn checks(&self) -> &[Check] {
         if let Demand::Checks(checks) = &self.demand { checks } else { &[] }
+    }
+
+    /// How long a value can be that passes, or that gets as far as a check that may store it.
+    pub fn lengths(&self) -> (u64, u64) {
+        let bounds = self.checks().iter().take_while(|check| !check.may_store()).map(|check| match check {
+            Check::Size(size) => size.bounds(),
+            Check::Content(content) if !content.negated => (content.needle.bytes().len() as u64, u64::MAX),
+            _ => UNBOUNDED,
+        });
+        bounds.fold(UNBOUNDED, |all, next| (all.0.max(next.0), all.1.min(next.1)))
     }
 
     pub fn keyword(&self) -> Option<&'static AppKeyword> {

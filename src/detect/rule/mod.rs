@@ -1,5 +1,6 @@
 //! A parsed rule.
 
+mod bounds;
 mod check;
 mod condition;
 mod guard;
@@ -12,6 +13,7 @@ mod transform;
 
 use std::sync::Arc;
 
+pub use bounds::{Bounds, UNBOUNDED};
 pub use check::*;
 pub use condition::*;
 pub use guard::Guard;
