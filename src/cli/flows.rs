@@ -1,5 +1,6 @@
 //! `xskfw flows`.
 
+use std::fmt;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -27,7 +28,9 @@ pub fn run(config: &Config, json: bool) -> Result<ExitCode> {
 pub fn add(table: &mut Table<8>, flow: &FlowReport) {
     let has_ports = matches!(flow.proto.as_str(), "TCP" | "UDP" | "SCTP");
     let end = |ip, port| endpoint(ip, has_ports.then_some(port));
-    let packets = |counts: &Counts| format!("{}/{}", counts.worker_packets, counts.xdp_packets);
+    let packets = |&Counts { worker_packets, xdp_packets, .. }| {
+        fmt::from_fn(move |f| write!(f, "{worker_packets}/{xdp_packets}"))
+    };
     let notes = [
         flow.nat.and_then(|nat| Some(format!("leaves as {}", end(nat.src_ip?, nat.src_port?)))),
         flow.nat.and_then(|nat| Some(format!("reached as {}", end(nat.dest_ip?, nat.dest_port?)))),

@@ -56,7 +56,8 @@ pub fn drops(config: &Config, filter: &Filter) -> Result<ExitCode> {
         filter.json,
         titles,
         |table, each: &DropReport| {
-            let end = |ip: Option<IpAddr>, port| ip.map_or(String::new(), |ip| endpoint(ip, port));
+            let end =
+                |ip: Option<IpAddr>, port| ip.map_or(String::new(), |ip| endpoint(ip, port).to_string());
             let line = each.line.map_or(String::new(), |line| format!(", line {line}"));
             let rule = each
                 .rule

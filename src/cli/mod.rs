@@ -122,7 +122,8 @@ fn list<T: serde::de::DeserializeOwned, const N: usize>(
     add: impl Fn(&mut table::Table<N>, &T),
 ) -> anyhow::Result<ExitCode> {
     const PART: usize = 10_000;
-    let (mut out, mut table) = (BufWriter::new(std::io::stdout().lock()), table::Table::new(titles));
+    let (mut out, mut table) =
+        (BufWriter::with_capacity(1 << 16, std::io::stdout().lock()), table::Table::new(titles));
     ask(config, request, |line| {
         if json {
             return Ok(writeln!(out, "{line}")?);

@@ -1,50 +1,63 @@
 //! Columns for a terminal.
 
-use std::fmt::{self, Display};
+use std::borrow::Cow;
+use std::fmt::{self, Display, Write};
 use std::net::{IpAddr, SocketAddr};
 
 use crate::model::printable;
 
 /// A title that starts with `>` puts its column flush right.
 pub struct Table<const N: usize> {
-    titles: [&'static str; N],
-    rows: Vec<[String; N]>,
+    flush_right: [bool; N],
+    /// Every cell, the titles first.
+    text: String,
+    /// Where each cell ends in `text`, and how many characters it has.
+    rows: Vec<[(usize, usize); N]>,
 }
 
 impl<const N: usize> Table<N> {
     pub fn new(titles: [&'static str; N]) -> Self {
-        Self { titles, rows: Vec::new() }
+        let flush_right = titles.map(|title| title.starts_with('>'));
+        let mut table = Self { flush_right, text: String::new(), rows: Vec::new() };
+        table.row(titles.map(|title| title.trim_start_matches('>')).each_ref().map(|title| title as _));
+        table
     }
 
     pub fn row(&mut self, cells: [&dyn Display; N]) {
-        self.rows.push(cells.map(|cell| printable(&cell.to_string()).into()));
+        let text = &mut self.text;
+        self.rows.push(cells.map(|cell| {
+            let start = text.len();
+            write!(text, "{cell}").expect("a string takes anything");
+            if let Cow::Owned(safe) = printable(&text[start..]) {
+                text.replace_range(start.., &safe);
+            }
+            (text.len(), text[start..].chars().count())
+        }));
     }
 
     pub fn len(&self) -> usize {
-        self.rows.len()
+        self.rows.len() - 1
     }
 
     pub fn is_empty(&self) -> bool {
-        self.rows.is_empty()
+        self.len() == 0
     }
 }
 
 impl<const N: usize> Display for Table<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let head = self.titles.map(|title| title.trim_start_matches('>').to_owned());
-        let rows = || std::iter::once(&head).chain(&self.rows);
         let widths: [usize; N] =
-            std::array::from_fn(|column| rows().map(|row| row[column].chars().count()).max().unwrap_or(0));
-        for row in rows() {
-            let cell = |((cell, title), width): ((&String, &str), usize)| match title.starts_with('>') {
-                true => format!("{cell:>width$}  "),
-                false => format!("{cell:width$}  "),
-            };
-            writeln!(
-                f,
-                "{}",
-                row.iter().zip(self.titles).zip(widths).map(cell).collect::<String>().trim_end()
-            )?;
+            std::array::from_fn(|column| self.rows.iter().map(|row| row[column].1).max().unwrap_or(0));
+        let spaces = " ".repeat(widths.into_iter().max().unwrap_or(0));
+        let (mut start, mut line) = (0, String::new());
+        for row in &self.rows {
+            line.clear();
+            for ((&(end, len), width), flush_right) in row.iter().zip(widths).zip(self.flush_right) {
+                let (cell, padding) = (&self.text[start..end], &spaces[..width - len]);
+                line.extend(if flush_right { [padding, cell, "  "] } else { [cell, padding, "  "] });
+                start = end;
+            }
+            writeln!(f, "{}", line.trim_ascii_end())?;
         }
         Ok(())
     }
@@ -59,6 +72,9 @@ pub fn scaled(number: u64) -> String {
 }
 
 /// An address, with its port if it has one.
-pub fn endpoint(ip: IpAddr, port: Option<u16>) -> String {
-    port.map_or_else(|| ip.to_string(), |port| SocketAddr::new(ip, port).to_string())
+pub fn endpoint(ip: IpAddr, port: Option<u16>) -> impl Display {
+    fmt::from_fn(move |f| match port {
+        Some(port) => SocketAddr::new(ip, port).fmt(f),
+        None => ip.fmt(f),
+    })
 }
