@@ -251,18 +251,18 @@ pub fn compare() -> Result<Vec<(String, Samples)>> {
 
     let [empty, crafted] = ["empty.pcap", "crafted.pcap"].map(|name| work.path().join(name));
     made::write(&empty, (0, PACE), 0, |_| Ok(()))?;
-    let mixes = [recorded("enterprise")?, recorded("apps")?];
+    // Counting its bits also brings a mix into memory.
+    let weighed = |name| recorded(name).and_then(|mix| Ok((bits_in(&mix)?, mix)));
+    let mixes = [weighed("enterprise")?, weighed("apps")?];
     let mut tables = Vec::new();
     for &(name, port, flow) in attacks {
         made::write(&crafted, (MEGABYTES, PACE), port, |out| flow(out, &mut bait))?;
-        let (mut ratios, mut megabytes) = (Vec::new(), 0.0);
-        for mix in mixes.iter().cycle().take(rounds(4)?) {
+        let (bits, mut ratios, mut megabytes) = (bits_in(&crafted)?, Vec::new(), 0.0);
+        for (mix_bits, mix) in mixes.iter().cycle().take(rounds(4)?) {
             let [loading, ordinary, attack] = run_together([&empty, mix, &crafted], &rules)?;
-            let cost = |run: &Run, capture| {
-                Ok::<_, anyhow::Error>((run.seconds - loading.seconds) / bits_in(capture)?)
-            };
+            let cost = |run: &Run, bits| (run.seconds - loading.seconds) / bits;
             ensure!(ordinary.seconds > loading.seconds, "the ordinary mix took no time");
-            ratios.push(cost(&attack, &crafted)? / cost(&ordinary, mix)?);
+            ratios.push(cost(&attack, bits) / cost(&ordinary, *mix_bits));
             megabytes = attack.peak_megabytes.max(megabytes);
         }
         let samples = Samples::new(Figure::cost("times as much"), vec![(Contender::Xskfw, ratios)]);
