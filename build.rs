@@ -59,7 +59,7 @@ impl ParseCallbacks for RustNames {
             IntKind::U8
         } else if starts(&["FLOW_", "TAG_"]) {
             IntKind::U16
-        } else if starts(&["MAX_", "BUCKET_", "HASH_", "DETAINED_", "EGRESS_", "ACTION_"]) {
+        } else if starts(&["MAX_", "BUCKET_", "HASH_", "DETAINED_", "EGRESS_", "MERGED_", "ACTION_"]) {
             IntKind::Custom { name: "usize", is_signed: false }
         } else {
             IntKind::U32

@@ -16,6 +16,7 @@
 
 SHARED_ARRAY(settings, struct settings, 1);
 SHARED_ARRAY(egress_notes, struct egress_note, EGRESS_NOTES);
+SHARED_ARRAY(merged_notes, struct merged_note, MERGED_NOTES);
 SHARED_ARRAY(detained, struct detained, 1);
 /* The loader gives these two their real sizes. */
 SHARED_ARRAY(records, struct flow_record, 1);

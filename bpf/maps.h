@@ -186,6 +186,8 @@ struct detained {
 #define PORT_MERGES 0x100
 /* It is virtual, and passes merged segments on whole. */
 #define PORT_TAKES_MERGED 0x200
+/* Its packets leave in the order in which one CPU sends them, whatever the socket. */
+#define PORT_KEEPS_ORDER 0x400
 
 struct port {
 	shared_u32 ifindex;
@@ -318,6 +320,17 @@ struct handback {
 	__u16 stamp;
 	/* For a copy of the frame as it leaves. */
 	__u32 path;
+};
+
+#define HANDBACK_WORDS 5
+#define MERGED_NOTES 0x4000
+
+/* Takes its place for merged segments, which cannot be shortened. They hold the serial as a caught frame does. */
+struct merged_note {
+	shared_u32 serial;
+	shared_u32 replaced;
+	shared_u32 handback[HANDBACK_WORDS];
+	shared_u32 reserved;
 };
 
 struct tap {

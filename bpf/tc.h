@@ -292,18 +292,42 @@ int port_egress(struct __sk_buff *skb)
 	return verdict;
 }
 
-/* Frames that the workers send through the helper arrive here, each followed by a `struct handback`. */
+static __always_inline bool take_trailer(struct __sk_buff *skb, struct handback *handback)
+{
+	__u32 len = skb->len - sizeof(*handback);
+
+	return !bpf_skb_load_bytes(skb, len, handback, sizeof(*handback)) && !bpf_skb_change_tail(skb, len, 0);
+}
+
+static __always_inline bool take_note(struct __sk_buff *skb, struct handback *handback)
+{
+	__u32 *in_frame = bytes_at(TC_START(skb), TC_END(skb), EGRESS_SERIAL_AT, sizeof(*in_frame));
+	__u32 serial = in_frame ? *in_frame : 0, words[HANDBACK_WORDS];
+	const struct merged_note *note = array_item(&merged_notes, serial % MERGED_NOTES);
+
+	if (!in_frame || !note)
+		return false;
+#pragma unroll
+	for (int word = 0; word < HANDBACK_WORDS; word++)
+		words[word] = note->handback[word];
+	__builtin_memcpy(handback, words, sizeof(*handback));
+	*in_frame = note->replaced;
+	/* Whoever reuses a note writes the serial first. */
+	return note->serial == serial;
+}
+
+/* What the workers send through the helper arrives here. */
 SEC("tcx/ingress")
 int helper_ingress(struct __sk_buff *skb)
 {
 	const struct settings *shared = array_item(&settings, 0);
-	__u32 len = skb->len - sizeof(struct handback), ifindex;
 	struct handback handback;
 	const struct port *port;
+	__u32 ifindex;
 
-	if (!shared || bpf_skb_load_bytes(skb, len, &handback, sizeof(handback)) || handback.stamp != shared->stamp)
+	if (!(skb->gso_size ? take_note(skb, &handback) : take_trailer(skb, &handback)))
 		return TCX_DROP;
-	if (bpf_skb_change_tail(skb, len, 0))
+	if (!shared || handback.stamp != shared->stamp)
 		return TCX_DROP;
 	port = port_at(shared, handback.port + 1);
 	ifindex = port->ifindex;

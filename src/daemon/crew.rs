@@ -33,6 +33,8 @@ pub struct Outlets {
     pub captures: Arc<super::capture::Hub>,
     /// The helper's number among the devices.
     pub helper: usize,
+    /// Of the workers' end of it.
+    pub helper_ifindex: u32,
 }
 
 /// Only its worker writes to it.

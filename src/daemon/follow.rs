@@ -139,7 +139,8 @@ impl Follower {
             firewall.view.store(Arc::new(View { rates: old.rates.clone(), ..view }));
         }
         if is_due {
-            let (ports, rates) = (self.tell_ports(maps, &firewall.network.load()), self.take_rates(maps));
+            self.tell_ports(maps, &firewall.network.load());
+            let (ports, rates) = (self.port_statuses(maps), self.take_rates(maps));
             let has_grown =
                 |port: &Port| link::queues(port.link.ifindex).is_ok_and(|now| now.current > port.queues);
             self.ports_changed |= self.ports.iter().any(has_grown);
@@ -198,8 +199,8 @@ impl Follower {
         for ((seen, port), direct) in network.ports.iter_mut().zip(&self.ports).zip(direct) {
             (seen.direct, seen.unfinished_checksums) = (direct, port.is_virtual());
         }
-        let view =
-            View { forwarding: choice, ports: self.tell_ports(maps, &network), warnings, rates: Vec::new() };
+        self.tell_ports(maps, &network);
+        let view = View { forwarding: choice, ports: self.port_statuses(maps), warnings, rates: Vec::new() };
         Ok((view, self.network.insert(Arc::new(network)).clone()))
     }
 
@@ -232,18 +233,15 @@ impl Follower {
         clerk::introduce(unseen().filter(|record| !record.has(FLOW_INTRODUCED)), &config.flows.timeouts);
     }
 
-    /// Writes what the programs need to know of each port, and returns the same for `status`.
-    fn tell_ports(&self, maps: &Maps, network: &Network) -> Vec<PortStatus> {
-        let has_virtual_port = self.ports.iter().any(Port::is_virtual);
-        let describe = |(number, port): (usize, &Port)| {
-            let (shared, seen, standing) =
-                (&maps.settings().ports[number], network.ports[number], network.topology.ports[number]);
+    /// Writes what the programs need to know of each port.
+    fn tell_ports(&self, maps: &Maps, network: &Network) {
+        for ((number, port), shared) in self.ports.iter().enumerate().zip(&maps.settings().ports) {
+            let (seen, standing) = (network.ports[number], network.topology.ports[number]);
             let ifindex = port.link.ifindex;
             let link = self.monitor.state().routing.link(ifindex);
             let features = link::xdp_features(ifindex).unwrap_or_default();
-            let takes_redirect = port.xdp == Hook::Xdp && features.contains(XdpFeatures::TAKES_REDIRECT);
             let is_wire = matches!(standing.switching, Switching::Wire(_));
-            let offloads = (has_virtual_port && !is_wire).then(|| link::features(ifindex).ok()).flatten();
+            let offloads = (!is_wire).then(|| link::features(ifindex).ok()).flatten();
             let is_on = |name| offloads.as_ref().is_some_and(|offloads| offloads.is_active(name));
             let flags = [
                 (PORT_HIDES, seen.hides),
@@ -252,7 +250,11 @@ impl Follower {
                 (PORT_WIRE, is_wire),
                 (PORT_MERGES, is_on("rx-gro") && link.is_some_and(|link| !link.merges_past_64k)),
                 (PORT_TAKES_MERGED, port.is_virtual() && is_on("tx-tcp-segmentation")),
-                (PORT_TAKES_REDIRECT, takes_redirect),
+                (PORT_KEEPS_ORDER, port.driver == "veth" || port.queues == 1),
+                (
+                    PORT_TAKES_REDIRECT,
+                    port.xdp == Hook::Xdp && features.contains(XdpFeatures::TAKES_REDIRECT),
+                ),
                 (PORT_TAKES_MULTI_BUFFER, features.contains(XdpFeatures::TAKES_MULTI_BUFFER_REDIRECT)),
                 (PORT_VIRTUAL, port.is_virtual()),
                 (PORT_GENERIC_XDP, port.xdp == Hook::GenericXdp),
@@ -261,7 +263,13 @@ impl Follower {
             shared.set_mac(standing.mac.unwrap_or_default());
             shared.segment.set(standing.segment);
             shared.pvid.set(standing.pvid.into());
-            let problem = match link {
+        }
+    }
+
+    /// As the programs were last told.
+    fn port_statuses(&self, maps: &Maps) -> Vec<PortStatus> {
+        let describe = |(port, shared): (&Port, &crate::model::layout::Port)| {
+            let problem = match self.monitor.state().routing.link(port.link.ifindex) {
                 None => Some("it is gone".into()),
                 Some(_) if shared.adjusted.get() & HELD_DOWN != 0 => {
                     Some("it is down, since the wire's other end is".into())
@@ -274,11 +282,11 @@ impl Follower {
                 queues: port.queues,
                 native_xdp: port.xdp == Hook::Xdp,
                 zero_copy: port.zero_copy,
-                offload: if takes_redirect { "xdp" } else { "tc" }.into(),
+                offload: if shared.flags.get() & PORT_TAKES_REDIRECT != 0 { "xdp" } else { "tc" }.into(),
                 problem,
             }
         };
-        self.ports.iter().enumerate().map(describe).collect()
+        self.ports.iter().zip(&maps.settings().ports).map(describe).collect()
     }
 
     fn take_rates(&mut self, maps: &Maps) -> Vec<Rate> {

@@ -8,6 +8,9 @@ use crate::host::link;
 use crate::offload::{BpfLink, Pins, Programs};
 use crate::route::Link;
 
+/// The offloads with which the workers can send merged segments.
+const MERGING: [&str; 3] = ["tx-checksum-ip-generic", "tx-tcp-segmentation", "tx-tcp6-segmentation"];
+
 /// Deletes the pair when it is dropped.
 pub struct Helper {
     pub kernel_end: Link,
@@ -21,6 +24,7 @@ impl Helper {
         link::delete(first)?;
         let [kernel_end, worker_end] = link::create_veth([first, second], queues, HELPER_MTU)?;
         let mut helper = Self { kernel_end, worker_end, _links: None };
+        link::set_features(helper.worker_end.ifindex, &MERGING, true)?;
         let links = programs.attach_helper(helper.kernel_end.ifindex, helper.worker_end.ifindex)?;
         helper._links = Some(links);
         Ok(helper)

@@ -99,8 +99,14 @@ pub fn start(
     });
     let (captures, collector) = capture::Hub::start(programs.tapping()?, &ports, maps.clone())?;
     captures.set_mirror(config.mirror)?;
-    let outlets =
-        Outlets { maps: maps.clone(), log, requests, captures: captures.clone(), helper: ports.len() };
+    let outlets = Outlets {
+        maps: maps.clone(),
+        log,
+        requests,
+        captures: captures.clone(),
+        helper: ports.len(),
+        helper_ifindex: helper.worker_end.ifindex,
+    };
     let (crew, threads) = Crew::start(&cpus, rings.into_iter().zip(pipelines), outlets)?;
 
     let hooks: Vec<_> = ports.iter().map(|port| (port.link.ifindex, port.xdp)).collect();

@@ -35,7 +35,7 @@ macro_rules! plain {
     )*};
 }
 
-shareable!(Detained, FlowRecord, FlowBucket, Settings, EgressNote, Tap);
+shareable!(Detained, FlowRecord, FlowBucket, Settings, EgressNote, MergedNote, Tap);
 plain!(FlowEntry, FlowHop, ActionCount, LocalAddress, Handback, FrameCopy);
 
 impl Port {

@@ -35,6 +35,7 @@ pub struct Maps {
     pub inherited: bool,
     settings: Region<Settings>,
     egress_notes: Region<EgressNote>,
+    merged_notes: Region<MergedNote>,
     action_counts: MapHandle,
     local_addresses: MapHandle,
     sockets: MapHandle,
@@ -74,6 +75,7 @@ impl Maps {
             inherited,
             settings,
             egress_notes: region(map("egress_notes")?)?,
+            merged_notes: region(map("merged_notes")?)?,
             action_counts: map("action_counts")?,
             local_addresses: map("local_addresses")?,
             sockets: map("sockets")?,
@@ -201,5 +203,10 @@ impl Maps {
     #[inline]
     pub fn egress_note(&self, serial: u32) -> &EgressNote {
         &self.egress_notes[serial as usize % EGRESS_NOTES]
+    }
+
+    #[inline]
+    pub fn merged_note(&self, serial: u32) -> &MergedNote {
+        &self.merged_notes[serial as usize % MERGED_NOTES]
     }
 }

@@ -9,6 +9,7 @@ use xsk_rs::Umem;
 use xsk_rs::config::{BindFlags, FrameSize, UmemConfig};
 
 use super::Rings;
+use super::merge::Merger;
 use super::pool::{FOR_COPYING, FOR_ZERO_COPY, LOT, Pool};
 use super::socket::{Slots, Socket, TRANSMIT_SLOTS, cause, ring_size};
 
@@ -81,13 +82,24 @@ pub fn bind(devices: &[Device], workers: usize) -> Result<Bound, BindError> {
             Err(BindError::Busy { .. }) if Instant::now() < deadline => {
                 thread::sleep(Duration::from_millis(10))
             }
-            outcome => return outcome,
+            Err(error) => return Err(error),
+            Ok(mut bound) => {
+                // It only saves time, so a kernel may refuse it.
+                let merger = Merger::open().ok();
+                bound.rings.iter_mut().for_each(|rings| rings.merger.clone_from(&merger));
+                return Ok(bound);
+            }
         }
     }
 }
 
 fn attempt(devices: &[Device], kinds: &[Kind], workers: usize) -> Result<Bound, BindError> {
-    let empty = |_| Rings { pools: Vec::new(), sockets: Vec::new(), outlets: vec![None; devices.len()] };
+    let empty = |_| Rings {
+        pools: Vec::new(),
+        sockets: Vec::new(),
+        outlets: vec![None; devices.len()],
+        merger: None,
+    };
     let mut bound = Bound { rings: (0..workers).map(empty).collect(), zero_copy: vec![true; devices.len()] };
     let fill_slots = if devices.iter().map(|device| device.queues).sum::<u32>() <= 16 { 2048 } else { 1024 };
     let mut distinct = kinds.to_vec();

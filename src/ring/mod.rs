@@ -4,6 +4,7 @@ mod backlog;
 mod bind;
 mod exchange;
 mod lent;
+mod merge;
 mod pool;
 mod socket;
 
@@ -16,11 +17,13 @@ use smallvec::SmallVec;
 
 pub use bind::{BindError, Bound, Device, bind};
 pub use exchange::{Bell, Exchange};
+use merge::Merger;
 pub use pool::Packet;
 use pool::Pool;
 use socket::Socket;
 
 use crate::model::Timestamp;
+use crate::wire::segments::Joined;
 
 /// How soon a worker looks again at a socket that lacks frames, or has some that the device would not take.
 const RETRY: Duration = Duration::from_millis(2);
@@ -31,9 +34,10 @@ pub struct Rings {
     sockets: Vec<Socket>,
     /// For each device, the socket that transmits on it, if this worker has one there.
     outlets: Vec<Option<usize>>,
+    merger: Option<Merger>,
 }
 
-/// The transmit ring is full, or there is no frame to copy into.
+/// The device or its ring takes no more, or there is no frame to copy into.
 #[derive(Debug)]
 pub struct Full;
 
@@ -84,6 +88,11 @@ impl Rings {
         packet.bytes(&self.pools)
     }
 
+    #[inline]
+    pub fn peek<'a>(&'a self, packet: &'a Packet) -> &'a [u8] {
+        packet.peek(&self.pools)
+    }
+
     /// Puts `new` in place of the packet's bytes in `old`.
     pub fn splice(&mut self, packet: &mut Packet, old: Range<usize>, new: &[u8]) {
         packet.splice(&mut self.pools, old, new);
@@ -115,6 +124,24 @@ impl Rings {
         let copied = packet.copy(&mut self.pools, socket.pool, trailer, |frames| socket.has_room(frames));
         packet.release(&mut self.pools);
         copied.ok_or(Full).map(|frames| frames.into_iter().for_each(|frame| socket.queue(frame)))
+    }
+
+    /// Sends what is queued for a device, and then copies of the packets that were joined, as one. `packets` start
+    /// with those. After an error, none of them has left.
+    pub fn transmit_merged<'a>(
+        &mut self,
+        (device, ifindex): (usize, u32),
+        joined: &Joined,
+        packets: impl Iterator<Item = &'a Packet>,
+    ) -> Result<(), Full> {
+        let socket = &mut self.sockets[self.outlets[device].expect("the caller asked `reaches`")];
+        // Under zero-copy, it could overtake frames that the device has yet to read.
+        let merger = self.merger.as_ref().filter(|_| !socket.zero_copy).ok_or(Full)?;
+        socket.send(&mut self.pools[socket.pool]);
+        if socket.is_stalled() {
+            return Err(Full);
+        }
+        merger.send(ifindex, joined, packets.map(|packet| packet.peek(&self.pools))).map_err(|_| Full)
     }
 
     /// Sends what was queued, and gives the devices new frames to receive into.

@@ -141,6 +141,13 @@ impl Pool {
     }
 
     #[inline]
+    fn peek<'a>(&'a self, frame: &'a Frame) -> &'a [u8] {
+        assert_eq!(frame.pool, self.id);
+        // SAFETY: the frame is of this UMEM, and nobody can write to it while its holder is borrowed.
+        unsafe { self.umem.data(&frame.descriptor) }.contents()
+    }
+
+    #[inline]
     pub(super) fn release(&mut self, frame: Frame) {
         assert_eq!(frame.pool, self.id);
         self.free.push(frame.descriptor);
@@ -173,6 +180,14 @@ impl Packet {
     pub(super) fn bytes<'a>(&'a mut self, pools: &'a [Pool]) -> &'a mut [u8] {
         match self {
             Self::Mapped(frame) => pools[frame.pool].bytes(frame),
+            Self::Owned(bytes) => bytes,
+        }
+    }
+
+    #[inline]
+    pub(super) fn peek<'a>(&'a self, pools: &'a [Pool]) -> &'a [u8] {
+        match self {
+            Self::Mapped(frame) => pools[frame.pool].peek(frame),
             Self::Owned(bytes) => bytes,
         }
     }

@@ -263,8 +263,12 @@ impl Socket {
         self.slots.fill as usize - self.unfilled
     }
 
+    pub(super) fn is_stalled(&self) -> bool {
+        self.stalled && self.outstanding > 0
+    }
+
     pub(super) fn is_behind(&self) -> bool {
-        self.wanted() > 0 || (self.stalled && self.outstanding > 0)
+        self.wanted() > 0 || self.is_stalled()
     }
 
     pub(super) fn percent_full(&mut self) -> u32 {

@@ -79,7 +79,7 @@ fn covered<'a>(frame: &'a [u8], headers: &Headers) -> &'a [u8] {
 }
 
 #[inline(always)]
-fn pseudo_header(headers: &Headers, len: usize) -> u16 {
+pub(super) fn pseudo_header(headers: &Headers, len: usize) -> u16 {
     let tuple = &headers.tuple;
     if tuple.protocol == protocol::ICMP && !tuple.ipv6 {
         return 0;

@@ -142,15 +142,21 @@ pub fn shift_sequence(frame: &mut [u8], headers: &Headers, field: usize, by: i32
     checksum::update(frame, headers.transport + 16, old, sum(&new));
 }
 
+/// Has the IP header say that the packet ends where `headers` do.
+#[inline]
+pub(super) fn set_ip_len(frame: &mut [u8], headers: &Headers) {
+    let (field, uncounted) = if headers.tuple.ipv6 { (4, super::IPV6_LEN) } else { (2, 0) };
+    put_be16(frame, headers.network + field, (headers.ip_len() - uncounted) as u16);
+    if !headers.tuple.ipv6 {
+        checksum::fill_ipv4(frame, headers.network);
+    }
+}
+
 /// A copy of a TCP segment's frame that carries other bytes.
 pub fn with_payload(frame: &[u8], headers: &Headers, payload: &[u8]) -> Vec<u8> {
     let mut made = [&frame[..headers.payload], payload].concat();
-    let (field, uncounted) = if headers.tuple.ipv6 { (4, super::IPV6_LEN) } else { (2, 0) };
     let headers = Headers { end: made.len(), ..*headers };
-    put_be16(&mut made, headers.network + field, (headers.end - headers.network - uncounted) as u16);
-    if !headers.tuple.ipv6 {
-        checksum::fill_ipv4(&mut made, headers.network);
-    }
+    set_ip_len(&mut made, &headers);
     checksum::fill_transport(&mut made, &headers);
     made
 }

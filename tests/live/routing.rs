@@ -82,6 +82,34 @@ fn jumbo_frames_pass_whole(layout: Layout) -> Result<()> {
 }
 on_every_layout!(jumbo_frames_pass_whole);
 
+fn an_inspected_stream_leaves_merged_while_the_port_takes_that(layout: Layout) -> Result<()> {
+    const BYTES: usize = 8_000_000;
+    let lab = Lab::new(layout)?;
+    let (daemon, _web) =
+        (start(&lab, &format!("{BOTH_PORTS} --masquerade wan"), WATCH)?, WebServer::start(&lab.server, 80)?);
+    let received =
+        || anyhow::Ok(lab.client.read("/sys/class/net/eth0/statistics/rx_packets")?.trim().parse::<usize>()?);
+    // xskfw does not follow the limit on size, so the kernel refuses those packets.
+    for (setting, merges) in [
+        ("true", true),
+        ("ip link set lan gso_max_size 2000", false),
+        ("ip link set lan gso_max_size 65536; ethtool -K lan tso off", false),
+    ] {
+        lab.firewall.run(setting)?;
+        for server in SERVER.both() {
+            let before = received()?;
+            assert!(
+                fetch(&lab.client, server, &format!("/bytes/{BYTES}"))?
+                    == "0123456789abcdef".repeat(BYTES / 16)
+            );
+            let mean = BYTES / (received()? - before);
+            assert_eq!(mean > 1500, merges, "{mean} bytes in a packet after `{setting}`");
+        }
+    }
+    wait_for_status(&daemon, |status| status["held"]["frames"] == 0).map(drop)
+}
+on_every_layout!(an_inspected_stream_leaves_merged_while_the_port_takes_that);
+
 #[test]
 fn a_port_with_more_queues_than_asked_for_loses_and_leaks_nothing() -> Result<()> {
     let lab = Lab::new(Layout::new(Wiring::Tuned, 4))?;

@@ -56,6 +56,28 @@ fn the_outside_port_alone_can_masquerade() -> Result<()> {
 }
 
 #[test]
+fn inspected_segments_enter_the_stack_merged_only_from_a_port_with_gro() -> Result<()> {
+    const BYTES: usize = 4_000_000;
+    let lab = Lab::new(Layout::new(xskfw::lab::Wiring::Tuned, 1))?;
+    let _web = WebServer::start(&lab.server, 80)?;
+    for gro in ["off", "on"] {
+        lab.firewall.run(&format!("ethtool -K wan gro {gro}"))?;
+        let daemon = start(&lab, "--iface wan --masquerade wan", WATCH)?;
+        for server in SERVER.both() {
+            lab.firewall.run(
+                "nft flush ruleset; nft add table inet t; nft add chain inet t c '{ type filter hook forward priority 0; }'
+                 nft add rule inet t c iif wan meta length gt 1500 counter",
+            )?;
+            let body = fetch(&lab.client, server, &format!("/bytes/{BYTES}"))?;
+            assert!(body == "0123456789abcdef".repeat(BYTES / 16));
+            assert_eq!(lab.firewall.run("nft list ruleset")?.contains("counter packets 0 "), gro == "off");
+        }
+        wait_for_status(&daemon, |status| status["held"]["frames"] == 0)?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_driver_without_xdp_is_served_too() -> Result<()> {
     let lab = Lab::new(Layout::new(xskfw::lab::Wiring::Tuned, 1))?;
     lab.firewall.run(
