@@ -53,7 +53,7 @@ impl File {
     /// `twin` is a further field that shows the same bytes.
     pub fn open(side: &mut Side, name: &[u8], twin: Option<FieldId>) -> Option<Self> {
         if side.files == MAX_FILES {
-            side.limits_hit += 1;
+            side.omit(&ALL);
             return None;
         }
         side.file = side.files;

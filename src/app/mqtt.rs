@@ -33,7 +33,7 @@ const UNSUBACK: u8 = 11;
 const DISCONNECT: u8 = 14;
 const AUTH: u8 = 15;
 /// The most topics or reasons of one message that rules see, which is Suricata's default.
-const MAX_TOPICS: usize = 100;
+const MAX_TOPICS: usize = 4096;
 
 #[rustfmt::skip]
 const TYPES: &[(&str, u64)] = &[
@@ -236,7 +236,9 @@ impl Mqtt {
                     side.put(if kind == SUBSCRIBE { SUBSCRIBED } else { UNSUBSCRIBED }, body.counted(2)?);
                     body.skip((kind == SUBSCRIBE).into());
                 }
-                side.limits_hit += u32::from(!body.is_empty());
+                if !body.is_empty() {
+                    side.omit(&[if kind == SUBSCRIBE { SUBSCRIBED } else { UNSUBSCRIBED }]);
+                }
             }
             _ => {}
         }

@@ -322,6 +322,12 @@ impl Side {
         self.is_blinded = self.wanted != 0;
     }
 
+    /// Counts a limit as met that keeps a value of these fields from the rules.
+    pub(super) fn omit(&mut self, fields: &[FieldId]) {
+        self.limits_hit += 1;
+        self.is_blinded |= self.wants_any(fields);
+    }
+
     /// Starts a growing value that these fields share, if a rule reads any of them.
     pub(super) fn open_body(&mut self, fields: &[FieldId]) -> Option<u16> {
         let body = u16::try_from(self.bodies.len()).ok().filter(|_| self.wants_any(fields))?;

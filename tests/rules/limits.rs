@@ -5,7 +5,9 @@ use std::time::Duration;
 use xskfw::detect::load_text;
 use xskfw::model::Timestamp;
 
-use crate::traffic::{CLIENT, Engine, INLINE, Talk, datagram, datagram_to, options, settings};
+use crate::traffic::{
+    CLIENT, Engine, INLINE, Talk, counted, datagram, datagram_to, handshake, options, settings,
+};
 
 #[test]
 fn a_stray_segment_that_costs_too_much_does_not_end_its_flow() {
@@ -224,4 +226,30 @@ fn a_message_that_a_limit_keeps_from_its_rules_is_dropped() {
         ["a:\r\n", "Content-A:\r\n"].map(|line| is_dropped("file.name", &mail(line, 1025))),
         [false, true]
     );
+
+    let mut bounds = Vec::new();
+    let mut bound = |field, most: usize, talk: &dyn Fn(usize) -> Talk| {
+        bounds.push((field, [most, most + 1].map(|count| is_dropped(field, &talk(count)))));
+    };
+    bound("file.name", 1024, &|count| {
+        let parts = "--a\r\nContent-Disposition: form-data; filename=b\r\n\r\nc\r\n".repeat(count);
+        let head = "POST / HTTP/1.1\r\nContent-Type: multipart/form-data; boundary=a\r\nContent-Length:";
+        Talk::open().ask(format!("{head} {}\r\n\r\n{parts}", parts.len()))
+    });
+    bound("email.url", 1024, &|count| mail(&format!("\r\n{}", "http://a\r\n".repeat(count)), 1));
+    bound("smtp.rcpt_to", 4096, &|count| {
+        Talk::to(25).ask("HELO a\r\nMAIL FROM:<a>\r\n").ask("RCPT TO:<b>\r\n".repeat(count))
+    });
+    bound("dns.query", 6000, &|count| {
+        let questions = |count: usize| {
+            let head = [&[0, 1, 1, 0], &(count as u16).to_be_bytes()[..], &[0; 6]].concat();
+            counted(2, &[head, b"\x01a\0\0\x01\0\x01".repeat(count)].concat())
+        };
+        Talk::to(53).ask(questions(1)).ask(questions(count))
+    });
+    bound("tls.sni", 64, &|count| {
+        let hello = handshake(1, &[&[3, 3][..], &[0; 32], &[0, 0, 2, 0, 47, 1, 0]].concat());
+        Talk::to(443).ask(hello).ask(handshake(0, &[]).repeat(count - 1))
+    });
+    assert!(bounds.iter().all(|(_, dropped)| *dropped == [false, true]), "{bounds:?}");
 }

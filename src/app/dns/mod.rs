@@ -29,8 +29,10 @@ pub(super) static MDNS: Protocol = Protocol::over_udp(&["mdns"], |opening| {
 const MDNS_PORT: u16 = 5353;
 /// NetBIOS names, multicast DNS and LLMNR borrow the format.
 const LOOKALIKE_PORTS: [u16; 3] = [137, MDNS_PORT, 5355];
-/// The most names of one message that rules see.
-const MAX_NAMES: usize = 1024;
+/// The most entries of one message that rules see. Only one that is stuffed with questions can hold more.
+const MAX_ENTRIES: usize = 6000;
+/// The most of one section that are logged.
+const MAX_LOGGED: usize = 1024;
 
 #[rustfmt::skip]
 const TYPES: &[(&str, u64)] = &[
@@ -190,7 +192,7 @@ fn read<'a>(bytes: &'a [u8], is_response: bool, side: &mut Side) -> Option<Messa
         outcome.unwrap_or_else(|event| side.exceed(event));
     };
     let mut count = 0;
-    for entry in message.entries().take(MAX_NAMES) {
+    for entry in message.entries().take(MAX_ENTRIES) {
         count += 1;
         put_name(side, QUESTIONS + entry.section as FieldId, entry.name);
         if entry.section == Section::Question && !is_response {
@@ -212,7 +214,7 @@ fn read<'a>(bytes: &'a [u8], is_response: bool, side: &mut Side) -> Option<Messa
     let [questions, answers, authorities, _] = message.counts.map(usize::from);
     match count {
         _ if count == message.entry_count() => {}
-        MAX_NAMES => side.limits_hit += 1,
+        MAX_ENTRIES => side.omit(&[QUESTIONS, ANSWERS, AUTHORITIES, ADDITIONALS, ANY_NAME, QUERY, TYPE]),
         _ if count < questions + answers => side.raise("malformed_data"),
         _ if count < questions + answers + authorities => side.raise("invalid_authorities"),
         _ => side.raise("invalid_additionals"),
@@ -247,7 +249,7 @@ fn describe(transaction: &Transaction, record: &mut Record) {
 
 fn entries_in<'a>(message: &Message<'a>, section: Section) -> impl Iterator<Item = Entry<'a>> + use<'a> {
     let earlier = message.counts[..section as usize].iter().copied().map(usize::from).sum();
-    message.entries().skip(earlier).take(MAX_NAMES.min(message.counts[section as usize].into()))
+    message.entries().skip(earlier).take(MAX_LOGGED.min(message.counts[section as usize].into()))
 }
 
 fn describe_answer(message: &Message, answer: &mut Members) {

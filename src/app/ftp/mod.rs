@@ -177,11 +177,12 @@ impl Ftp {
             side.put_number(REPLIED, true);
         }
         self.reply_lines += 1;
-        side.limits_hit += u32::from(self.reply_lines == MAX_REPLY_LINES);
         let text = if code.is_some() { line.get(4..).unwrap_or_default() } else { line };
-        if self.reply_lines < MAX_REPLY_LINES {
+        if self.reply_lines <= MAX_REPLY_LINES {
             side.keep(REPLY, text);
             code.into_iter().for_each(|_| side.keep(CODE, &line[..3]));
+        } else if self.reply_lines == MAX_REPLY_LINES + 1 {
+            side.omit(&[REPLY]);
         }
         let Some(code @ 200..) = code.filter(|_| line.get(3) != Some(&b'-')) else { return id };
         side.reach(COMPLETE);

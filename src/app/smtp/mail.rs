@@ -135,8 +135,11 @@ impl Text {
             let url =
                 self.word.splitn(3, |&byte| byte == b'/').nth(2).filter(|url| is_link && !url.is_empty());
             self.urls += usize::from(url.is_some());
-            side.limits_hit += u32::from(url.is_some() && self.urls == MAX_URLS);
-            url.filter(|_| self.urls < MAX_URLS).into_iter().for_each(|url| side.put(URL, url));
+            match url {
+                Some(url) if self.urls <= MAX_URLS => side.put(URL, url),
+                Some(_) if self.urls == MAX_URLS + 1 => side.omit(&[URL]),
+                _ => {}
+            }
             self.word.clear();
         } else if !is_link && byte | 0x20 == b'h' {
             self.word.splice(.., *b"h");

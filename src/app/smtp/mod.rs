@@ -178,9 +178,10 @@ impl Smtp {
             self.side(ledger).keep(SENDER, address);
         } else if is(verb, "RCPT") {
             self.recipients += 1;
-            side.limits_hit += u32::from(self.recipients == MAX_LISTED);
-            if self.recipients < MAX_LISTED {
+            if self.recipients <= MAX_LISTED {
                 side.keep(RECIPIENT, &address[..address.len().min(MAX_LINE)]);
+            } else if self.recipients == MAX_LISTED + 1 {
+                side.omit(&[RECIPIENT]);
             }
         } else if is(verb, "DATA") {
             (self.state, asked) = (State::Data, Asked::Data);

@@ -28,7 +28,7 @@ pub fn read_chain(body: &[u8], side: &mut Side) {
             break;
         };
         if count == MAX_CHAIN {
-            side.limits_hit += 1;
+            side.omit(&[CHAIN]);
             break;
         }
         if count == 0 {

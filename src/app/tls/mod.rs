@@ -131,6 +131,7 @@ impl Messages for Handshake {
         let count = &mut self.messages[direction.index()];
         *count = count.saturating_add(1);
         if *count > MAX_MESSAGES {
+            side.blind();
             return side.exceed("too_many_records_in_packet");
         }
         let (kind, body) = (bytes[0], &bytes[4..]);
