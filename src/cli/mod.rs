@@ -82,12 +82,14 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
 }
 
 fn reload(config: &Config, confirm_within: Option<u32>) -> anyhow::Result<ExitCode> {
-    ask(config, &control::Request::Reload(confirm_within), |rules| {
-        Ok(writeln!(std::io::stdout(), "In force now, with {rules} rule(s).")?)
+    ask(config, &control::Request::Reload(confirm_within), |answer| {
+        let daemon::report::Reloaded { rules, confirm_within } = serde_json::from_str(answer)?;
+        writeln!(std::io::stdout(), "In force now, with {rules} rule(s).")?;
+        if let Some(seconds) = confirm_within {
+            writeln!(std::io::stdout(), "To keep it, run `xskfw reload --confirm` within {seconds} s.")?;
+        }
+        Ok(())
     })?;
-    if let Some(seconds) = confirm_within {
-        println!("To keep it, run `xskfw reload --confirm` within {seconds} s.");
-    }
     Ok(ExitCode::SUCCESS)
 }
 

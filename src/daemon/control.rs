@@ -193,7 +193,7 @@ fn converse(client: &UnixStream, firewall: &Firewall) -> io::Result<()> {
                 .reloader
                 .reload(firewall, seconds.map(|seconds| Duration::from_secs(seconds.into())))
             {
-                Ok(rules) => send(&mut out, &rules)?,
+                Ok(reloaded) => send(&mut out, &reloaded)?,
                 Err(error) => return refuse(&mut out, format_args!("{error:#}")),
             }
         }

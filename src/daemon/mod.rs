@@ -79,6 +79,7 @@ pub fn run(config: &Config, reread: reload::Reread) -> Result<()> {
 
     let roster = roster::Roster::recall(config)?;
     let mut running = start::start(config, None, reread.clone(), &roster)?;
+    let pins_last = running.pins.outlive_this_process();
     let mut supervisor = supervisor::Supervisor::told_ready();
     let (outcome, in_force) = loop {
         let (turn, firewall) = (running.take_turn(TURN), running.firewall().clone());
@@ -102,7 +103,10 @@ pub fn run(config: &Config, reread: reload::Reread) -> Result<()> {
             });
         }
     };
-    say(format_args!("stopped. {}", while_stopped(in_force.config.fail_open)));
+    say(format_args!(
+        "stopped. {}",
+        if pins_last { while_stopped(in_force.config.fail_open) } else { UNPINNED }
+    ));
     outcome.and(in_force.rules.save_datasets())
 }
 
@@ -118,6 +122,8 @@ fn start_again(
         .find_map(|_| attempt().inspect_err(|_| std::thread::sleep(TURN)).ok())
         .map_or_else(attempt, Ok)
 }
+
+const UNPINNED: &str = "Its BPF file system goes with it, so the host forwards unfiltered.";
 
 fn while_stopped(fail_open: bool) -> &'static str {
     if fail_open {

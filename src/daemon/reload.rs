@@ -8,9 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use ipnet::IpNet;
 
+use super::report::Reloaded;
 use super::{Firewall, forwarding, home, say};
 use crate::config::Config;
-use crate::detect::{self, LoadOptions, Loaded, Mode, Problem, RuleSet};
+use crate::detect::{self, LoadOptions, Loaded, Mode, Problem, RuleSet, Upheld};
 use crate::pipeline::{Network, Rulebook};
 use crate::route::Routing;
 
@@ -62,7 +63,10 @@ impl InForce {
             .filter(|_| earlier.is_none())
             .for_each(|problem| say(format_args!("skipped: {problem}")));
         let faults = skipped.into_iter().map(|problem| problem.cause.clone()).collect();
-        Ok(Self { config, rules: loaded.rules, rulebook: network.rulebook, edition, home, faults })
+        // Then open connections are inspected without a gap.
+        let unchanged = earlier.map(|earlier| &earlier.rules).filter(|rules| rules.is_like(&loaded.rules));
+        let rules = unchanged.cloned().unwrap_or(loaded.rules);
+        Ok(Self { config, rules, rulebook: network.rulebook, edition, home, faults })
     }
 
     /// The same rules with another `HOME_NET`. Nobody asked for this, so it takes up no edit.
@@ -81,9 +85,10 @@ impl InForce {
         self.rules.save_datasets().unwrap_or_else(|error| say(format_args!("warning: {error:#}")));
     }
 
-    /// Changes whenever a signature's verdict on a flow may.
-    pub fn fingerprint(&self) -> u64 {
-        self.rules.fingerprint() ^ u64::from(mode(&self.config).blocking)
+    /// Which of the drops stand that were decided under `earlier`, or by another process.
+    pub fn upheld(&self, earlier: Option<&Self>) -> Upheld {
+        let earlier = earlier.map(|earlier| &*earlier.rules);
+        if self.config.alert_only { Upheld::default() } else { self.rules.upheld(earlier) }
     }
 }
 
@@ -112,12 +117,14 @@ pub enum Order {
     },
 }
 
-pub type Orders = Receiver<(Order, Sender<Result<()>>)>;
+/// How long is left to confirm a reload, if one waits for that.
+type Answer = Result<Option<Duration>>;
+pub type Orders = Receiver<(Order, Sender<Answer>)>;
 
 pub struct Reloader {
     /// Its lock keeps two reloads apart.
     reread: Mutex<Reread>,
-    orders: Sender<(Order, Sender<Result<()>>)>,
+    orders: Sender<(Order, Sender<Answer>)>,
 }
 
 impl Reloader {
@@ -126,8 +133,7 @@ impl Reloader {
         (Self { reread: Mutex::new(reread), orders }, waiting)
     }
 
-    /// Returns how many rules are in force now.
-    pub fn reload(&self, firewall: &Firewall, confirm_within: Option<Duration>) -> Result<usize> {
+    pub fn reload(&self, firewall: &Firewall, confirm_within: Option<Duration>) -> Result<Reloaded> {
         let reread = self.reread.lock().unwrap_or_else(PoisonError::into_inner);
         let (earlier, network) = (firewall.in_force.load_full(), firewall.network.load_full());
         let held: Vec<_> = network.ports.iter().map(|port| port.ifindex).collect();
@@ -143,8 +149,9 @@ impl Reloader {
             )
         };
         let fresh = reread().and_then(load).context("nothing was changed")?;
-        let count = fresh.rules.len();
-        self.order(Order::Apply(Arc::new(fresh), confirm_within)).map(|()| count)
+        let rules = fresh.rules.len();
+        let left = self.order(Order::Apply(Arc::new(fresh), confirm_within))?;
+        Ok(Reloaded { rules, confirm_within: left.map(|left| left.as_secs_f64().round() as u64) })
     }
 
     /// Loads the rules again until `HOME_NET` lacks no inside network.
@@ -157,7 +164,7 @@ impl Reloader {
         }
     }
 
-    pub fn order(&self, order: Order) -> Result<()> {
+    pub fn order(&self, order: Order) -> Answer {
         let (answer, outcome) = bounded(1);
         self.orders
             .send((order, answer))

@@ -160,6 +160,13 @@ impl Status {
     }
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reloaded {
+    pub rules: usize,
+    /// The seconds after which it is undone, unless it is confirmed.
+    pub confirm_within: Option<u64>,
+}
+
 /// The addresses are those of the real ends.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FlowReport {

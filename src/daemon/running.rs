@@ -34,7 +34,7 @@ pub struct Running {
     pub(super) _collector: capture::Collector,
     pub(super) _logger: Logger,
     pub(super) _helper: Helper,
-    pub(super) _pins: Pins,
+    pub(super) pins: Pins,
 }
 
 impl Running {
@@ -42,8 +42,13 @@ impl Running {
         ensure!(self.threads.all_run(), "a worker has failed");
         self.follower.follow(&self.firewall, length);
         while let Ok((order, answer)) = self.orders.try_recv() {
+            let outcome = self.carry_out(order);
+            let left = self
+                .fallback
+                .as_ref()
+                .map(|(_, deadline)| deadline.saturating_duration_since(Instant::now()));
             // Whoever asked may have gone.
-            let _ = answer.send(self.carry_out(order));
+            let _ = answer.send(outcome.map(|()| left));
         }
         if let Some((earlier, _)) = self.fallback.take_if(|(_, deadline)| Instant::now() >= *deadline) {
             say("the reload was not confirmed; going back to what was in force before it");
@@ -77,9 +82,14 @@ impl Running {
                 };
             }
         };
-        let confirmed =
-            self.fallback.take().map_or_else(|| self.firewall.in_force.load_full(), |(earlier, _)| earlier);
-        self.fallback = confirm_within.map(|time| (confirmed, Instant::now() + time));
+        // A plain reload confirms nothing, since it may be the rules' nightly update that asks for it.
+        if let Some(time) = confirm_within {
+            let confirmed = self
+                .fallback
+                .take()
+                .map_or_else(|| self.firewall.in_force.load_full(), |(earlier, _)| earlier);
+            self.fallback = Some((confirmed, Instant::now() + time));
+        }
         self.firewall.maps.settings().edition.set(fresh.edition);
         self.apply(fresh)
     }
@@ -101,7 +111,11 @@ impl Running {
         let (view, network) = follower.survey(&fresh.config, maps)?;
         let (options, rules) =
             (Options::new(&fresh.config, reload::mode(&fresh.config)), fresh.rules.clone());
-        let (verdicts_hold, now) = (fresh.fingerprint() == earlier.fingerprint(), maps.now());
+        if !Arc::ptr_eq(&rules, &earlier.rules) {
+            rules.inherit(&earlier.rules);
+        }
+        let is_changed = rules.fingerprint() != earlier.rules.fingerprint();
+        let (revocation, now) = (is_changed.then(|| Arc::new(fresh.upheld(Some(&earlier)))), maps.now());
         follower.hand_out(&fresh.config, maps, &network, |network| {
             // What they let go of is freed here, where no packet waits for it.
             drop(crew.ask_all(move |pipeline: &mut Pipeline| {
@@ -109,7 +123,7 @@ impl Running {
                     pipeline.restore_mappings(&network, now);
                 }
                 pipeline.set_network(network.clone());
-                pipeline.set_rules(options, rules.clone(), verdicts_hold)
+                pipeline.set_rules(options, rules.clone(), revocation.clone())
             }));
         });
         self.scribe.iter().for_each(Scribe::stop_waiting);
@@ -122,7 +136,7 @@ impl Running {
             }
         };
         // Zero has the next process judge every flow again, whichever rules it starts with.
-        maps.settings().rules_fingerprint.set(if all_have_judged { fresh.fingerprint() } else { 0 });
+        maps.settings().rules_fingerprint.set(if all_have_judged { fresh.rules.fingerprint() } else { 0 });
         maps.settings().fail_open.set(fresh.config.fail_open.into());
         say(format_args!("reloaded: {} rules ({} skipped)", fresh.rules.len(), fresh.rules.skipped()));
         firewall.in_force.store(fresh);

@@ -154,7 +154,7 @@ pub fn start(
         _collector: collector,
         _logger: logger,
         _helper: helper,
-        _pins: pins,
+        pins,
     })
 }
 
@@ -187,10 +187,11 @@ fn bind(ports: &mut [Port], helper: &Helper, workers: usize, maps: &Maps) -> Res
 }
 
 fn make_pipelines(in_force: &InForce, maps: &Maps, workers: u16) -> Vec<Pipeline> {
-    let (InForce { config, rules, .. }, fingerprint) = (in_force, in_force.fingerprint());
+    let (InForce { config, rules, .. }, fingerprint) = (in_force, in_force.rules.fingerprint());
     let mode = reload::mode(config);
     if maps.inherited && maps.settings().rules_fingerprint.get() != fingerprint {
-        maps.index.flows().for_each(|(_, record)| revoke_verdict(record, rules, mode));
+        let upheld = in_force.upheld(None);
+        maps.index.flows().for_each(|(_, record)| revoke_verdict(record, &upheld));
     }
     maps.settings().rules_fingerprint.set(fingerprint);
     let share_out = if maps.inherited { FlowTable::adopt } else { FlowTable::create };

@@ -15,7 +15,7 @@ mod rule;
 mod shared;
 mod subject;
 
-pub use compile::RuleSet;
+pub use compile::{RuleSet, Upheld};
 pub use inspect::{Inspector, Session};
 pub use load::{LoadError, LoadOptions, Loaded, Problem, load, load_text};
 pub use subject::{FlowContext, FlowVerdict, Judgement, Mode, PacketVerdict, Reject, Subject};

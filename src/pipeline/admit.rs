@@ -83,8 +83,7 @@ impl Network {
             return Some(DropReason::Martian);
         }
         let fits = |back| back == ingress || policy.are_alike(self.interface(back), crossing.from);
-        let is_plausible =
-            ingress == NOWHERE || self.host_reroutes() || self.routing.may_lead_back(source, fits);
+        let is_plausible = ingress == NOWHERE || self.routing.may_lead_back(source, fits);
         (!is_plausible).then_some(DropReason::Spoofed)
     }
 }
@@ -288,10 +287,10 @@ impl<'a> Run<'a> {
     /// Brings a flow up to date with the network and the rulebook. Returns whether it lives on.
     pub(super) fn review(&mut self, network: &Network, slot: Slot, now: Timestamp) -> bool {
         let record = self.index.record(slot);
-        if let Some((since, rules)) = &self.state.revocation
+        if let Some((since, upheld)) = &self.state.revocation
             && (record.generation.get().wrapping_sub(*since) as i16) < 0
         {
-            super::revoke_verdict(record, rules, self.state.options.mode);
+            super::revoke_verdict(record, upheld);
         }
         record.generation.set(network.generation);
         record.lower(FLOW_EXEMPT);

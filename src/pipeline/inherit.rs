@@ -4,16 +4,17 @@ use std::sync::Arc;
 
 use super::network::{Arrival, HOST, NOWHERE};
 use super::{Network, Options, Pipeline, Run};
-use crate::detect::{Inspector, Mode, RuleSet};
+use crate::detect::{Inspector, RuleSet, Upheld};
 use crate::flow::tcp::{State, Tracker};
 use crate::model::layout::{
     FLOW_ACCEPTED, FLOW_DENIED, FLOW_HOST_NAT, FLOW_INTRODUCED, FLOW_REFUSED, FlowRecord,
 };
 use crate::model::{Direction, Path, Timestamp, Tuple, protocol};
 
-/// Undoes what other signatures decided about a flow, unless the one that dropped it is among these.
-pub fn revoke_verdict(record: &FlowRecord, rules: &RuleSet, mode: Mode) {
-    let still_dropped = record.path() == Path::Drop && mode.blocking && rules.drops(record.sid.get());
+/// Undoes what other signatures decided about a flow, unless the one that dropped it is upheld.
+pub fn revoke_verdict(record: &FlowRecord, upheld: &Upheld) {
+    let still_dropped = record.path() == Path::Drop
+        && upheld.drops(record.sid.get(), &record.inside_tuple(Direction::ToServer));
     if !still_dropped
         && record.sid.get() != super::KILLED
         && !record.has(FLOW_ACCEPTED | FLOW_DENIED | FLOW_REFUSED)
@@ -24,23 +25,23 @@ pub fn revoke_verdict(record: &FlowRecord, rules: &RuleSet, mode: Mode) {
 }
 
 impl Pipeline {
-    /// Call it after the network of the same reload was set. Inspection resumes as after a gap. Returns what
-    /// is no longer needed.
+    /// Call it after the network of the same reload was set. With `revocation`, the signatures' verdicts are taken
+    /// back. With other rules, inspection resumes as after a gap. Returns what is no longer needed.
     pub fn set_rules(
         &mut self,
         options: Options,
         rules: Arc<RuleSet>,
-        verdicts_hold: bool,
+        revocation: Option<Arc<Upheld>>,
     ) -> impl Send + use<> {
         let state = &mut self.state;
         state.options = Options { worker: state.options.worker, workers: state.options.workers, ..options };
-        if !verdicts_hold {
-            state.revocation = self.network.as_ref().map(|network| (network.generation, rules.clone()));
+        if let Some(upheld) = revocation {
+            state.revocation = self.network.as_ref().map(|network| (network.generation, upheld));
         }
-        (
-            std::mem::replace(&mut state.inspector, Inspector::new(rules, options.mode)),
-            state.flows.take_states(),
-        )
+        (!state.inspector.has_rules(&rules)).then(|| {
+            let earlier = std::mem::replace(&mut state.inspector, Inspector::new(rules, options.mode));
+            (earlier, state.flows.take_states())
+        })
     }
 
     /// Whether some flows have yet to be judged by the latest network and rules.

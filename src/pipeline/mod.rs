@@ -110,7 +110,7 @@ struct State {
     ledger: Ledger,
     drops: drops::Recent,
     /// While flows are being judged again: the generation since which these rules hold.
-    revocation: Option<(u16, Arc<RuleSet>)>,
+    revocation: Option<(u16, Arc<crate::detect::Upheld>)>,
     ftp: ftp::Connections,
     passages: passage::Passages,
     next_answers: translate::NextAnswers,

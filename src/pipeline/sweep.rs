@@ -92,10 +92,8 @@ impl Run<'_> {
         }
         let Some(network) = self.network_in(record.zone.get()) else {
             // A flow inside a tunnel has no generation.
-            let rules = self.state.revocation.as_ref().filter(|_| record.path() != Path::Inspect);
-            return rules
-                .into_iter()
-                .for_each(|(_, rules)| revoke_verdict(record, rules, self.state.options.mode));
+            let revocation = self.state.revocation.iter().filter(|_| record.path() != Path::Inspect);
+            return revocation.for_each(|(_, upheld)| revoke_verdict(record, upheld));
         };
         if record.generation.get() != network.generation && !self.review(network, slot, now) {
             return;

@@ -134,10 +134,16 @@ impl Routing {
     }
 
     /// Whether an interface by which the host may reach `address` fits. It does where the route is not mirrored.
-    pub fn may_lead_back(&self, address: IpAddr, fits: impl FnMut(u32) -> bool) -> bool {
+    pub fn may_lead_back(&self, address: IpAddr, mut fits: impl FnMut(u32) -> bool) -> bool {
         let entries = self.main.lookup(address);
-        self.exits(entries).any(fits)
+        // A VRF's rule names table zero, and its routes are not known.
+        let mut ruled = self.rules.iter().filter_map(Rule::table);
+        self.exits(entries).any(&mut fits)
             || entries.first().is_some_and(|best| matches!(best.target, Target::Kernel | Target::Throw))
+            || ruled.any(|id| {
+                let table = self.other_tables.get(&id);
+                id == 0 || table.is_some_and(|table| self.exits(table.lookup(address)).any(&mut fits))
+            })
     }
 
     /// The interfaces of all these routes.

@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use xskfw::lab::{Daemon, Lab, Layout, Reloads, SERVER, Wiring, early_and_late, wait_until};
+use xskfw::lab::{Daemon, LAN, Lab, Layout, Reloads, SERVER, Wiring, early_and_late, wait_until};
 
 use crate::support::*;
 
@@ -72,6 +72,7 @@ fn an_unconfirmed_change_is_undone() -> Result<()> {
     let mut daemon = configured(&lab, OUTBOUND, BOTH_PORTS, WATCH)?;
     lab.firewall.write("/run/lab.toml", "[policy]")?;
     reload(&daemon, "--confirm-within 3")?;
+    assert!(reload(&daemon, "")?.contains("run `xskfw reload --confirm` within"));
     assert!(is_silent(&lab.client, SERVER.ipv4)?);
     assert!(wait_until(|| daemon.process.stderr().contains("not confirmed")));
     assert!(pings(&lab.client, SERVER.ipv4)? && reload(&daemon, "--confirm").is_err());
@@ -120,6 +121,67 @@ fn a_dataset_with_a_state_file_keeps_what_the_rules_added() -> Result<()> {
         reload(&daemon, "")?;
         assert_eq!(lab.firewall.read("/run/seen.txt")?, "10.0.1.2\n203.0.113.2\n");
     }
+    Datagrams::connect(&lab.client, &lab.firewall, LAN.ipv4, 7)?.round_trip(b"hello")?;
+    lab.firewall.write("/run/seen.txt", "10.0.1.2\n192.0.2.1\nno address")?;
+    assert!(reload(&daemon, "").is_err() && lab.firewall.read("/run/seen.txt")?.ends_with("no address"));
+    lab.firewall.write("/run/seen.txt", "10.0.1.2\n192.0.2.1")?;
+    reload(&daemon, "")?;
+    assert_eq!(lab.firewall.read("/run/seen.txt")?, "10.0.1.1\n10.0.1.2\n192.0.2.1\n");
+    datagrams.round_trip(b"new again")?;
+    alerts(&daemon, 1, 4).map(drop)
+}
+
+#[test]
+fn a_match_straddles_a_reload_that_leaves_the_signatures_alone() -> Result<()> {
+    let lab = plain_lab()?;
+    let rule = r#"alert tcp any any -> any 7 (flow:established; content:"needle"; sid:1;)"#;
+    let daemon = configured(&lab, OUTBOUND, BOTH_PORTS, rule)?;
+    let mut echo = Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    echo.say("a nee")?;
+    lab.firewall.write("/run/lab.toml", &OUTBOUND.replace("in = 'lan'", "in = 'lan'\nport = '!9'"))?;
+    reload(&daemon, "")?;
+    echo.say("dle")?;
+    alerts(&daemon, 1, 1).map(drop)
+}
+
+#[test]
+fn xbits_and_counts_outlast_a_change_of_other_rules() -> Result<()> {
+    let lab = plain_lab()?;
+    let rules = r#"alert udp any any -> any 7 (content:"mark"; xbits:set,marked,track ip_src,expire 600; sid:1;)
+        alert udp any any -> any 7 (content:"test"; xbits:isset,marked,track ip_src; sid:2;)
+        alert udp any any -> any 7 (content:"t"; detection_filter:track by_src,count 1,seconds 600; sid:3;)"#;
+    let daemon = start(&lab, BOTH_PORTS, rules)?;
+    let datagrams = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+    datagrams.round_trip(b"mark it")?;
+    daemon.write_rules(&format!(
+        "drop udp any any -> any 9 (content:\"a\"; flowbits:set,first; sid:4;)\n{rules}"
+    ))?;
+    reload(&daemon, "")?;
+    datagrams.round_trip(b"test")?;
+    alerts(&daemon, 2, 1).and(alerts(&daemon, 3, 1)).map(drop)
+}
+
+#[test]
+fn a_drop_stands_until_its_rule_is_edited_or_no_longer_fits() -> Result<()> {
+    let lab = plain_lab()?;
+    let rule = |ports: &str| format!("drop udp any any -> any {ports} (sid:2;)\n");
+    let rules = rule("$BARRED") + r#"drop tcp any any -> any 9 (flow:established; content:"bad"; sid:3;)"#;
+    let daemon = configured(&lab, "vars.port-groups.BARRED = '[7,8]'", BOTH_PORTS, &rules)?;
+    let [kept, freed] =
+        [7, 8].map(|port| Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, port).unwrap());
+    [&kept, &freed].iter().try_for_each(|datagrams| datagrams.client.send(b"hello").map(drop))?;
+    let mut echo = Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 9)?;
+    echo.send("bad")?;
+    alerts(&daemon, 2, 2).and(alerts(&daemon, 3, 1))?;
+    let path = |proto, port| anyhow::Ok(flow_to(&daemon, proto, SERVER.ipv4, port)?["path"].clone());
+
+    lab.firewall.write("/run/lab.toml", "vars.port-groups.BARRED = '7'")?;
+    reload(&daemon, "")?;
+    freed.round_trip(b"hello")?;
+    assert!(path("UDP", 7)? == "drop" && path("TCP", 9)? == "drop");
+    daemon.write_rules(&rules.replace("bad", "worse"))?;
+    reload(&daemon, "")?;
+    assert!(path("UDP", 7)? == "drop" && path("TCP", 9)? != "drop");
     Ok(())
 }
 

@@ -55,6 +55,31 @@ fn wait_for_exit(daemon: &Daemon, exit: &str) {
 }
 
 #[test]
+fn a_source_needs_a_way_back_in_one_of_the_tables() -> Result<()> {
+    let lab = lab()?;
+    ip_rule(&lab, "add pref 100 iif lan lookup 1000")?;
+    let daemon = configured(
+        &lab,
+        "policy.default = 'accept'\nzones = { a = ['lan'], b = ['wan'] }",
+        ALL_PORTS,
+        NO_RULES,
+    )?;
+    for target in targets() {
+        Datagrams::connect(&lab.server, &lab.client, CLIENT.like(target), 7)?
+            .round_trip(b"by the main table")?;
+        let listener = lab.client.enter(|| UdpSocket::bind((CLIENT.like(target), 9)))?;
+        listener.set_read_timeout(Some(xskfw::lab::PATIENCE))?;
+        lab.server
+            .enter(|| UdpSocket::bind((target, 0)))?
+            .send_to(b"by the other", listener.local_addr()?)?;
+        listener.recv(&mut [0; 99])?;
+    }
+    lab.client.run("ip address add 9.9.9.9 dev eth0")?;
+    lab.client.enter(|| UdpSocket::bind("9.9.9.9:0"))?.send_to(b"forged", (TARGETS[0], 7))?;
+    wait_for_status(&daemon, |status| status["drops"]["spoofed"] == 1).map(drop)
+}
+
+#[test]
 fn a_rule_by_address_or_interface_is_followed_even_to_a_port_that_is_not_held() -> Result<()> {
     let lab = lab()?;
     let settings = "policy.antispoof = false\npolicy.rule = [{ out = 'dmz', port = 7, action = 'accept' }, { out = 'wan', port = 8, action = 'accept' }]";

@@ -61,7 +61,7 @@ impl Terms {
         Self {
             network: firewall.network.load_full(),
             timeouts: in_force.config.flows.timeouts,
-            fingerprint: in_force.fingerprint() as u32 & DETAIL,
+            fingerprint: in_force.rules.fingerprint() as u32 & DETAIL,
             shows_bypassed: in_force.config.bypass.conntrack,
             shares: in_force.config.failover,
         }

@@ -5,17 +5,18 @@ mod interest;
 mod order;
 mod packets;
 mod scanner;
+mod succession;
 mod transactions;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use addresses::AddressIndex;
-use anyhow::Context;
 use interest::InterestIndex;
 pub use interest::{Interest, Need};
 use packets::PacketIndex;
 pub use scanner::{Candidates, Scanner};
+pub use succession::Upheld;
 use transactions::TransactionIndex;
 pub use transactions::View;
 
@@ -89,8 +90,6 @@ pub struct RuleSet {
     pub(super) extras: Extras,
     /// Tells this set's sessions from those of the sets before it.
     pub(super) generation: u32,
-    /// Sorted.
-    dropping: Vec<u32>,
 }
 
 impl RuleSet {
@@ -122,9 +121,6 @@ impl RuleSet {
             Direction::BOTH.map(|direction| TransactionIndex::new(rules(), protocol, direction, &mut needs))
         });
         let transactions = transactions.collect();
-        let mut dropping: Vec<_> =
-            rules.iter().filter(|rule| rule.may_block()).map(|rule| rule.signature.sid).collect();
-        dropping.sort_unstable();
         Self {
             addresses: AddressIndex::new(numbered().filter(|(_, rule)| rule.kind == Kind::Addresses)),
             interests: InterestIndex::new(&rules, extras.logged),
@@ -141,7 +137,6 @@ impl RuleSet {
             costs: super::shared::Costs::new(rules.len()),
             extras,
             generation: GENERATIONS.fetch_add(1, Relaxed),
-            dropping,
             rules,
         }
     }
@@ -184,14 +179,9 @@ impl RuleSet {
         self.extras.skipped
     }
 
-    /// Equal for sets loaded from the same rules, variables and stream settings, in any process.
+    /// Equal for sets loaded from the same rules, lists, variables and settings, in any process.
     pub fn fingerprint(&self) -> u64 {
         self.extras.fingerprint
-    }
-
-    /// Whether a loaded rule with this sid can drop a flow.
-    pub fn drops(&self, sid: u32) -> bool {
-        self.dropping.binary_search(&sid).is_ok()
     }
 
     /// How often each of the limits on inspection was reached.
@@ -211,18 +201,5 @@ impl RuleSet {
         costly.sort_unstable_by_key(|&(_, cost)| std::cmp::Reverse(cost));
         costly.truncate(most);
         costly
-    }
-
-    /// Writes the datasets that have a `save` or `state` file, each whole or not at all.
-    pub fn save_datasets(&self) -> anyhow::Result<()> {
-        for dataset in &self.extras.datasets {
-            let Some(path) = &dataset.save_to else { continue };
-            let mut draft = path.clone().into_os_string();
-            draft.push(".new");
-            std::fs::write(&draft, dataset.to_text())
-                .and_then(|()| std::fs::rename(&draft, path))
-                .with_context(|| format!("cannot save the dataset {}", path.display()))?;
-        }
-        Ok(())
     }
 }

@@ -102,6 +102,10 @@ impl Inspector {
         Self { rules, mode, work, lender, metered_at, interests, records, blocked_by }
     }
 
+    pub fn has_rules(&self, rules: &Arc<RuleSet>) -> bool {
+        Arc::ptr_eq(&self.rules, rules)
+    }
+
     /// Does `work`, or returns nothing if that panics. The session that it worked on must then be dropped.
     #[inline]
     pub fn contain<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {

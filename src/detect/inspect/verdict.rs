@@ -202,13 +202,18 @@ impl Inspector {
         }
         let (key, mut ruling) =
             ((limit.0, limit.1, Hosts::tracked(rate.track, packet.tuple())), Ruling::Stands);
-        let stored = self.rules.shared.tallies.update(key, packet.time, |tally| {
-            let mut tally = tally.unwrap_or_default();
-            ruling = tally.add(rate, packet.time);
-            Some((tally, tally.lasts_until()))
-        });
-        if stored.is_err() {
+        let tallies = &self.rules.shared.tallies;
+        let mut store = || {
+            tallies.update(key, packet.time, |tally| {
+                let mut tally = tally.unwrap_or_default();
+                ruling = tally.add(rate, packet.time);
+                Some((tally, tally.lasts_until()))
+            })
+        };
+        // Otherwise whoever filled the table could never be counted up to a rate.
+        while store().is_err() {
             self.rules.shared.count(Overrun::Thresholds, 1);
+            tallies.make_room(&key);
         }
         ruling
     }

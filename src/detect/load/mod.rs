@@ -3,10 +3,11 @@
 mod flowbits;
 mod lines;
 mod reputation;
+mod saving;
 
 use std::borrow::Cow;
 use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -143,16 +144,24 @@ fn class(text: &str) -> Option<(String, Class)> {
     Some((name.trim().to_ascii_lowercase(), class))
 }
 
+fn digest(what: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(what)
+}
+
 /// Hashes what each dataset and each list of file hashes holds, which the rules' text only names. One
 /// that the rules themselves write changes without any edit, and is left out.
 fn hash_lists<'a>(rules: impl Iterator<Item = &'a Rule>, fingerprint: &mut impl Hasher) {
     let mut seen = AHashSet::new();
-    for check in rules.flat_map(|rule| &rule.inspections).flat_map(Inspection::checks) {
-        if let Check::Dataset(list, _) = check
-            && list.save_to.is_none()
-            && seen.insert(Arc::as_ptr(list))
-        {
-            list.to_text().hash(fingerprint);
+    let mut unseen = Vec::from_iter(rules.flat_map(|rule| &rule.inspections).map(Inspection::checks));
+    while let Some(checks) = unseen.pop() {
+        for check in checks {
+            match check {
+                Check::Base64(base64) => unseen.push(&base64.checks),
+                Check::Dataset(list, _) if list.save_to.is_none() && seen.insert(Arc::as_ptr(list)) => {
+                    list.hash(fingerprint)
+                }
+                _ => {}
+            }
         }
     }
 }
@@ -166,6 +175,7 @@ impl Loader {
             &addresses.variables,
             &ports.variables,
             format!("{:?}", (&config.stream, &config.eve.types, config.bypass.only_by_rule, options.mode)),
+            format!("{:?}", (config.rules.work, config.packet_alert_max)),
         )
             .hash(&mut fingerprint);
         let set = [
@@ -186,6 +196,7 @@ impl Loader {
             Some(path) => (path.as_path(), Cow::Owned(read(path)?)),
             None => (Path::new("classification.config"), STANDARD_CLASSES.as_bytes().into()),
         };
+        classes.hash(&mut fingerprint);
         each_setting(path, &classes, |text| {
             let class =
                 class(text).ok_or("a class is written `config classification: NAME,DESCRIPTION,PRIORITY`")?;
@@ -196,6 +207,7 @@ impl Loader {
             each_setting(path, &read(path)?, |text| {
                 let kind = configured(text, "reference").and_then(|value| value.split_whitespace().next());
                 let kind = kind.ok_or("a reference is written `config reference: KIND URL`")?;
+                kind.hash(&mut fingerprint);
                 environment.references.get_or_insert_default().push(kind.into());
                 Ok(())
             })?;
@@ -209,7 +221,8 @@ impl Loader {
         self.environment.folder = path.parent().map_or_else(PathBuf::new, Into::into);
         for entry in lines::entries(bytes) {
             let text = entry.text();
-            text.text.hash(&mut self.fingerprint);
+            let digest = digest(text.text);
+            digest.hash(&mut self.fingerprint);
             let parsed = match text.text.len() {
                 ..=MAX_RULE_BYTES => text.parse(&mut self.environment),
                 _ => {
@@ -217,7 +230,8 @@ impl Loader {
                 }
             };
             match parsed {
-                Ok(Some(rule)) => self.add(rule, Place { file: file.clone(), line: entry.line, column: 1 }),
+                Ok(Some(rule)) => self
+                    .add(Rule { digest, ..rule }, Place { file: file.clone(), line: entry.line, column: 1 }),
                 Ok(None) => self.unwanted += 1,
                 Err(Fault { at, cause }) => {
                     let (line, column) = entry.place(at);
@@ -244,7 +258,7 @@ impl Loader {
         }
     }
 
-    fn add_limit(&mut self, Selector { gid, sid }: Selector, limit: &Limit) {
+    fn add_limit(&mut self, Selector { gid, sid }: Selector, limit: &Limit, text: &str) {
         let thins = |limit: &Limit| matches!(limit, Limit::Rate(Rate { kind, .. }) if !matches!(kind, RateKind::Filter { .. } | RateKind::Detection));
         let chosen = match self.places.get(&(gid, sid)) {
             Some(&index) => &mut self.rules[index..=index],
@@ -259,6 +273,7 @@ impl Loader {
             rule.limits.retain(|own| !(thins(limit) && thins(own)));
             let place = if let Limit::Suppress { .. } = limit { 0 } else { rule.limits.len() };
             rule.limits.insert(place, limit.clone());
+            rule.digest = digest((rule.digest, text));
         }
     }
 
@@ -267,7 +282,7 @@ impl Loader {
             each_setting(path, &read(path)?, |text| {
                 text.hash(&mut self.fingerprint);
                 threshold_line(text, &mut self.environment)
-                    .map(|(selector, limit)| self.add_limit(selector, &limit))
+                    .map(|(selector, limit)| self.add_limit(selector, &limit, text))
             })?;
         }
         let Self { environment: Environment { names, datasets, .. }, mut rules, mut problems, .. } = self;

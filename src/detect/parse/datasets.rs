@@ -3,7 +3,6 @@
 use std::path::{Component, Path};
 use std::sync::Arc;
 
-use ahash::AHashMap;
 use serde_json::Value as Json;
 
 use super::buffers::check_field;
@@ -12,7 +11,7 @@ use super::draft::Draft;
 use super::values::{Parsed, choice, compared, comparison, integer, items, negation, unknown, unquoted};
 use crate::config::parse_size;
 use crate::detect::rule::{Check, Condition, DatasetUse, End, Number};
-use crate::detect::shared::{Dataset, DatasetKind, Entry};
+use crate::detect::shared::{Dataset, DatasetKind, Entries, Entry};
 
 /// The memory that rules may add to a dataset, unless it has a `memcap`.
 const MEMCAP: u64 = 100 << 20;
@@ -25,8 +24,6 @@ const KINDS: [(&str, DatasetKind); 6] = [
     ("ipv6", DatasetKind::Ip),
     ("ip", DatasetKind::Ip),
 ];
-
-type Entries = AHashMap<Box<[u8]>, Entry>;
 
 fn read(path: &Path) -> Parsed<String> {
     // A rule could name a device that never ends, or a pipe that never opens.
@@ -48,7 +45,7 @@ fn each_line<T, C: FromIterator<T>>(path: &Path, mut parse: impl FnMut(&str) -> 
         .collect()
 }
 
-fn plain_entries(path: &Path, kind: DatasetKind) -> Parsed<Entries> {
+pub fn plain_entries(path: &Path, kind: DatasetKind) -> Parsed<Entries> {
     each_line(path, |line| {
         let (value, reputation) = line.split_once(',').unwrap_or((line, "0"));
         let value = value.split_whitespace().next().unwrap_or_default();
@@ -128,6 +125,7 @@ fn open(draft: &mut Draft, name: &str, mut settings: Settings) -> Parsed<Arc<Dat
     let memcap = settings.take("memcap").map_or(Some(MEMCAP), parse_size).ok_or("`memcap` is not a size")?;
     let mut dataset = Dataset::new(kind, entries, memcap);
     (dataset.context_key, dataset.save_to) = (settings.take("context_key").map(Into::into), save.map(path));
+    dataset.is_state = !is_json && load.or(state).is_some_and(|name| Some(name) == save);
     settings.take("hashsize");
     settings.finish()?;
     Ok(draft.environment.datasets.entry(name.into()).or_insert(Arc::new(dataset)).clone())

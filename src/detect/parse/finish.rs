@@ -72,6 +72,7 @@ impl Draft<'_> {
         let mut rule = Rule {
             key: key(&inspections, protocols),
             guard: None,
+            digest: 0,
             signature: Arc::new(self.signature),
             action: self.head.action,
             alerts: self.head.alerts,

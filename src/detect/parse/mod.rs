@@ -20,6 +20,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ahash::AHashMap;
+pub use datasets::plain_entries;
 use draft::Draft;
 pub use groups::Groups;
 pub use limits::{Selector, threshold_line};

@@ -54,6 +54,8 @@ pub struct Rule {
     pub effects: Box<[Effect]>,
     pub limits: Vec<Limit>,
     pub target: Option<End>,
+    /// A hash of its text, and of the entries of the threshold file that apply to it.
+    pub digest: u64,
 }
 
 impl Rule {

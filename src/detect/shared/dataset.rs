@@ -1,9 +1,10 @@
 //! A named set of values that rules test and change.
 
 use std::borrow::Cow;
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use ahash::AHashMap;
 use base64::Engine;
@@ -62,18 +63,33 @@ impl DatasetKind {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub struct Entry {
     pub reputation: u16,
     /// JSON text that alerts show.
     pub context: Option<Box<str>>,
 }
 
+pub type Entries = AHashMap<Box<[u8]>, Entry>;
+/// Whether each value was added or removed.
+pub type Changes = AHashMap<Box<[u8]>, bool>;
+
 #[derive(Debug, Default)]
 struct Contents {
-    entries: AHashMap<Box<[u8]>, Entry>,
+    entries: Entries,
     /// Memory taken by what rules added.
     added: u64,
+    /// Since the `state` file was last read or written.
+    changes: Changes,
+}
+
+impl Contents {
+    /// Two opposite changes are none.
+    fn note(&mut self, value: &[u8], is_added: bool) {
+        if self.changes.remove(value) != Some(!is_added) {
+            self.changes.insert(value.into(), is_added);
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -82,18 +98,29 @@ pub struct Dataset {
     /// The name under which alerts show an entry's context.
     pub context_key: Option<String>,
     pub save_to: Option<PathBuf>,
+    /// It is read from the file that it is saved to.
+    pub is_state: bool,
     memcap: u64,
     contents: RwLock<Contents>,
 }
 
 impl Dataset {
-    pub fn new(kind: DatasetKind, entries: AHashMap<Box<[u8]>, Entry>, memcap: u64) -> Self {
-        let contents = RwLock::new(Contents { entries, added: 0 });
-        Self { kind, context_key: None, save_to: None, memcap, contents }
+    pub fn new(kind: DatasetKind, entries: Entries, memcap: u64) -> Self {
+        let contents = RwLock::new(Contents { entries, ..Contents::default() });
+        Self { kind, context_key: None, save_to: None, is_state: false, memcap, contents }
     }
 
     fn read(&self) -> RwLockReadGuard<'_, Contents> {
         self.contents.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Contents> {
+        self.contents.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A `state` set also keeps each new value among its changes.
+    fn cost(&self, value: &[u8]) -> u64 {
+        (value.len() as u64 + ENTRY_COST) << u8::from(self.is_state)
     }
 
     pub fn get(&self, value: &[u8]) -> Option<Entry> {
@@ -105,31 +132,71 @@ impl Dataset {
         if self.read().entries.contains_key(value) {
             return Some(false);
         }
-        let mut contents = self.contents.write().unwrap_or_else(PoisonError::into_inner);
-        contents.added =
-            Some(contents.added + value.len() as u64 + ENTRY_COST).filter(|&sum| sum <= self.memcap)?;
-        Some(contents.entries.insert(value.into(), Entry::default()).is_none())
+        let mut contents = self.write();
+        contents.added = Some(contents.added + self.cost(value)).filter(|&sum| sum <= self.memcap)?;
+        let is_new = contents.entries.insert(value.into(), Entry::default()).is_none();
+        if is_new && self.is_state {
+            contents.note(value, true);
+        }
+        Some(is_new)
     }
 
     /// Whether the value was there.
     pub fn remove(&self, value: &[u8]) -> bool {
-        let mut contents = self.contents.write().unwrap_or_else(PoisonError::into_inner);
+        let mut contents = self.write();
         let removed = contents.entries.remove(value).is_some();
         if removed {
-            contents.added = contents.added.saturating_sub(value.len() as u64 + ENTRY_COST);
+            contents.added = contents.added.saturating_sub(self.cost(value));
+        }
+        if removed && self.is_state {
+            contents.note(value, false);
         }
         removed
     }
 
+    pub fn changes(&self) -> Changes {
+        self.read().changes.clone()
+    }
+
+    /// For those that have been saved. One that was undone meanwhile is then a change itself.
+    pub fn forget_changes(&self, saved: &Changes) {
+        saved.iter().for_each(|(value, is_added)| self.write().note(value, !is_added));
+    }
+
     /// The contents as a file holds them.
     pub fn to_text(&self) -> String {
+        self.text(&self.read().entries)
+    }
+
+    /// The same for other entries, once they have been changed.
+    pub fn to_text_of(&self, mut entries: Entries, changes: &Changes) -> String {
+        for (value, &is_added) in changes {
+            if is_added {
+                entries.entry(value.clone()).or_default();
+            } else {
+                entries.remove(value);
+            }
+        }
+        self.text(&entries)
+    }
+
+    fn text(&self, entries: &Entries) -> String {
         let line = |value: &[u8], entry: &Entry| {
             let reputation: Cow<str> =
                 if entry.reputation == 0 { "".into() } else { format!(",{}", entry.reputation).into() };
             format!("{}{reputation}\n", self.kind.encode(value))
         };
-        let mut lines: Vec<_> = self.read().entries.iter().map(|(value, entry)| line(value, entry)).collect();
+        let mut lines: Vec<_> = entries.iter().map(|(value, entry)| line(value, entry)).collect();
         lines.sort_unstable();
         lines.concat()
+    }
+}
+
+impl Hash for Dataset {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let contents = self.read();
+        let mut entries = Vec::from_iter(&contents.entries);
+        entries.sort_unstable_by_key(|&(value, _)| value);
+        entries.hash(state);
     }
 }

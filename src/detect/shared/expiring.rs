@@ -33,15 +33,36 @@ impl<K, V> Default for Expiring<K, V> {
     }
 }
 
+fn lock<T>(shard: &Mutex<T>) -> MutexGuard<'_, T> {
+    shard.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl<K: Hash + Eq, V: Copy> Expiring<K, V> {
     fn shard(&self, key: &K) -> MutexGuard<'_, Shard<K, V>> {
-        self.shards[self.hasher.hash_one(key) as usize % SHARDS]
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        lock(&self.shards[self.hasher.hash_one(key) as usize % SHARDS])
     }
 
     pub fn contains(&self, key: &K, now: Timestamp) -> bool {
         self.shard(key).entries.get(key).is_some_and(|&(_, until)| now <= until)
+    }
+
+    /// Adds those of another map's entries for which `rename` gives a key, as far as there is room.
+    pub fn copy_from(&self, other: &Self, rename: impl Fn(&K) -> Option<K>) {
+        for shard in &other.shards {
+            let renamed = |(key, &entry)| Some((rename(key)?, entry));
+            let entries = Vec::from_iter(lock(shard).entries.iter().filter_map(renamed));
+            for (key, entry) in entries {
+                let mut shard = self.shard(&key);
+                if shard.entries.len() < MAX_ENTRIES / SHARDS {
+                    shard.entries.insert(key, entry);
+                }
+            }
+        }
+    }
+
+    /// Ends some entry that stands in the way of one with this key.
+    pub fn make_room(&self, key: &K) {
+        self.shard(key).entries.extract_if(|_, _| true).next();
     }
 
     /// Replaces the value with what `change` gives: a value and the time until which it lasts, or none.
@@ -80,6 +101,9 @@ mod tests {
         let refused = (0..).find(|&key| add(key, 1).is_err()).unwrap();
         assert!((MAX_ENTRIES * 9 / 10..=MAX_ENTRIES).contains(&(refused as usize)));
         assert!(map.contains(&0, Timestamp::from_secs(6)) && !map.contains(&0, Timestamp::from_secs(7)));
+        map.make_room(&refused);
+        assert_eq!(add(refused, 1), Ok(()));
+        let refused = (refused + 1..).find(|&key| add(key, 1).is_err()).unwrap();
         assert_eq!(add(refused, 7), Ok(()));
     }
 }

@@ -10,7 +10,7 @@ mod tag;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use cost::{Costs, Sampler};
-pub use dataset::{Dataset, DatasetKind, Entry};
+pub use dataset::{Dataset, DatasetKind, Entries, Entry};
 use expiring::Expiring;
 pub use rate::{Ruling, Tally};
 pub use reputation::Reputations;
