@@ -333,6 +333,8 @@ int helper_ingress(struct __sk_buff *skb)
 	ifindex = port->ifindex;
 	skb->mark = handback.mark;
 	skb->priority = handback.priority;
+	/* The stack would choose the next queue by this one, which is not the same for merged segments. */
+	skb->queue_mapping = 0;
 	if (handback.target == HANDBACK_STACK) {
 		struct flow flow;
 

@@ -64,7 +64,8 @@ impl InForce {
             .for_each(|problem| say(format_args!("skipped: {problem}")));
         let faults = skipped.into_iter().map(|problem| problem.cause.clone()).collect();
         // Then open connections are inspected without a gap.
-        let unchanged = earlier.map(|earlier| &earlier.rules).filter(|rules| rules.is_like(&loaded.rules));
+        let unchanged =
+            earlier.map(|earlier| &earlier.rules).filter(|rules| rules.can_stay_for(&loaded.rules));
         let rules = unchanged.cloned().unwrap_or(loaded.rules);
         Ok(Self { config, rules, rulebook: network.rulebook, edition, home, faults })
     }

@@ -111,10 +111,10 @@ impl Running {
         let (view, network) = follower.survey(&fresh.config, maps)?;
         let (options, rules) =
             (Options::new(&fresh.config, reload::mode(&fresh.config)), fresh.rules.clone());
-        if !Arc::ptr_eq(&rules, &earlier.rules) {
+        let is_changed = !Arc::ptr_eq(&rules, &earlier.rules);
+        if is_changed {
             rules.inherit(&earlier.rules);
         }
-        let is_changed = rules.fingerprint() != earlier.rules.fingerprint();
         let (revocation, now) = (is_changed.then(|| Arc::new(fresh.upheld(Some(&earlier)))), maps.now());
         follower.hand_out(&fresh.config, maps, &network, |network| {
             // What they let go of is freed here, where no packet waits for it.
@@ -126,6 +126,9 @@ impl Running {
                 pipeline.set_rules(options, rules.clone(), revocation.clone())
             }));
         });
+        if is_changed {
+            fresh.rules.inherit_changes(&earlier.rules);
+        }
         self.scribe.iter().for_each(Scribe::stop_waiting);
         firewall.network.store(network);
         firewall.view.store(Arc::new(view));

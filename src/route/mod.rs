@@ -141,8 +141,10 @@ impl Routing {
         self.exits(entries).any(&mut fits)
             || entries.first().is_some_and(|best| matches!(best.target, Target::Kernel | Target::Throw))
             || ruled.any(|id| {
-                let table = self.other_tables.get(&id);
-                id == 0 || table.is_some_and(|table| self.exits(table.lookup(address)).any(&mut fits))
+                let entries = self.other_tables.get(&id).map_or(&[][..], |table| table.lookup(address));
+                id == 0
+                    || self.exits(entries).any(&mut fits)
+                    || entries.iter().any(|entry| entry.target == Target::Kernel)
             })
     }
 

@@ -179,6 +179,9 @@ fn a_drop_stands_until_its_rule_is_edited_or_no_longer_fits() -> Result<()> {
     reload(&daemon, "")?;
     freed.round_trip(b"hello")?;
     assert!(path("UDP", 7)? == "drop" && path("TCP", 9)? == "drop");
+    daemon.write_rules(&rules.replace("sid:3;", "sid:3; rev:2;"))?;
+    reload(&daemon, "")?;
+    assert_eq!(path("TCP", 9)?, "drop");
     daemon.write_rules(&rules.replace("bad", "worse"))?;
     reload(&daemon, "")?;
     assert!(path("UDP", 7)? == "drop" && path("TCP", 9)? != "drop");
@@ -190,10 +193,12 @@ fn an_edited_list_brings_released_flows_back_to_the_rules() -> Result<()> {
     let lab = plain_lab()?;
     let settings = "reputation-categories-file = '/run/kinds'\nreputation-files = ['/run/scores']";
     let rules = "pass udp any any -> any any (ip.dst; dataset:isnotset,barred,type ipv4,load barred; \
+                 dataset:isnotset,learnt,type ipv4,state learnt; \
                  iprep:dst,bad,isnotset; bypass; sid:1;)
                  drop udp any any -> any any (content:\"hello\"; sid:2;)";
     let files = [
         ("/run/barred", "192.0.2.1", "203.0.113.2"),
+        ("/run/learnt", "192.0.2.1", "203.0.113.2"),
         ("/run/scores", "203.0.113.2,2,9", "203.0.113.2,1,9"),
         ("/run/kinds", "1,bad,\n2,fair,", "2,bad,\n1,fair,"),
     ];

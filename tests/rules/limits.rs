@@ -253,3 +253,17 @@ fn a_message_that_a_limit_keeps_from_its_rules_is_dropped() {
     });
     assert!(bounds.iter().all(|(_, dropped)| *dropped == [false, true]), "{bounds:?}");
 }
+
+#[test]
+fn a_transform_that_gives_up_skips_no_drop_rule() {
+    let rule =
+        r#"drop http any any -> any any (http.uri; pcrexform:"((?:a+)+b|evil)"; content:"evil"; sid:1;)"#;
+    let mut engine = Engine::with(rule, &["rules.work.per-byte=0"], INLINE);
+    let mut is_dropped = |port, uri: &str| {
+        engine.dropped.clear();
+        engine.alerts(&Talk::to(port).ask(format!("GET /{uri} HTTP/1.1\r\n\r\n")).frames);
+        engine.dropped.contains(&true)
+    };
+    let costly = "a".repeat(40) + "/evil";
+    assert_eq!([is_dropped(80, "a"), is_dropped(81, &costly), is_dropped(82, &costly)], [false, true, true]);
+}

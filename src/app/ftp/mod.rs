@@ -182,7 +182,7 @@ impl Ftp {
             side.keep(REPLY, text);
             code.into_iter().for_each(|_| side.keep(CODE, &line[..3]));
         } else if self.reply_lines == MAX_REPLY_LINES + 1 {
-            side.omit(&[REPLY]);
+            side.omit(&[REPLY, CODE]);
         }
         let Some(code @ 200..) = code.filter(|_| line.get(3) != Some(&b'-')) else { return id };
         side.reach(COMPLETE);

@@ -107,6 +107,10 @@ impl Scanner {
         Self { floating: Keys::new(floating), anchored: Keys::new(anchored), head }
     }
 
+    pub fn rules(&self) -> impl Iterator<Item = RuleId> {
+        self.floating.iter().chain(&self.anchored).flat_map(|keys| &keys.triggers).map(|trigger| trigger.rule)
+    }
+
     /// Looks for the keys that may be anywhere and end at or after `from`. `len` is what the rules'
     /// bounds on length apply to.
     #[inline]

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use ahash::AHashMap;
 
 use super::RuleSet;
-use crate::detect::rule::{Header, Rule};
+use crate::detect::rule::{Header, Limit, Rule};
+use crate::detect::shared::Dataset;
 use crate::model::Tuple;
 
 /// The rules whose earlier drops of whole flows stand, by sid.
@@ -41,19 +42,33 @@ impl RuleSet {
             Some((*names.get(&earlier.extras.names[name as usize])?, hosts))
         });
         let ids = self.by_digest();
-        self.shared.tallies.copy_from(&earlier.shared.tallies, |&(id, limit, hosts)| {
-            Some((*ids.get(&earlier.rule(id).digest)?, limit, hosts))
+        self.shared.tallies.copy_from(&earlier.shared.tallies, |&(id, place, hosts)| {
+            let Rule { digest, limits, .. } = earlier.rule(id);
+            let (id, Limit::Rate(rate)) = (*ids.get(digest)?, &limits[usize::from(place)]) else {
+                return None;
+            };
+            let is_same = |limit: &Limit| matches!(limit, Limit::Rate(own) if own == rate);
+            Some((id, self.rule(id).limits.iter().position(is_same)? as u8, hosts))
         });
     }
 
-    /// Whether it would do all that `other` does, so that inspection can go on with either.
-    pub fn is_like(&self, other: &Self) -> bool {
-        let written = |set: &Self| {
-            let lists = set.extras.datasets.iter().filter(|list| list.save_to.is_some());
-            let mut texts: Vec<_> = lists.map(|list| (list.save_to.clone(), list.to_text())).collect();
-            texts.sort_unstable();
-            texts
-        };
-        self.fingerprint() == other.fingerprint() && written(self) == written(other)
+    /// Takes over what `earlier` has changed in its `state` datasets and not saved. Call it once that is out of use.
+    pub fn inherit_changes(&self, earlier: &Self) {
+        self.states_beside(earlier).for_each(|(own, earlier)| own.apply(&earlier.changes()));
+    }
+
+    /// Whether inspection can go on with this one, instead of the one that was just loaded.
+    pub fn can_stay_for(&self, fresh: &Self) -> bool {
+        self.fingerprint() == fresh.fingerprint()
+            && self.states_beside(fresh).all(|(own, fresh)| own.stems_from(fresh))
+    }
+
+    /// The `state` datasets that both have.
+    fn states_beside<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (&'a Dataset, &'a Dataset)> {
+        let states =
+            |set: &'a Self| set.extras.datasets.iter().map(|list| &**list).filter(|list| list.is_state);
+        states(self).filter_map(move |own| {
+            Some((own, states(other).find(|list| (&list.save_to, list.kind) == (&own.save_to, own.kind))?))
+        })
     }
 }

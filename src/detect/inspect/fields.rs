@@ -7,6 +7,7 @@ use super::familiar::Key;
 use super::trial::Trial;
 use crate::app::Transaction;
 use crate::detect::compile::{RuleId, Scanner, View};
+use crate::detect::eval::Evaluator;
 use crate::flow::effort;
 
 /// The effort of starting to scan a value, however short.
@@ -66,7 +67,11 @@ impl Trial<'_> {
         } else if view.transforms.is_empty() {
             view.scanner.scan(bytes, fresh, candidates);
         } else {
-            let scan = |_: &mut _, bytes: &[u8]| view.scanner.scan(bytes, 0, candidates);
+            // Where a transform gives up, each rule has to meet that limit itself, or one that drops would be skipped.
+            let scan = |evaluator: &mut Evaluator, bytes: &[u8]| match evaluator.overrun.take() {
+                Some(_) => candidates.rules.extend(view.scanner.rules()),
+                None => view.scanner.scan(bytes, 0, candidates),
+            };
             self.evaluator.transformed(&view.transforms, bytes, scan);
         }
     }

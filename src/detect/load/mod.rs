@@ -7,7 +7,7 @@ mod saving;
 
 use std::borrow::Cow;
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -144,12 +144,8 @@ fn class(text: &str) -> Option<(String, Class)> {
     Some((name.trim().to_ascii_lowercase(), class))
 }
 
-fn digest(what: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(what)
-}
-
-/// Hashes what each dataset and each list of file hashes holds, which the rules' text only names. One
-/// that the rules themselves write changes without any edit, and is left out.
+/// Hashes what each dataset and each list of file hashes holds, which the rules' text only names. A
+/// `state` file changes without any edit, and is left out.
 fn hash_lists<'a>(rules: impl Iterator<Item = &'a Rule>, fingerprint: &mut impl Hasher) {
     let mut seen = AHashSet::new();
     let mut unseen = Vec::from_iter(rules.flat_map(|rule| &rule.inspections).map(Inspection::checks));
@@ -157,7 +153,7 @@ fn hash_lists<'a>(rules: impl Iterator<Item = &'a Rule>, fingerprint: &mut impl 
         for check in checks {
             match check {
                 Check::Base64(base64) => unseen.push(&base64.checks),
-                Check::Dataset(list, _) if list.save_to.is_none() && seen.insert(Arc::as_ptr(list)) => {
+                Check::Dataset(list, _) if !list.is_state && seen.insert(Arc::as_ptr(list)) => {
                     list.hash(fingerprint)
                 }
                 _ => {}
@@ -221,8 +217,7 @@ impl Loader {
         self.environment.folder = path.parent().map_or_else(PathBuf::new, Into::into);
         for entry in lines::entries(bytes) {
             let text = entry.text();
-            let digest = digest(text.text);
-            digest.hash(&mut self.fingerprint);
+            text.text.hash(&mut self.fingerprint);
             let parsed = match text.text.len() {
                 ..=MAX_RULE_BYTES => text.parse(&mut self.environment),
                 _ => {
@@ -230,8 +225,7 @@ impl Loader {
                 }
             };
             match parsed {
-                Ok(Some(rule)) => self
-                    .add(Rule { digest, ..rule }, Place { file: file.clone(), line: entry.line, column: 1 }),
+                Ok(Some(rule)) => self.add(rule, Place { file: file.clone(), line: entry.line, column: 1 }),
                 Ok(None) => self.unwanted += 1,
                 Err(Fault { at, cause }) => {
                     let (line, column) = entry.place(at);
@@ -258,7 +252,7 @@ impl Loader {
         }
     }
 
-    fn add_limit(&mut self, Selector { gid, sid }: Selector, limit: &Limit, text: &str) {
+    fn add_limit(&mut self, Selector { gid, sid }: Selector, limit: &Limit) {
         let thins = |limit: &Limit| matches!(limit, Limit::Rate(Rate { kind, .. }) if !matches!(kind, RateKind::Filter { .. } | RateKind::Detection));
         let chosen = match self.places.get(&(gid, sid)) {
             Some(&index) => &mut self.rules[index..=index],
@@ -273,7 +267,6 @@ impl Loader {
             rule.limits.retain(|own| !(thins(limit) && thins(own)));
             let place = if let Limit::Suppress { .. } = limit { 0 } else { rule.limits.len() };
             rule.limits.insert(place, limit.clone());
-            rule.digest = digest((rule.digest, text));
         }
     }
 
@@ -282,7 +275,7 @@ impl Loader {
             each_setting(path, &read(path)?, |text| {
                 text.hash(&mut self.fingerprint);
                 threshold_line(text, &mut self.environment)
-                    .map(|(selector, limit)| self.add_limit(selector, &limit, text))
+                    .map(|(selector, limit)| self.add_limit(selector, &limit))
             })?;
         }
         let Self { environment: Environment { names, datasets, .. }, mut rules, mut problems, .. } = self;

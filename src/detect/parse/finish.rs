@@ -19,7 +19,7 @@ const PREDICTABLE: [&str; 4] = ["http.method", "http.stat_code", "http.stat_msg"
 static NO_TRANSFORMS: LazyLock<Arc<[Transform]>> = LazyLock::new(Arc::default);
 
 impl Draft<'_> {
-    pub fn finish(mut self) -> Parsed<Rule> {
+    pub fn finish(mut self, digest: u64) -> Parsed<Rule> {
         self.aim(Target::Payload)?;
         if self.signature.sid == 0 {
             return Err("the rule has no `sid`".into());
@@ -72,7 +72,7 @@ impl Draft<'_> {
         let mut rule = Rule {
             key: key(&inspections, protocols),
             guard: None,
-            digest: 0,
+            digest,
             signature: Arc::new(self.signature),
             action: self.head.action,
             alerts: self.head.alerts,

@@ -19,7 +19,7 @@ mod values;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ahash::AHashMap;
+use ahash::{AHashMap, RandomState};
 pub use datasets::plain_entries;
 use draft::Draft;
 pub use groups::Groups;
@@ -31,6 +31,9 @@ use values::Parsed;
 use super::regex::Regex;
 use super::rule::{Header, Name, Rule};
 use super::shared::{Dataset, Reputations};
+
+/// The keywords that do not change what a rule matches.
+const DESCRIPTIVE: [&str; 6] = ["msg", "rev", "classtype", "priority", "metadata", "reference"];
 
 /// What the rules of one set share while they are read.
 pub struct Environment {
@@ -160,11 +163,15 @@ impl Text<'_> {
                 return Ok(None);
             }
         }
+        let acts =
+            |(keyword, _): &&(&str, _)| !DESCRIPTIVE.iter().any(|word| word.eq_ignore_ascii_case(keyword));
+        let digest =
+            RandomState::with_seeds(1, 2, 3, 4).hash_one((head, Vec::from_iter(options.iter().filter(acts))));
         let head = header::parse(head, environment).map_err(|(part, cause)| self.fault(part, cause))?;
         let mut draft = Draft::new(head, environment, self.bytewise);
         for (keyword, value) in options {
             keywords::apply(&mut draft, keyword, value).map_err(|cause| self.fault(keyword, cause))?;
         }
-        draft.finish().map(Some).map_err(|cause| self.fault(text, cause))
+        draft.finish(digest).map(Some).map_err(|cause| self.fault(text, cause))
     }
 }

@@ -194,7 +194,7 @@ pub enum Limit {
     Suppress { sources: Option<Arc<Group>>, destinations: Option<Arc<Group>> },
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
     pub kind: RateKind,
     pub track: Track,

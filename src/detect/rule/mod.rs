@@ -54,7 +54,7 @@ pub struct Rule {
     pub effects: Box<[Effect]>,
     pub limits: Vec<Limit>,
     pub target: Option<End>,
-    /// A hash of its text, and of the entries of the threshold file that apply to it.
+    /// A hash of its text, but for what only describes it.
     pub digest: u64,
 }
 

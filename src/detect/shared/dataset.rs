@@ -63,7 +63,7 @@ impl DatasetKind {
     }
 }
 
-#[derive(Clone, Debug, Default, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Entry {
     pub reputation: u16,
     /// JSON text that alerts show.
@@ -156,6 +156,21 @@ impl Dataset {
 
     pub fn changes(&self) -> Changes {
         self.read().changes.clone()
+    }
+
+    pub fn apply(&self, changes: &Changes) {
+        for (value, &is_added) in changes {
+            if is_added { _ = self.insert(value) } else { _ = self.remove(value) }
+        }
+    }
+
+    /// Whether it differs from the other only by its changes.
+    pub fn stems_from(&self, other: &Self) -> bool {
+        let (own, other) = (self.read(), other.read());
+        let mut values = own.entries.keys().chain(other.entries.keys());
+        values.all(|value| {
+            own.entries.get(value) == other.entries.get(value) || own.changes.contains_key(value)
+        })
     }
 
     /// For those that have been saved. One that was undone meanwhile is then a change itself.

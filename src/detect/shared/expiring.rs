@@ -60,9 +60,9 @@ impl<K: Hash + Eq, V: Copy> Expiring<K, V> {
         }
     }
 
-    /// Ends some entry that stands in the way of one with this key.
+    /// Ends a few of the entries that stand in the way of this key, at random, so that a flood favours none.
     pub fn make_room(&self, key: &K) {
-        self.shard(key).entries.extract_if(|_, _| true).next();
+        self.shard(key).entries.retain(|_, _| fastrand::u8(..16) > 0);
     }
 
     /// Replaces the value with what `change` gives: a value and the time until which it lasts, or none.
