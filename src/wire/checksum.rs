@@ -23,6 +23,17 @@ fn wide_sum(bytes: &[u8]) -> u64 {
     total
 }
 
+/// The same as [`sum`], at nearly twice the speed for a full segment. The sum of the low halves of wider words follows
+/// from that of the whole words and that of their high halves, and neither of those needs them unpacked.
+#[inline(always)]
+fn long_sum(bytes: &[u8]) -> u16 {
+    let (words, tail) = bytes.as_chunks::<8>();
+    let words = words.iter().map(|word| u64::from_ne_bytes(*word));
+    let (whole, high) =
+        words.fold((0u64, 0), |(whole, high), word| (whole.wrapping_add(word), high + (word >> 32)));
+    u16::from_be(fold(whole.wrapping_sub(high << 32) + high + wide_sum(tail)))
+}
+
 #[inline(always)]
 fn fold(total: u64) -> u16 {
     let (half, carry) = (total as u32).overflowing_add((total >> 32) as u32);
@@ -107,7 +118,7 @@ pub fn transport_is_valid(frame: &[u8], headers: &Headers) -> bool {
         return true;
     }
     let segment = covered(frame, headers);
-    add(pseudo_header(headers, segment.len()), sum(segment)) == 0xffff
+    add(pseudo_header(headers, segment.len()), long_sum(segment)) == 0xffff
 }
 
 /// Whether the sender left the checksum to a device, and so wrote only the pseudo-header's sum.
@@ -131,7 +142,18 @@ pub fn fill_transport(frame: &mut [u8], headers: &Headers) {
     let Some(field) = transport_field(headers) else { return };
     put_be16(frame, field, 0);
     let segment = covered(frame, headers);
-    let value = !add(pseudo_header(headers, segment.len()), sum(segment));
+    let value = !add(pseudo_header(headers, segment.len()), long_sum(segment));
     let absent = value == 0 && headers.tuple.protocol == protocol::UDP;
     put_be16(frame, field, if absent { 0xffff } else { value });
+}
+
+#[test]
+fn both_sums_are_those_of_the_words() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for len in (0..200).chain([1499, 65_535]) {
+        let least = [0, 0xfe, 0xff][len % 3];
+        let bytes = Vec::from_iter((0..len).map(|_| random.u8(least..)));
+        let words = bytes.chunks(2).map(|word| u16::from_be_bytes([word[0], *word.get(1).unwrap_or(&0)]));
+        assert_eq!([sum(&bytes), long_sum(&bytes)], [words.fold(0, add); 2]);
+    }
 }
