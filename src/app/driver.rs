@@ -83,6 +83,14 @@ pub struct Dormant {
     next_id: u8,
 }
 
+/// A load balancer may name the real client before the client's own bytes, in one line of the PROXY protocol.
+fn after_proxy_line(bytes: &[u8]) -> &[u8] {
+    const LONGEST: usize = 107;
+    let is_proxied = bytes.starts_with(b"PROXY TCP") || bytes.starts_with(b"PROXY UNKNOWN");
+    let end = is_proxied.then(|| bytes.iter().take(LONGEST).position(|&byte| byte == b'\n')).flatten();
+    end.map_or(bytes, |end| &bytes[end + 1..])
+}
+
 impl App {
     /// Takes the tuple and direction of any of the flow's packets. Allocates nothing.
     pub fn new(tuple: &Tuple, direction: Direction) -> Self {
@@ -167,6 +175,9 @@ impl App {
 
     /// Takes a chunk's new bytes, or a datagram. [`Self::settle`] pays for what is kept of them.
     pub fn feed(&mut self, direction: Direction, bytes: &[u8], needs: &Needs) {
+        let is_first = self.tcp && self.detection == Detection::Pending && self.undetected[0].is_empty();
+        let bytes =
+            if is_first && direction == Direction::ToServer { after_proxy_line(bytes) } else { bytes };
         if bytes.is_empty() {
             return;
         }

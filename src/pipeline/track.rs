@@ -187,7 +187,7 @@ impl<'a> Run<'a> {
         let network = self.network_in(record.zone.get());
         let old = record.tracker();
         let mut tracker = old;
-        let restarts = network.is_some() && segment.has(SYN) && tracker.follow_restart(direction, segment);
+        let restarts = segment.has(SYN) && tracker.follow_restart(direction, segment);
         let fit = if network.is_some() { tracker.vet(direction, segment) } else { Fit::Sound };
         let step = tracker.track(direction, segment);
         let policy = network.and_then(|network| network.rulebook.policy.as_ref());

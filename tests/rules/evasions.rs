@@ -329,3 +329,42 @@ fn a_fields_length_spares_no_rule_that_stores_or_waits() {
     );
     assert_eq!(storing(&format!("{key} http.host; {store} http.cookie; bsize:4;")), [1, 2]);
 }
+
+#[test]
+fn a_request_is_read_behind_a_proxy_and_with_a_dotted_host() {
+    blocks("http.uri", |word| {
+        Talk::open().ask(format!("PROXY TCP4 10.0.0.1 10.0.0.2 1 80\r\nGET /{word} HTTP/1.1\r\n\r\n")).frames
+    });
+    let dotted = Talk::open().ask("GET / HTTP/1.1\r\nHost: evil.example.:80\r\n\r\n");
+    assert!(fires("http", r#"http.host; content:".example"; endswith;"#, &dotted.frames));
+    blocks("tls.sni", |word| {
+        let names = counted(2, &[&[0][..], &counted(2, word.as_bytes())].concat());
+        let extensions = counted(2, &[&[0, 0][..], &counted(2, &names)].concat());
+        let hello = handshake(1, &[&[3, 3][..], &[0; 32], &[0, 0, 2, 0, 47, 1, 0], &extensions].concat());
+        Talk::open().ask([&b"CONNECT a:443 HTTP/1.1\r\n\r\n"[..], &hello].concat()).frames
+    });
+}
+
+#[test]
+fn answers_that_cross_a_reset_displace_no_open_stream() {
+    let frame = |kind: u8, flags: u8, stream: u32, body: &[u8]| {
+        [&counted(3, body)[..3], &[kind, flags], &stream.to_be_bytes(), body].concat()
+    };
+    let opened =
+        Talk::open().ask(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").ask(frame(1, 4, 1, b"\x83\x04\x06/watch"));
+    let talk = (1..600).map(|number| 2 * number + 1).fold(opened, |talk, stream| {
+        let cancelled = [frame(1, 5, stream, b"\x82\x84"), frame(3, 0, stream, &[0, 0, 0, 8])].concat();
+        talk.ask(cancelled).answer(frame(1, 4, stream, b"\x88"))
+    });
+    let options = r#"http.uri; content:"/watch"; http.request_body; content:"evil";"#;
+    assert!(fires("http2", options, &talk.ask(frame(0, 1, 1, b"evil")).frames));
+}
+
+#[test]
+fn a_connection_is_read_on_the_ports_of_one_that_never_finished() {
+    blocks("http.uri", |word| {
+        let mut talk = Talk::open().ask("GET / HTTP/1.1\r\n\r\n").send(0, "FA", b"");
+        talk.next = [7_000_000, 9_000_000];
+        talk.connect().ask(format!("GET /{word} HTTP/1.1\r\n\r\n")).frames
+    });
+}

@@ -51,9 +51,7 @@ pub fn target(uri: &[u8], is_connect: bool, side: &mut Side) {
         side.raise_if(!authority.is_valid(), "request_uri_host_invalid");
         let bad_port = if is_connect { "invalid_authority_port" } else { "invalid_server_port_in_request" };
         side.raise_if(authority.has_bad_port(), bad_port);
-        let dots = authority.host.iter().rev().take_while(|&&byte| byte == b'.').count();
-        let host = &authority.host[..authority.host.len() - dots];
-        side.keep_built(HOST, |out| out.extend(host.iter().map(u8::to_ascii_lowercase)));
+        keep_host(authority.host, side);
         side.keep(RAW_HOST, authority.host);
     }
 }
@@ -183,13 +181,19 @@ pub fn start(direction: Direction, headers: &Headers, side: &mut Side) {
     });
 }
 
+/// A server takes the name for the same with dots at its end.
+fn keep_host(host: &[u8], side: &mut Side) {
+    let dots = host.iter().rev().take_while(|&&byte| byte == b'.').count();
+    side.keep_built(HOST, |out| out.extend(host[..host.len() - dots].iter().map(u8::to_ascii_lowercase)));
+}
+
 /// Takes the `Host` header, without any user and as it was written. A host in the target comes first.
 pub fn host(value: &[u8], raw: &[u8], side: &mut Side) {
     let authority = Authority::parse(value);
     match side.bytes(HOST) {
         Some(host) => side.raise_if(!host.eq_ignore_ascii_case(authority.host), "host_header_ambiguous"),
         None => {
-            side.keep_built(HOST, |out| out.extend(authority.host.iter().map(u8::to_ascii_lowercase)));
+            keep_host(authority.host, side);
             side.keep(RAW_HOST, raw);
         }
     }

@@ -93,6 +93,11 @@ fn starts_message(direction: Direction, bytes: &[u8]) -> bool {
     }
 }
 
+/// Whether the client has begun TLS without waiting for the proxy's answer.
+fn starts_tunnel(waiting: &[(u64, Method)], bytes: &[u8]) -> bool {
+    bytes[0] == 0x16 && matches!(waiting.last(), Some((_, Method::Connect)))
+}
+
 impl Parser for Http {
     fn feed(&mut self, direction: Direction, bytes: &[u8], ledger: &mut Ledger) -> usize {
         let mut input = Reader(bytes);
@@ -316,6 +321,9 @@ impl Http {
             }
             State::UntilClose | State::Stray => half.write(direction, mem::take(input).0, ledger),
             State::Junk(len, matched) => half.junk(len, matched, input, ledger),
+            State::Ending if direction == ToServer && starts_tunnel(&self.waiting, input.0) => {
+                half.finish(direction, true, ledger)
+            }
             State::Ending => half.excess(direction, input, ledger),
             State::Lost => *input = Reader::default(),
         }
@@ -326,8 +334,7 @@ impl Http {
         let starts = direction == ToServer || starts_message(direction, bytes);
         let transaction = if direction == ToClient {
             self.match_response(ledger)
-        } else if bytes[0] == 0x16 && matches!(self.waiting.last(), Some((_, Method::Connect))) {
-            // The client has not waited for the proxy's answer.
+        } else if starts_tunnel(&self.waiting, bytes) {
             return ledger.handover = Some(Handover::Tunnel(None));
         } else {
             if self.waiting.len() == MAX_OPEN {

@@ -47,6 +47,8 @@ const HAS_PRIORITY: u8 = 0x20;
 
 /// The most frames other than DATA that are noted in one direction of a stream.
 const MAX_FRAMES: u16 = 1024;
+/// The most streams that are kept for frames which crossed a reset. Their other side never ends.
+const MAX_LEFTOVERS: usize = 64;
 /// The effort of a block of headers, however few.
 const BLOCK_EFFORT: usize = 500;
 
@@ -144,6 +146,8 @@ struct Http2 {
     streams: BTreeMap<u32, Stream>,
     /// The highest even and odd streams so far.
     highest: [u32; 2],
+    /// Streams that were opened again, oldest first.
+    leftovers: Vec<u32>,
 }
 
 impl Messages for Http2 {
@@ -289,9 +293,13 @@ impl Http2 {
         let opens = matches!(frame.kind, HEADERS | PUSH_PROMISE | DATA) && frame.stream != 0;
         if opens && !self.streams.contains_key(&frame.stream) {
             let reused = frame.stream <= mem::replace(highest, frame.stream.max(*highest));
+            self.leftovers.extend(reused.then_some(frame.stream));
+            let leftover = (self.leftovers.len() > MAX_LEFTOVERS).then(|| self.leftovers.remove(0));
             let oldest = self.streams.keys().next().copied().filter(|_| self.streams.len() == MAX_OPEN);
-            for (number, side) in
-                oldest.into_iter().flat_map(|number| Direction::BOTH.map(|side| (number, side)))
+            for (number, side) in oldest
+                .into_iter()
+                .chain(leftover)
+                .flat_map(|number| Direction::BOTH.map(|side| (number, side)))
             {
                 self.end(number, side, false, ledger);
             }

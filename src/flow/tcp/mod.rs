@@ -159,8 +159,9 @@ impl Tracker {
             return false;
         }
         *self = Self { state: State::SynSent, ..Self::default() };
-        self.peers[receiver] =
-            Peer { end: segment.ack(), scale: MAX_SCALE, flags: Peer::SEEN, ..Peer::default() };
+        // The SYN's options are forgotten, but an answer offers a scale only if that did.
+        let flags = Peer::SEEN | Peer::SENT_SYN | Peer::OFFERS_SCALE;
+        self.peers[receiver] = Peer { end: segment.ack(), scale: MAX_SCALE, flags, ..Peer::default() };
         true
     }
 
