@@ -90,6 +90,13 @@ static __always_inline __u64 address_sum(__u64 first, __u64 second)
 	return (first & 0xffffffff) + (first >> 32) + (second & 0xffffffff) + (second >> 32);
 }
 
+static __always_inline bool is_to_group(const struct tuple *tuple)
+{
+	__u8 first = *(__u8 *)tuple->dst;
+
+	return tuple->ipv6 ? first == 0xff : first >> 4 == 0xe || tuple->dst[0] == 0xffffffff;
+}
+
 static __always_inline bool is_tag(__be16 type)
 {
 	return type == bpf_htons(ETH_P_8021Q) || type == bpf_htons(ETH_P_8021AD);

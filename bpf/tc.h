@@ -205,12 +205,25 @@ static __always_inline bool stands_on_port(const struct settings *shared, __u32 
 	return shared->port_of[ifindex & 0xffff] || bpf_map_lookup_elem(&local_addresses, key);
 }
 
+/* A tc filter that accepts a packet overwrites its stamp. Its ticket still shows that it was judged. */
+static __always_inline bool has_own_ticket(struct __sk_buff *skb, const struct settings *shared, const struct tuple *tuple)
+{
+	struct flow flow;
+
+	if (!open_ticket(skb->hash * TICKET_INVERSE, &flow) || !(flow.record->flags & FLOW_IN_USE))
+		return false;
+	/* The host's own NAT may have changed either end. */
+	return flow.record->protocol == tuple->protocol &&
+	       (is_source(flow.own, tuple->src, tuple->src_port) || is_source(flow.other, tuple->dst, tuple->dst_port)) &&
+	       stands_on_port(shared, skb->ingress_ifindex) && workers_alive(shared);
+}
+
 /* Brings whatever the workers have not seen to them, and translates sources that the stack forwarded. */
 static __always_inline int leave_stack(struct __sk_buff *skb, const struct settings *shared, __u8 place, __u16 stamped)
 {
 	const struct port *port = port_at(shared, place);
 	__u32 packets = skb->gso_segs ?: 1, bytes = skb->len, ticket;
-	bool forwarded = skb->ingress_ifindex, judged, alive, known, unsure;
+	bool forwarded = skb->ingress_ifindex, judged, to_group, alive, known, unsure;
 	struct packet packet = {};
 	struct flow flow;
 	enum kind kind;
@@ -220,14 +233,19 @@ static __always_inline int leave_stack(struct __sk_buff *skb, const struct setti
 		return TCX_DROP;
 	kind = parse_skb(skb, &packet);
 	/* A tunnel that wraps a packet clears its ingress port. */
-	judged = forwarded && stamped == judged_stamp(shared, &packet);
+	judged = forwarded && (stamped == judged_stamp(shared, &packet) || has_own_ticket(skb, shared, &packet.tuple));
+	/* What is sent to a group was judged as being for the host, which may route it on all the same. */
+	to_group = shared->has_policy && is_to_group(&packet.tuple);
 	/* What a tunnel has unwrapped was inspected inside it, but the policy has yet to see it. */
 	if (judged && shared->has_policy)
 		judged = stands_on_port(shared, skb->ingress_ifindex);
-	if (kind == KIND_LINK || kind == KIND_NEIGHBOURLY || (judged && !shared->translates && !shared->checks_exits))
+	if (kind == KIND_LINK || kind == KIND_NEIGHBOURLY ||
+	    (judged && !to_group && !shared->translates && !shared->checks_exits))
 		return TCX_NEXT;
 
 	ticket = locate(TC_START(skb), TC_END(skb), ETH_ALEN, place, &packet, kind == KIND_PLAIN && !judged);
+	if (to_group && !packet.tuple.zone)
+		judged = false;
 	unsure = judged && shared->checks_exits && !packet.tuple.zone;
 	alive = workers_alive(shared);
 	bytes += (packets - 1) * (packet.transport + packet.transport_header_len);

@@ -94,14 +94,11 @@ static __always_inline int fast_path(struct xdp_md *ctx, const struct settings *
 static __always_inline bool passes_unjudged(const struct settings *shared, const struct port *port, enum kind kind,
 					    const struct packet *packet, bool translated)
 {
-	__u8 first = *(__u8 *)packet->tuple.dst;
-	bool to_group = packet->tuple.ipv6 ? first == 0xff : first >> 4 == 0xe || packet->tuple.dst[0] == 0xffffffff;
-
 	if (shared->fail_open)
 		return true;
 	if (port->flags & PORT_WIRE)
 		return false;
-	if (kind == KIND_NOT_IP || to_group)
+	if (kind == KIND_NOT_IP || is_to_group(&packet->tuple))
 		return true;
 	return !translated && is_local(packet->tuple.dst, packet->tuple.ipv6);
 }

@@ -1,6 +1,7 @@
 //! The main thread's work while the firewall is up: following the host, and carrying out reloads.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +19,8 @@ use crate::pipeline::{Options, Pipeline};
 
 /// How often the workers are asked whether they have judged every flow again.
 const REVIEW_POLL: Duration = Duration::from_millis(5);
+/// How long a worker waits for the others to enter their mappings, since one may hang.
+const RESTORING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The fields are in the order in which they must go.
 pub struct Running {
@@ -116,11 +119,18 @@ impl Running {
             rules.inherit(&earlier.rules);
         }
         let (revocation, now) = (is_changed.then(|| Arc::new(fresh.upheld(Some(&earlier)))), maps.now());
+        let restoring = Arc::new(AtomicUsize::new(crew.cpus.len()));
         follower.hand_out(&fresh.config, maps, &network, |network| {
             // What they let go of is freed here, where no packet waits for it.
             drop(crew.ask_all(move |pipeline: &mut Pipeline| {
                 if has_new_pools {
                     pipeline.restore_mappings(&network, now);
+                    // Otherwise a new flow could be given a port that another worker has yet to enter.
+                    restoring.fetch_sub(1, Ordering::AcqRel);
+                    let deadline = Instant::now() + RESTORING_PATIENCE;
+                    while restoring.load(Ordering::Acquire) > 0 && Instant::now() < deadline {
+                        std::thread::yield_now();
+                    }
                 }
                 pipeline.set_network(network.clone());
                 pipeline.set_rules(options, rules.clone(), revocation.clone())

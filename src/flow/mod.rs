@@ -14,4 +14,4 @@ mod table;
 pub use hash::{PAIRS, TupleHasher, pair_of};
 pub use index::{FlowIndex, Found, MAX_FLOWS, Refusal, Slot};
 pub use record::Translation;
-pub use table::FlowTable;
+pub use table::{FlowTable, Milestone};

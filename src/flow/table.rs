@@ -34,12 +34,18 @@ pub struct FlowTable<State> {
     owned: Vec<Slot>,
     live: usize,
     cursor: usize,
+    /// How often the cursor has come to the end.
+    laps: u64,
     /// Where the search for a flow to evict goes on.
     hand: usize,
     /// Made page by page, since a flow that is never inspected needs none.
     states: Vec<Option<Box<[State; PAGE]>>>,
     workers: usize,
 }
+
+/// A place in the walk over a worker's flows.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Milestone(u64, usize);
 
 impl<State: Default> FlowTable<State> {
     /// One table per worker, for an index that holds no flows.
@@ -60,6 +66,7 @@ impl<State: Default> FlowTable<State> {
             owned: Vec::new(),
             live: 0,
             cursor: 0,
+            laps: 0,
             hand: 0,
             states: (0..index.slot_count().div_ceil(PAGE as u32)).map(|_| None).collect(),
         };
@@ -223,7 +230,7 @@ impl<State: Default> FlowTable<State> {
     /// Takes one step of an endless walk over this worker's flows. A step that frees a slot gives nothing.
     pub fn next_in_turn(&mut self) -> Option<Slot> {
         if self.cursor >= self.owned.len() {
-            self.cursor = 0;
+            (self.laps, self.cursor) = (self.laps + 1, 0);
         }
         if let Some(&ahead) = self.owned.get(self.cursor + AHEAD) {
             prefetch(self.index.record(ahead));
@@ -236,6 +243,15 @@ impl<State: Default> FlowTable<State> {
         self.owned.swap_remove(self.cursor);
         self.give_back(slot);
         None
+    }
+
+    /// The place at which the walk will have visited all of today's flows, however many come and go meanwhile.
+    pub fn round_from_here(&self) -> Milestone {
+        Milestone(self.laps + 1, self.cursor)
+    }
+
+    pub fn has_reached(&self, milestone: Milestone) -> bool {
+        Milestone(self.laps, self.cursor) >= milestone
     }
 
     /// A slot that the walk is about to reach, and whose record it has loaded.

@@ -48,7 +48,9 @@ const NEW_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK << 8) as u16;
 const GET_ENTRY: u16 = NEW_ENTRY + 1;
 const DELETE_ENTRY: u16 = NEW_ENTRY + 2;
 const SEEN_REPLY: u32 = 0b10;
-const SEEN_REPLY_ASSURED_CONFIRMED: u32 = 0b1110;
+const ASSURED: u32 = 0b100;
+const CONFIRMED: u32 = 0b1000;
+const TCP_SYN_SENT: u8 = 1;
 const TCP_ESTABLISHED: u8 = 3;
 const TCP_CLOSE_WAIT: u8 = 5;
 const TCP_BE_LIBERAL: u8 = 0x08;
@@ -69,6 +71,8 @@ pub struct Entry {
 pub enum Change {
     /// Creates the entry, or updates the one that has its original tuple.
     Put(Entry),
+    /// The same for a connection that nobody has answered, which the host's rules must not take for established.
+    PutUnanswered(Entry),
     /// The same, but a new entry gets its reply tuple from the kernel's NAT. conntrackd copies no other.
     PutTranslated(Entry),
     /// Makes way for a new entry.
@@ -216,7 +220,7 @@ fn echo_types(ipv6: bool) -> [u8; 2] {
 impl Change {
     fn requests(&self) -> [Option<Request>; 2] {
         let reply = match self {
-            Self::Put(entry) | Self::PutTranslated(entry) => entry.tuples[1],
+            Self::Put(entry) | Self::PutUnanswered(entry) | Self::PutTranslated(entry) => entry.tuples[1],
             Self::DeleteOriginal(original) => original.reverse(),
             Self::Delete { reply } => *reply,
         };
@@ -230,9 +234,9 @@ impl Change {
         let with_reply =
             |request: Request, tuple| request.nest(attr::TUPLE_REPLY, |to| direction(to, tuple, true));
         match self {
-            Self::Put(entry) => {
+            Self::Put(entry) | Self::PutUnanswered(entry) => {
                 let request = with_original(start(NEW_ENTRY, NLM_F_CREATE), &entry.tuples[0]);
-                [Some(describe(with_reply(request, &reply), entry)), None]
+                [Some(describe(with_reply(request, &reply), entry, matches!(self, Self::Put(_)))), None]
             }
             // An update may not name a translation, so each is tried, and one of them is refused.
             Self::PutTranslated(entry @ Entry { tuples: [original, _], .. }) => {
@@ -243,7 +247,7 @@ impl Change {
                     create = create.nest(kind, |range| only_source_of(range, &end));
                 }
                 [with_reply(start(NEW_ENTRY, 0), &reply), create]
-                    .map(|request| Some(describe(request, entry)))
+                    .map(|request| Some(describe(request, entry, true)))
             }
             Self::DeleteOriginal(original) => [Some(with_original(start(DELETE_ENTRY, 0), original)), None],
             Self::Delete { reply } => [Some(with_reply(start(DELETE_ENTRY, 0), reply)), None],
@@ -260,10 +264,14 @@ fn only_source_of(range: Request, tuple: &Tuple) -> Request {
     })
 }
 
-fn describe(request: Request, Entry { tuples: [tuple, _], seconds, mark, labels }: &Entry) -> Request {
-    let mut request = request
-        .attr(attr::STATUS, SEEN_REPLY_ASSURED_CONFIRMED.to_be_bytes())
-        .attr(attr::TIMEOUT, seconds.max(&1).to_be_bytes());
+fn describe(
+    request: Request,
+    Entry { tuples: [tuple, _], seconds, mark, labels }: &Entry,
+    is_answered: bool,
+) -> Request {
+    let status = if is_answered { SEEN_REPLY | ASSURED | CONFIRMED } else { CONFIRMED };
+    let mut request =
+        request.attr(attr::STATUS, status.to_be_bytes()).attr(attr::TIMEOUT, seconds.max(&1).to_be_bytes());
     if let Some((mark, mask)) = mark {
         request = request.attr(attr::MARK, mark.to_be_bytes()).attr(attr::MARK_MASK, mask.to_be_bytes());
     }
@@ -276,7 +284,7 @@ fn describe(request: Request, Entry { tuples: [tuple, _], seconds, mark, labels 
     // Liberal, because the tracker has missed the window scale and some of the sequence numbers.
     request.nest(attr::PROTOINFO, |info| {
         info.nest(attr::PROTOINFO_TCP, |tcp| {
-            tcp.attr(attr::TCP_STATE, [TCP_ESTABLISHED])
+            tcp.attr(attr::TCP_STATE, [if is_answered { TCP_ESTABLISHED } else { TCP_SYN_SENT }])
                 .attr(attr::TCP_FLAGS_ORIGINAL, [TCP_BE_LIBERAL; 2])
                 .attr(attr::TCP_FLAGS_REPLY, [TCP_BE_LIBERAL; 2])
         })

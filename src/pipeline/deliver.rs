@@ -5,11 +5,12 @@
 
 use super::network::{Arrival, NOWHERE, Way};
 use super::{Egress, Fate, Flow, Frame, Network, Origin, Outcome, Run, Sorted};
+use crate::flow::Found;
 use crate::model::layout::{EXIT_KEEPS_TAGS, FLOW_DENIED, FLOW_HOST_NAT, FLOW_TUNNEL, TICKET_RETURNS};
-use crate::model::{Direction, DropReason, Tuple};
+use crate::model::{Direction, DropReason, Timestamp, Tuple};
 use crate::wire::rewrite::{self, End};
 use crate::wire::vlan::Tags;
-use crate::wire::{ETHERNET_LEN, Headers, checksum};
+use crate::wire::{ETHERNET_LEN, Headers, checksum, tunnel};
 
 impl<'a> Run<'a> {
     #[inline(always)]
@@ -35,7 +36,7 @@ impl<'a> Run<'a> {
                 rewrite::translate(frame.bytes, headers, End::Source, to);
             }
         }
-        let ticket = if flow.record.has(FLOW_TUNNEL) { 0 } else { flow.found.ticket() };
+        let ticket = flow.found.ticket();
         if !network.follows_ftp(flow.record) {
             return self.send(network, frame, headers, way, ticket);
         }
@@ -131,7 +132,15 @@ impl<'a> Run<'a> {
             return Ok(Some(Fate::Resume));
         }
         let (headers, out) = (&sorted.headers, network.interface_at(&Arrival::of(frame, sorted)));
-        let flow = self.index.redeem(egress.ticket).map(|found| self.claim(found)).transpose()?;
+        // What the host has taken out of a tunnel still bears the tunnel's ticket.
+        let is_own = |found: &Found| {
+            let record = self.index.record(found.slot);
+            let is_alike = tunnel::may_carry(&headers.tuple)
+                || record.side(found.direction).source().0 == headers.tuple.src;
+            !record.has(FLOW_TUNNEL) || network.holds(egress.ingress) && is_alike
+        };
+        let flow =
+            self.index.redeem(egress.ticket).filter(is_own).map(|found| self.claim(found)).transpose()?;
         let goes_astray = || network.goes_astray(egress.ingress, out, &headers.tuple);
         if let Some(quoted) = headers.quoted(frame.bytes) {
             if flow.is_none() && goes_astray() {
@@ -150,8 +159,12 @@ impl<'a> Run<'a> {
             flow.own().source().0 != headers.tuple.src && network.must_hide(out, &headers.tuple)
         };
         let flow = flow.filter(|flow| flow.record.is_translated() || !is_foreign(flow));
-        let Some(flow) = flow.filter(|&flow| stale.is_none() && self.recognise(flow, &headers.tuple)) else {
-            let needs_flow = network.must_hide(out, &headers.tuple) || goes_astray();
+        let flow = flow.filter(|_| stale.is_none());
+        let is_new = flow.is_some_and(is_unanswered_and_untranslated);
+        let Some(flow) = flow.filter(|&flow| self.recognise(flow, &headers.tuple, frame.time)) else {
+            // The host's NAT has sent it where the policy has not seen it go.
+            let is_diverted = is_new && network.rulebook.policy.is_some();
+            let needs_flow = is_diverted || network.must_hide(out, &headers.tuple) || goes_astray();
             return Ok((sorted.wrapped || !needs_flow).then_some(Fate::Resume));
         };
         // The policy has seen only where the connection was going before the host's NAT.
@@ -176,7 +189,7 @@ impl<'a> Run<'a> {
 
     /// Whether a packet that leaves the stack with `tuple` is of this flow. If the host's own NAT changed the
     /// flow's first packets, the answers are expected accordingly, so that both directions stay one flow.
-    fn recognise(&mut self, flow: Flow, tuple: &Tuple) -> bool {
+    fn recognise(&mut self, flow: Flow, tuple: &Tuple, now: Timestamp) -> bool {
         let record = flow.record;
         let answer = record.tuple(flow.direction().reverse());
         if (answer.protocol, answer.ipv6, record.zone.get()) != (tuple.protocol, tuple.ipv6, 0) {
@@ -191,14 +204,17 @@ impl<'a> Run<'a> {
         {
             return true;
         }
-        let is_new =
-            flow.direction() == Direction::ToServer && !record.is_translated() && !record.is_answered();
-        let linked = is_new && self.index.expect_answers(flow.found.slot, &tuple.reverse()).is_ok();
+        let linked = is_unanswered_and_untranslated(flow)
+            && self.expect_answers(flow.found.slot, &tuple.reverse(), now).is_ok();
         if linked {
             record.raise(FLOW_HOST_NAT);
         }
         linked
     }
+}
+
+fn is_unanswered_and_untranslated(flow: Flow) -> bool {
+    flow.direction() == Direction::ToServer && !flow.record.is_translated() && !flow.record.is_answered()
 }
 
 /// The port and the interface that the packet is about to leave by, unless the stack has yet to choose them.

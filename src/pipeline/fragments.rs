@@ -3,7 +3,7 @@
 use super::track::nested_zone;
 use super::{Fate, Fragmented, Frame, Made, Origin, Outcome, Run, Sorted};
 use crate::flow::defrag::{self, Whole};
-use crate::model::{DropReason, Fault};
+use crate::model::{DropReason, Fault, Path};
 use crate::wire::{self, Headers};
 
 impl Run<'_> {
@@ -57,18 +57,26 @@ impl Run<'_> {
         self.judge_alone(frame, sorted, None)?;
         let Some((mut bytes, fragmented)) = self.collect(frame, sorted, zone)? else { return Ok(()) };
         let Headers { network, tuple, vlans, .. } = sorted.headers;
-        match Headers::decode_ip(&bytes, network, tuple.ipv6) {
-            Ok(headers) if headers.fragment.is_none() => self.judge_nested(
-                &mut Frame::new(
-                    &mut bytes,
-                    Origin { fragmented: Some(fragmented), ..frame.origin },
-                    frame.time,
-                ),
-                Headers { vlans, ..headers },
-                zone,
-            ),
-            _ => Err(DropReason::Malformed.into()),
+        let decoded = Headers::decode_ip(&bytes, network, tuple.ipv6).ok();
+        let headers = decoded.filter(|headers| headers.fragment.is_none()).ok_or(DropReason::Malformed)?;
+        let (headers, origin) =
+            (Headers { vlans, ..headers }, Origin { fragmented: Some(fragmented), ..frame.origin });
+        let mut whole = Frame::new(&mut bytes, origin, frame.time);
+        if let Some(network) =
+            self.network.filter(|network| sorted.wrapped && network.rulebook.policy.is_some())
+        {
+            // Its flow may be another worker's, and it cannot follow its fragments there.
+            match self
+                .index
+                .find(&headers.tuple, sorted.zone)
+                .map(|found| self.index.record(found.slot).path())
+            {
+                Some(Path::Drop) => return Err(DropReason::DroppedFlow.into()),
+                Some(_) => {}
+                None => self.admit_alone(network, &whole, &Sorted { headers, ..*sorted })?,
+            }
         }
+        self.judge_nested(&mut whole, headers, zone)
     }
 
     fn collect(

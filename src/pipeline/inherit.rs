@@ -35,6 +35,7 @@ impl Pipeline {
     ) -> impl Send + use<> {
         let state = &mut self.state;
         state.options = Options { worker: state.options.worker, workers: state.options.workers, ..options };
+        state.sweep.reloaded = state.sweep.caught_up;
         if let Some(upheld) = revocation {
             state.revocation = self.network.as_ref().map(|network| (network.generation, upheld));
         }
@@ -44,9 +45,9 @@ impl Pipeline {
         })
     }
 
-    /// Whether some flows have yet to be judged by the latest network and rules.
+    /// Whether some flows have yet to be judged by what the latest reload brought.
     pub fn is_reviewing(&self) -> bool {
-        self.state.sweep.is_hurrying()
+        !self.state.flows.has_reached(self.state.sweep.reloaded)
     }
 
     /// Enters the mappings of the flows that an earlier process left, and ends those that clash.

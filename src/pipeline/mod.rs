@@ -210,7 +210,7 @@ impl Pipeline {
 
     pub fn set_network(&mut self, network: Arc<Network>) {
         if self.network.as_ref().is_none_or(|old| old.generation != network.generation) {
-            self.state.sweep.hurry(self.state.flows.restart_round());
+            self.state.sweep.caught_up = self.state.flows.round_from_here();
         }
         self.state.ledger.keep_only(network.rulebook.policy.as_ref());
         self.state.passages.follow(&network);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ahash::HashSet;
 
 use super::{Flow, Network, Request, Run, revoke_verdict};
-use crate::flow::{Found, Slot};
+use crate::flow::{Found, Milestone, Slot};
 use crate::model::{Direction, Path, Timestamp};
 
 /// Every flow is visited once in this time.
@@ -21,21 +21,12 @@ pub(super) struct Progress {
     last: Timestamp,
     /// Visits that are due.
     owed: usize,
-    /// Those of them that a change has called for.
-    urgent: usize,
+    /// Where it will have caught up with the latest change, and with the latest reload. It hurries until then.
+    pub caught_up: Milestone,
+    pub reloaded: Milestone,
     /// The next hops that were reported in use, and since when.
     hops: HashSet<u64>,
     hops_since: Timestamp,
-}
-
-impl Progress {
-    pub(super) fn hurry(&mut self, visits: usize) {
-        (self.owed, self.urgent) = (visits, visits);
-    }
-
-    pub(super) fn is_hurrying(&self) -> bool {
-        self.urgent > 0
-    }
 }
 
 impl Run<'_> {
@@ -45,25 +36,27 @@ impl Run<'_> {
         let due = (now.since(progress.last).as_secs_f32() * per_second as f32) as usize;
         if due > 0 {
             progress.last = now;
-            progress.owed = progress.owed.saturating_add(due).min(flows).max(progress.urgent);
+            progress.owed = progress.owed.saturating_add(due).min(flows);
             self.state.output.fragments_given_up += self.state.defragmenter.expire(now);
         }
         if now.since(progress.hops_since) > ROUND {
             progress.hops.clear();
             progress.hops_since = now;
         }
-        let visits = progress.owed.min(STRIDE);
+        let (visits, caught_up) = (progress.owed.min(STRIDE), progress.caught_up);
         progress.owed -= visits;
-        progress.urgent = progress.urgent.saturating_sub(visits);
-        for _ in 0..visits {
+        for visit in 0..STRIDE {
+            if visit >= visits && self.state.flows.has_reached(caught_up) {
+                break;
+            }
             let is_due = |&slot: &Slot| self.index.record(slot).is_expired(now, &self.state.options.timeouts);
             self.state.flows.soon_in_turn().filter(is_due).inspect(|&slot| self.prefetch_end(slot));
             if let Some(slot) = self.state.flows.next_in_turn() {
                 self.visit(slot, now);
             }
         }
-        self.state.revocation.take_if(|_| !self.state.sweep.is_hurrying());
-        self.state.sweep.owed > 0
+        self.state.revocation.take_if(|_| self.state.flows.has_reached(self.state.sweep.reloaded));
+        self.state.sweep.owed > 0 || !self.state.flows.has_reached(caught_up)
     }
 
     pub(super) fn finish(&mut self, now: Timestamp) -> bool {

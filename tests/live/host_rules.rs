@@ -59,6 +59,26 @@ fn a_new_nftables_rule_drops_and_open_connections_carry_on(layout: Layout) -> Re
 on_every_layout!(a_new_nftables_rule_drops_and_open_connections_carry_on);
 
 #[test]
+fn a_flow_that_nobody_has_answered_is_not_established_for_a_new_rule() -> Result<()> {
+    let lab = plain_lab()?;
+    let daemon = start(&lab, BOTH_PORTS, NO_RULES)?;
+    let [answered, flood] =
+        [7, 9].map(|port| Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, port).unwrap());
+    answered.round_trip(b"hello")?;
+    flood.client.send(b"early")?;
+    assert!(!flood.server_hears_nothing());
+    lab.firewall.run(
+        "nft 'table inet guard { chain forward { type filter hook forward priority 0; policy drop; \
+         ct state established accept; }; }'",
+    )?;
+    wait_for_forwarding(&daemon, "kernel", "nftables table inet guard")?;
+    answered.round_trip(b"still here")?;
+    flood.client.send(b"late")?;
+    assert!(flood.server_hears_nothing());
+    Ok(())
+}
+
+#[test]
 fn each_duty_of_the_host_is_followed_as_it_comes_and_goes() -> Result<()> {
     let lab = plain_lab()?;
     let daemon = start(&lab, BOTH_PORTS, NO_RULES)?;

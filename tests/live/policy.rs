@@ -1,6 +1,6 @@
 //! Policy and NAT with real clients and servers, on every path.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
@@ -191,6 +191,72 @@ fn the_hosts_own_nat_neither_hides_from_the_policy_nor_leaks_when_it_goes() -> R
     lab.firewall.run("nft flush ruleset")?;
     wait_for_status(&daemon, |status| status["forwarding"]["kind"] == "direct")?;
     assert_eq!(outward.round_trip(b"hello")?.ip(), WAN.ipv4);
+    Ok(())
+}
+
+#[test]
+fn neither_a_tunnels_port_nor_an_earlier_refusal_gets_past_the_hosts_nat() -> Result<()> {
+    let lab = plain_lab()?;
+    lab.firewall.run(
+        "nft 'table ip old { chain in { type nat hook prerouting priority -100; iifname wan udp dport 7-8 dnat to 10.0.1.2; }; }'",
+    )?;
+    let settings = "policy.rule = [{ out = 'lan', port = 8, action = 'inspect' }]";
+    let _daemon = configured(&lab, settings, BOTH_PORTS, WATCH)?;
+    lab.server.run("ip route replace 10.0.1.0/24 via 203.0.113.1")?;
+    for (from, port, is_allowed) in [(4789, 7, false), (4789, 8, true), (5000, 7, false)] {
+        let listener = lab.client.enter(|| UdpSocket::bind((CLIENT.ipv4, port)))?;
+        listener.set_read_timeout(Some(SILENCE))?;
+        let sender = lab.server.enter(|| UdpSocket::bind((SERVER.ipv4, from)))?;
+        if from == 5000 {
+            sender.send_to(b"refused", (CLIENT.ipv4, port))?;
+        }
+        sender.send_to(b"published?", (WAN.ipv4, port))?;
+        assert_eq!(listener.recv(&mut [0; 99]).is_ok(), is_allowed, "from {from} to {port}");
+    }
+    Ok(())
+}
+
+#[test]
+fn multicast_that_the_host_sends_on_meets_the_policy() -> Result<()> {
+    let (lab, group) = (plain_lab()?, Ipv4Addr::new(239, 1, 1, 1));
+    // This kernel may lack multicast routing, and the programs cannot tell the two apart.
+    lab.firewall.run(&format!(
+        "tc qdisc add dev lan clsact
+         tc filter add dev lan ingress protocol ip u32 match ip dst {group} action mirred egress redirect dev wan"
+    ))?;
+    let settings = "policy.rule = [{ in = 'lan', out = 'wan', port = 8, action = 'accept' }]";
+    let _daemon = configured(&lab, settings, BOTH_PORTS, NO_RULES)?;
+    for (port, is_allowed) in [(7, false), (8, true)] {
+        let listener = lab.server.enter(|| {
+            let listener = UdpSocket::bind((group, port))?;
+            listener.join_multicast_v4(&group, &Ipv4Addr::new(203, 0, 113, 2)).map(|()| listener)
+        })?;
+        listener.set_read_timeout(Some(SILENCE))?;
+        let sender = lab.client.enter(|| UdpSocket::bind((CLIENT.ipv4, 0)))?;
+        for _ in 0..3 {
+            sender.send_to(b"to all", (group, port))?;
+            assert_eq!(listener.recv(&mut [0; 99]).is_ok(), is_allowed);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_tc_filter_that_accepts_cuts_no_translated_connection() -> Result<()> {
+    for (action, rules) in [("inspect", WATCH), ("accept", NO_RULES)] {
+        let lab = plain_lab()?;
+        for port in ["lan", "wan"] {
+            lab.firewall.run(&format!(
+                "tc qdisc add dev {port} clsact; tc filter add dev {port} ingress u32 match u32 0 0 classid 1:1"
+            ))?;
+        }
+        let settings = format!("masquerade = ['wan']\npolicy.rule = [{{ in = 'lan', action = '{action}' }}]");
+        let daemon = configured(&lab, &settings, BOTH_PORTS, rules)?;
+        let mut echo = Echo::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+        echo.chat(10).and_then(|()| echo.say("needle"))?;
+        assert_eq!(echo.seen_as.ip(), WAN.ipv4);
+        assert!(rules == NO_RULES || alerts(&daemon, 1, 2)?.len() == 2);
+    }
     Ok(())
 }
 

@@ -6,6 +6,7 @@ use xskfw::model::Happening;
 use xskfw::pipeline::totals;
 use xskfw::policy::{Line, Trail};
 use xskfw::wire::tcp::{ACK, RST};
+use xskfw::wire::{Headers, fragment};
 
 use super::packet::{Body, CLIENT, Packet, SERVER};
 use super::{Desk, with_and_without_offload};
@@ -234,5 +235,21 @@ fn a_verdict_is_revoked_in_both_directions_and_given_back() -> Result<()> {
         }
         desk.reconfigure(&format!("policy.rule = [{outbound}, {inbound}]"));
         revoked.chat(desk);
+    })
+}
+
+#[test]
+fn fragments_inside_pppoe_meet_the_policy() -> Result<()> {
+    let settings = "policy.rule = [{ port = 8, action = 'accept' }]";
+    with_and_without_offload(settings, |desk| {
+        for (port, is_allowed) in [(7, false), (8, true)] {
+            let whole = Packet::udp("10.0.1.2:5", format!("8.8.8.8:{port}")).frame("lan");
+            let pieces = fragment::cut(&whole, &Headers::decode(&whole).unwrap(), 28, port);
+            let passed = pieces.iter().map(|piece| {
+                let session = [0x88, 0x64, 0x11, 0, 0, 1, 0, piece.len() as u8 - 12, 0, 0x21];
+                desk.send_frame("lan", [&piece[..12], &session, &piece[14..]].concat()).passed()
+            });
+            assert_eq!(Vec::from_iter(passed), [true, true, is_allowed]);
+        }
     })
 }

@@ -93,3 +93,21 @@ fn a_standby_holds_no_flow_ready_beyond_the_flow_map() -> Result<()> {
         open[64].chat(desk);
     })
 }
+
+#[test]
+fn every_flow_is_reviewed_although_changes_and_new_flows_keep_coming() -> Result<()> {
+    at_desk("", false, |desk| {
+        let open = |desk: &mut Desk, ports: std::ops::Range<u16>| {
+            ports.for_each(|port| _ = desk.udp("lan", format!("10.0.1.2:{port}"), "8.8.8.8:53"))
+        };
+        open(desk, 1..5000);
+        let first = desk.network.generation;
+        for round in 0..6 {
+            desk.network.generation += 1;
+            desk.pipeline.set_network(std::sync::Arc::new(desk.network.clone()));
+            open(desk, 5000 + 10 * round..5010 + 10 * round);
+            assert!(desk.pipeline.maintain(desk.now()), "one call should not be enough");
+        }
+        assert!(desk.pipeline.index().flows().all(|(_, record)| record.generation.get() != first));
+    })
+}
