@@ -27,6 +27,8 @@
 #define TICKET_INVERSE 0x0e8b2f51u
 _Static_assert(TICKET_FACTOR * TICKET_INVERSE == 1, "the factors must undo each other");
 
+#define IPSEC_PORT 4500
+
 static __u32 egress_serial;
 
 static __always_inline __u16 stamp(const struct settings *shared, __u16 what)
@@ -37,7 +39,7 @@ static __always_inline __u16 stamp(const struct settings *shared, __u16 what)
 static __always_inline __u16 judged_stamp(const struct settings *shared, const struct packet *packet)
 {
 	const struct tuple *tuple = &packet->tuple;
-	bool ipsec = tuple->protocol == IPPROTO_ESP || (tuple->protocol == IPPROTO_UDP && tuple->dst_port == 4500);
+	bool ipsec = tuple->protocol == IPPROTO_ESP || (tuple->protocol == IPPROTO_UDP && tuple->dst_port == IPSEC_PORT);
 
 	return stamp(shared, ipsec ? STAMP_JUDGED_IPSEC : STAMP_JUDGED);
 }
@@ -209,12 +211,13 @@ static __always_inline bool stands_on_port(const struct settings *shared, __u32 
 static __always_inline bool has_own_ticket(struct __sk_buff *skb, const struct settings *shared, const struct tuple *tuple)
 {
 	struct flow flow;
+	int ends;
 
 	if (!open_ticket(skb->hash * TICKET_INVERSE, &flow) || !(flow.record->flags & FLOW_IN_USE))
 		return false;
-	/* The host's own NAT may have changed either end. */
-	return flow.record->protocol == tuple->protocol &&
-	       (is_source(flow.own, tuple->src, tuple->src_port) || is_source(flow.other, tuple->dst, tuple->dst_port)) &&
+	ends = is_source(flow.own, tuple->src, tuple->src_port) + is_source(flow.other, tuple->dst, tuple->dst_port);
+	/* The host's own NAT may have changed one end. So may IPsec, whose decrypted packets nobody has judged. */
+	return flow.record->protocol == tuple->protocol && ends > (flow.other->src_port == IPSEC_PORT) &&
 	       stands_on_port(shared, skb->ingress_ifindex) && workers_alive(shared);
 }
 

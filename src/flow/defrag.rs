@@ -57,8 +57,18 @@ struct Key {
     zone: u32,
 }
 
+impl Key {
+    fn of(headers: &Headers, id: u32, zone: u32) -> Self {
+        // In IPv6 only the first fragment's next header counts (RFC 8200).
+        let protocol = if headers.tuple.ipv6 { 0 } else { headers.tuple.protocol };
+        Self { tuple: Tuple { protocol, ..headers.tuple }, id, zone }
+    }
+}
+
 #[derive(Debug, Default)]
 struct Partial {
+    /// It takes no fragments.
+    is_barred: bool,
     /// Its key in `by_age`.
     serial: u64,
     /// The fragment at offset zero, up to its data.
@@ -76,6 +86,8 @@ struct Partial {
 pub struct Defragmenter {
     partials: AHashMap<Key, Partial>,
     by_age: BTreeMap<u64, (Timestamp, Key)>,
+    /// The latest packet's.
+    serial: u64,
     free: usize,
     settings: Defrag,
     counters: Counters,
@@ -85,7 +97,15 @@ pub struct Defragmenter {
 impl Defragmenter {
     pub fn new(settings: Defrag) -> Self {
         let (partials, by_age, counters) = Default::default();
-        Self { partials, by_age, free: settings.memcap as usize, settings, counters, unreported: 0 }
+        Self {
+            partials,
+            by_age,
+            serial: 0,
+            free: settings.memcap as usize,
+            settings,
+            counters,
+            unreported: 0,
+        }
     }
 
     /// In bytes.
@@ -105,6 +125,23 @@ impl Defragmenter {
         self.hold(frame, headers, zone, now).unwrap_or_else(|reason| {
             self.counters.refused += 1;
             Outcome::Refused(reason)
+        })
+    }
+
+    /// Refuses any more fragments of the packet that this one has just completed, which leaves the room for that.
+    pub fn bar(&mut self, headers: &Headers, id: u32, zone: u32, now: Timestamp) {
+        if let Some(free) = self.free.checked_sub(PACKET_COST) {
+            self.free = free;
+            let partial = self.partial(Key::of(headers, id, zone), now);
+            (partial.is_barred, partial.cost) = (true, partial.cost + PACKET_COST);
+        }
+    }
+
+    fn partial(&mut self, key: Key, now: Timestamp) -> &mut Partial {
+        self.partials.entry(key).or_insert_with(|| {
+            self.serial += 1;
+            self.by_age.insert(self.serial, (now, key));
+            Partial { serial: self.serial, ..Partial::default() }
         })
     }
 
@@ -145,9 +182,7 @@ impl Defragmenter {
         now: Timestamp,
     ) -> Result<Outcome, DropReason> {
         let fragment = headers.fragment.ok_or(DropReason::BadFragment)?;
-        // In IPv6 only the first fragment's next header counts (RFC 8200).
-        let protocol = if headers.tuple.ipv6 { 0 } else { headers.tuple.protocol };
-        let key = Key { tuple: Tuple { protocol, ..headers.tuple }, id: fragment.id, zone };
+        let key = Key::of(headers, fragment.id, zone);
         let span = data_span(headers, fragment);
         let known = self.partials.get(&key);
         if span.end > 0xffff || known.is_some_and(|partial| partial.contradicts(&span, fragment.more)) {
@@ -157,15 +192,13 @@ impl Defragmenter {
         if cost > self.free || known.is_some_and(|partial| partial.pieces.len() >= MAX_FRAGMENTS) {
             return Err(DropReason::FragmentLimit);
         }
-        let serial = self.counters.fragments;
-        let partial = self.partials.entry(key).or_insert_with(|| {
-            self.by_age.insert(serial, (now, key));
-            Partial { serial, ..Partial::default() }
-        });
         self.free -= cost;
+        let partial = self.partial(key, now);
         partial.cost += cost;
-        self.counters.overlaps += u64::from(partial.add(frame, headers, span, fragment.more));
-        if !partial.is_complete() {
+        let (overlaps, is_complete) =
+            (partial.add(frame, headers, span, fragment.more), partial.is_complete());
+        self.counters.overlaps += u64::from(overlaps);
+        if !is_complete {
             return Ok(Outcome::Held);
         }
         let partial = self.remove(&key);
@@ -186,6 +219,7 @@ fn data_span(headers: &Headers, fragment: Fragment) -> Range<usize> {
 impl Partial {
     fn contradicts(&self, span: &Range<usize>, more: bool) -> bool {
         match self.len {
+            _ if self.is_barred => true,
             Some(len) => span.end > len || (!more && span.end != len),
             None => !more && self.covered.last().is_some_and(|last| last.end > span.end),
         }

@@ -62,21 +62,44 @@ impl Run<'_> {
         let (headers, origin) =
             (Headers { vlans, ..headers }, Origin { fragmented: Some(fragmented), ..frame.origin });
         let mut whole = Frame::new(&mut bytes, origin, frame.time);
-        if let Some(network) =
-            self.network.filter(|network| sorted.wrapped && network.rulebook.policy.is_some())
-        {
-            // Its flow may be another worker's, and it cannot follow its fragments there.
-            match self
-                .index
-                .find(&headers.tuple, sorted.zone)
-                .map(|found| self.index.record(found.slot).path())
-            {
-                Some(Path::Drop) => return Err(DropReason::DroppedFlow.into()),
-                Some(_) => {}
-                None => self.admit_alone(network, &whole, &Sorted { headers, ..*sorted })?,
-            }
+        let verdict = self
+            .admit_wrapped(&mut whole, Sorted { headers, ..*sorted })
+            .and_then(|()| self.judge_nested(&mut whole, headers, zone));
+        // The receiver has all the others, so a copy of this one would complete the packet there.
+        if let (Err(Fate::Drop(_)), Some(_)) = (verdict, self.network) {
+            self.state.defragmenter.bar(&sorted.headers, fragmented.id, zone, frame.time);
         }
-        self.judge_nested(&mut whole, headers, zone)
+        verdict
+    }
+
+    /// Asks the policy about a packet that was put together inside PPPoE or the like.
+    fn admit_wrapped(&mut self, frame: &mut Frame, sorted: Sorted) -> Outcome<()> {
+        let Some(network) =
+            self.network.filter(|network| sorted.wrapped && network.rulebook.policy.is_some())
+        else {
+            return Ok(());
+        };
+        let sorted = Sorted {
+            hash: self.index.hasher.hash(&sorted.headers.tuple, sorted.zone),
+            likely: None,
+            ..sorted
+        };
+        if self.is_stateless(network, frame, &sorted) {
+            return self.admit_alone(network, frame, &sorted);
+        }
+        match self.flow_for(frame, &sorted) {
+            Ok(flow) => self.track(frame, &sorted.headers, flow).map(drop),
+            // The packet cannot go to its flow's worker, since its fragments must leave from here.
+            Err(Fate::HandOver(_)) => {
+                let found = self.index.find_hashed(sorted.hash, &sorted.headers.tuple, sorted.zone);
+                match found.map(|found| self.index.record(found.slot).path()) {
+                    Some(Path::Drop) => Err(DropReason::DroppedFlow.into()),
+                    Some(_) => Ok(()),
+                    None => self.admit_alone(network, frame, &sorted),
+                }
+            }
+            Err(fate) => Err(fate),
+        }
     }
 
     fn collect(

@@ -10,7 +10,7 @@ use crate::classify::{Crossing, Interface, address_number, number_address};
 use crate::config::Action;
 use crate::flow::{Found, Refusal, Slot};
 use crate::model::layout::*;
-use crate::model::{Address, Direction, DropReason, Timestamp, Tuple, protocol};
+use crate::model::{Address, Direction, DropReason, Timestamp, Tuple};
 use crate::nat::{Binding, End, Kind, NONE_BUSY, Outlook, Plan, Source};
 use crate::wire::tcp::SYN;
 use crate::wire::{Headers, icmp, rewrite};
@@ -301,11 +301,7 @@ impl Run<'_> {
         }
         let inside = diversion.applied_to(record.tuple(Direction::ToServer));
         match diversion.turns_at {
-            None => {
-                if self.expect_answers(slot, &inside.reverse(), now).is_err() {
-                    self.move_client_port(flow, inside.reverse(), now)?;
-                }
-            }
+            None => self.expect_answers(slot, &inside.reverse(), now).map_err(|_| DropReason::NatNoPort)?,
             Some(ifindex) => {
                 let as_sent = leaving(Interface::UNKNOWN, record.tuple(Direction::ToServer));
                 let outside =
@@ -332,19 +328,6 @@ impl Run<'_> {
             }
             record.raise(FLOW_HOLDS_SERVER);
         }
-        Ok(())
-    }
-
-    /// For a server that has a flow with this port of its client already, as two peers with fixed ports do.
-    #[cold]
-    fn move_client_port(&mut self, flow: Flow, answer: Tuple, now: Timestamp) -> Outcome<()> {
-        let has_ports = matches!(answer.protocol, protocol::TCP | protocol::UDP);
-        let mut others =
-            (0..ATTEMPTS).filter(|_| has_ports).map(|_| Tuple { dst_port: fastrand::u16(1024..), ..answer });
-        others
-            .find(|other| self.expect_answers(flow.found.slot, other, now).is_ok())
-            .ok_or(DropReason::NatNoPort)?;
-        flow.record.raise(FLOW_NAT_CLIENT);
         Ok(())
     }
 

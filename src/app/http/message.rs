@@ -182,16 +182,21 @@ pub fn start(direction: Direction, headers: &Headers, side: &mut Side) {
 }
 
 /// A server takes the name for the same with dots at its end.
+fn undotted(host: &[u8]) -> &[u8] {
+    &host[..host.len() - host.iter().rev().take_while(|&&byte| byte == b'.').count()]
+}
+
 fn keep_host(host: &[u8], side: &mut Side) {
-    let dots = host.iter().rev().take_while(|&&byte| byte == b'.').count();
-    side.keep_built(HOST, |out| out.extend(host[..host.len() - dots].iter().map(u8::to_ascii_lowercase)));
+    side.keep_built(HOST, |out| out.extend(undotted(host).iter().map(u8::to_ascii_lowercase)));
 }
 
 /// Takes the `Host` header, without any user and as it was written. A host in the target comes first.
 pub fn host(value: &[u8], raw: &[u8], side: &mut Side) {
     let authority = Authority::parse(value);
     match side.bytes(HOST) {
-        Some(host) => side.raise_if(!host.eq_ignore_ascii_case(authority.host), "host_header_ambiguous"),
+        Some(host) => {
+            side.raise_if(!host.eq_ignore_ascii_case(undotted(authority.host)), "host_header_ambiguous")
+        }
         None => {
             keep_host(authority.host, side);
             side.keep(RAW_HOST, raw);

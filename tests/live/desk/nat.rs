@@ -432,19 +432,3 @@ fn a_pool_may_hold_the_address_that_masquerade_uses() -> Result<()> {
         }
     })
 }
-
-#[test]
-fn a_forward_works_while_its_server_calls_the_same_peer() -> Result<()> {
-    let settings = "masquerade = ['wan']\nnat.destination = [{ in = 'wan', port = 5060, to = '10.0.1.5' }]";
-    with_and_without_offload(settings, |desk| {
-        let (server, peer) = ("10.0.1.5:5060", "9.9.9.9:5060");
-        let calling_as = desk.udp("lan", server, peer).src();
-        for _ in 0..3 {
-            let called_by = desk.udp("wan", peer, "203.0.113.1:5060").src();
-            assert!(called_by.ip() == end(peer).ip() && called_by != end(peer));
-            assert_eq!(desk.udp("lan", server, called_by), "wan 203.0.113.1:5060 -> 9.9.9.9:5060");
-            assert_eq!(desk.udp("wan", peer, calling_as).src(), end(peer));
-            desk.change(|_| {});
-        }
-    })
-}

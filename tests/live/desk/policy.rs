@@ -240,16 +240,18 @@ fn a_verdict_is_revoked_in_both_directions_and_given_back() -> Result<()> {
 
 #[test]
 fn fragments_inside_pppoe_meet_the_policy() -> Result<()> {
-    let settings = "policy.rule = [{ port = 8, action = 'accept' }]";
-    with_and_without_offload(settings, |desk| {
-        for (port, is_allowed) in [(7, false), (8, true)] {
-            let whole = Packet::udp("10.0.1.2:5", format!("8.8.8.8:{port}")).frame("lan");
-            let pieces = fragment::cut(&whole, &Headers::decode(&whole).unwrap(), 28, port);
-            let passed = pieces.iter().map(|piece| {
+    with_and_without_offload("policy.rule = [{ in = 'lan', port = 8, action = 'accept' }]", |desk| {
+        let mut passed = |port, src: &str, dst: &str, id| {
+            let whole = Packet::udp(src, dst).frame(port);
+            let pieces = fragment::cut(&whole, &Headers::decode(&whole).unwrap(), 28, id);
+            [0, 1, 2, 2].map(|number| {
+                let piece = &pieces[number];
                 let session = [0x88, 0x64, 0x11, 0, 0, 1, 0, piece.len() as u8 - 12, 0, 0x21];
-                desk.send_frame("lan", [&piece[..12], &session, &piece[14..]].concat()).passed()
-            });
-            assert_eq!(Vec::from_iter(passed), [true, true, is_allowed]);
-        }
+                desk.send_frame(port, [&piece[..12], &session, &piece[14..]].concat()).passed()
+            })
+        };
+        assert_eq!(passed("lan", "10.0.1.2:5", "8.8.8.8:8", 1), [true; 4]);
+        assert_eq!(passed("wan", "8.8.8.8:8", "10.0.1.2:5", 2), [true; 4]);
+        assert_eq!(passed("lan", "10.0.1.2:5", "8.8.4.4:7", 3), [true, true, false, false]);
     })
 }
