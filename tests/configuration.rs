@@ -101,3 +101,19 @@ fn the_packaged_configuration_is_sound_with_and_without_its_settings() {
         packaged.replace("\n#", "\n").replace("/var/lib/suricata/rules/suricata.rules", "set.txt");
     assert_eq!(check(&uncommented, b"alert ip $HOME_NET any -> any any (sid:1;)"), "");
 }
+
+#[test]
+fn a_list_may_be_set_in_brackets_without_quotes() {
+    let set = |setting: &str| xskfw::config::load(None, &[setting.into()]).unwrap();
+    assert_eq!(set("interfaces=[eth1, eth2]").interfaces, ["eth1", "eth2"]);
+}
+
+#[test]
+fn any_port_or_icmp_type_leaves_other_protocols_to_later_rules() {
+    for key in ["port", "icmp-type"] {
+        let rules = format!(
+            "policy.rule = [{{ {key} = 'any', action = 'accept' }}, {{ proto = 'gre', action = 'drop' }}]"
+        );
+        assert_eq!(check(&rules, b""), "");
+    }
+}

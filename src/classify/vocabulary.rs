@@ -136,6 +136,9 @@ impl<'a> Vocabulary<'a> {
             let (negated, text) = text.strip_prefix('!').map_or((0, text), |rest| (1, rest.trim_start()));
             let literal = &mut literal[negated];
             match word {
+                // Not what has no port, or is no ICMP.
+                Word::Port if text.eq_ignore_ascii_case("any") => literal.push(0..=u16::MAX.into()),
+                Word::IcmpType if text.eq_ignore_ascii_case("any") => literal.push(0..=511),
                 _ if text.eq_ignore_ascii_case("any") => literal.push(0..=u128::MAX),
                 Word::Zone => named[negated].push(look_up(&self.zones, "zone", text)?),
                 Word::Address => match text.strip_prefix('@') {

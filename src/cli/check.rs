@@ -1,5 +1,6 @@
 //! `xskfw -T`: checks the configuration and the rules.
 
+use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use crate::config::Config;
@@ -17,7 +18,7 @@ pub fn run(config: &Config) -> anyhow::Result<ExitCode> {
     let (sound, skipped) = (loaded.rules.len(), loaded.rules.skipped());
     let errors = idle.len() + loaded.problems.len();
     if errors == 0 {
-        println!("The configuration is sound. Rules loaded: {sound}.");
+        writeln!(stdout(), "The configuration is sound. Rules loaded: {sound}.")?;
         return Ok(ExitCode::SUCCESS);
     }
     eprintln!("Errors: {errors}. Rules loaded: {sound}. Rules skipped: {skipped}.");

@@ -19,7 +19,7 @@ mod status;
 mod table;
 mod top;
 
-use std::io::{BufWriter, ErrorKind, Write};
+use std::io::{BufWriter, Write};
 use std::process::ExitCode;
 
 use anyhow::{anyhow, ensure};
@@ -33,7 +33,9 @@ use arguments::{Arguments, Command};
 pub fn main() -> ExitCode {
     let outcome = if extcap::is_meant() { extcap::run() } else { dispatch(&Arguments::parse()) };
     outcome.unwrap_or_else(|error| {
-        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        // Whoever read the output has had enough. An error about any other pipe comes with that pipe's name.
+        let bare = error.chain().next().and_then(|error| error.downcast_ref::<std::io::Error>());
+        if bare.is_some_and(|error| error.raw_os_error() == Some(libc::EPIPE)) {
             return ExitCode::SUCCESS;
         }
         eprintln!("xskfw: {}", printable_lines(&format!("{error:#}")));
@@ -95,8 +97,12 @@ fn reload(config: &Config, confirm_within: Option<u32>) -> anyhow::Result<ExitCo
 
 fn detach(config: &Config, force: bool) -> anyhow::Result<ExitCode> {
     match daemon::detach(&config.paths, force)?.join(", ") {
-        ports if ports.is_empty() => println!("Nothing was attached."),
-        ports => println!("Detached from {}. The host forwards unfiltered again.", printable(&ports)),
+        ports if ports.is_empty() => writeln!(std::io::stdout(), "Nothing was attached.")?,
+        ports => writeln!(
+            std::io::stdout(),
+            "Detached from {}. The host forwards unfiltered again.",
+            printable(&ports)
+        )?,
     }
     Ok(ExitCode::SUCCESS)
 }

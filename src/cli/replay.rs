@@ -1,5 +1,6 @@
 //! `xskfw -r`: runs the rules on a capture.
 
+use std::io::{Write, stdout};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -42,7 +43,8 @@ pub fn run(config: &Config, file: &Path, simulate_ips: bool) -> anyhow::Result<E
     });
     bar.finish_and_clear();
     let totals = totals?;
-    println!(
+    let told = writeln!(
+        stdout(),
         "Replayed {} packets ({} bytes, {} malformed) in {:.3} s with {} rules \
          ({} skipped): {} alerts.",
         totals.packets,
@@ -73,5 +75,6 @@ pub fn run(config: &Config, file: &Path, simulate_ips: bool) -> anyhow::Result<E
         Some(error) => return Err(error.into()),
         None => {}
     }
+    told?;
     Ok(ExitCode::SUCCESS)
 }

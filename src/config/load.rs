@@ -101,9 +101,15 @@ fn apply(table: &mut Table, setting: &str) -> Result<Config, String> {
         _ => None,
     };
     let word = |text: &str| text.parse::<Value>().unwrap_or_else(|_| text.into());
-    let list = Value::Array(text.split(',').map(|item| word(item.trim())).collect());
+    let items = |text: &str| Value::Array(text.split(',').map(|item| word(item.trim())).collect());
+    // A variable's brackets are part of its value.
+    let bracketed =
+        text.strip_circumfix('[', ']').filter(|_| !key.starts_with("vars.") && word(text).is_str());
     let mut first_problem = None;
-    for value in [Some(word(text)), Some(text.into()), switch, Some(list)].into_iter().flatten() {
+    for value in [bracketed.map(items), Some(word(text)), Some(text.into()), switch, Some(items(text))]
+        .into_iter()
+        .flatten()
+    {
         insert(table, key, value)?;
         match table.clone().try_into() {
             Ok(config) => return Ok(config),

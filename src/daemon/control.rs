@@ -79,7 +79,7 @@ pub(super) fn open(folder: &Path, request: &Request) -> Result<UnixStream> {
     };
     // A large rule set takes as long as it takes.
     stream.set_read_timeout((!matches!(request, Request::Reload(_))).then_some(PATIENCE))?;
-    writeln!(stream, "{}", serde_json::to_string(request)?)?;
+    writeln!(stream, "{}", serde_json::to_string(request)?).context("it does not listen")?;
     Ok(stream)
 }
 

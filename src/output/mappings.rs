@@ -44,11 +44,7 @@ impl MappingLog {
         file.take(LINE).read_to_end(&mut tail)?;
         let last =
             tail.rsplit(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice::<Line>(line).ok());
-        let mut log = Self(log);
-        if tail.last().is_some_and(|&byte| byte != b'\n') {
-            log.0.add(|line| line.push(b'\n'))?;
-        }
-        Ok((log, last.map_or(1, |line| line.seq + 1)))
+        Ok((Self(log), last.map_or(1, |line| line.seq + 1)))
     }
 
     /// Without an entry, it is the line that a process starts with.

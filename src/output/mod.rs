@@ -11,6 +11,7 @@ mod tests;
 use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -97,7 +98,12 @@ fn append_to(path: &Path) -> io::Result<File> {
 
 impl LogFile {
     pub fn open(path: PathBuf) -> io::Result<Self> {
-        Ok(Self { file: append_to(&path)?, path, waiting: Vec::new(), lost: 0 })
+        let (file, mut last) = (append_to(&path)?, *b"\n");
+        // A crash may have left half a line, which must not spoil the next.
+        if let Some(end) = file.metadata()?.len().checked_sub(1) {
+            let _ = File::open(&path).and_then(|earlier| earlier.read_exact_at(&mut last, end));
+        }
+        Ok(Self { file, path, waiting: if last == *b"\n" { Vec::new() } else { vec![b'\n'] }, lost: 0 })
     }
 
     /// `write` appends one line, with its end.

@@ -98,3 +98,14 @@ fn community_ids_are_suricatas() {
     assert_eq!(id("10.0.0.1:0", "10.0.0.2:0", 1, Some((0, 0))), "1:E5tNYkCqpM09ZPfoLcq+JJj0QuQ=");
     assert_eq!(id("[fd00::2]:5", "[fd00::1]:6", 17, None), "1:V+SrXCMddKFaujjgxwgytifGXDk=");
 }
+
+#[test]
+fn half_a_line_from_a_crash_spoils_no_other() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "one\ntw").unwrap();
+    for _ in 0..2 {
+        let mut log = super::LogFile::open(file.path().into()).unwrap();
+        log.add(|line| line.extend(b"more\n")).and_then(|()| log.flush()).unwrap();
+    }
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), "one\ntw\nmore\nmore\n");
+}

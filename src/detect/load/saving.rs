@@ -1,6 +1,7 @@
 //! Writes the datasets that have a `save` or `state` file.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
@@ -30,11 +31,21 @@ fn save(dataset: &Dataset, path: &Path) -> Result<()> {
         Some(_) if changes.is_empty() => return Ok(()),
         Some(Ok(entries)) => dataset.to_text_of(entries, &changes),
         Some(Err(cause)) => {
-            fs::write(&draft, dataset.to_text())?;
+            write_like(path, draft.as_ref(), &dataset.to_text())?;
             return Err(anyhow!("{cause}; the set is in {}", draft.display()));
         }
     };
-    fs::write(&draft, text).and_then(|()| fs::rename(&draft, path))?;
+    write_like(path, draft.as_ref(), &text).and_then(|()| fs::rename(&draft, path))?;
     dataset.forget_changes(&changes);
     Ok(())
+}
+
+/// Gives the draft the permissions of the file that it is to replace, and puts it on the disk.
+fn write_like(original: &Path, draft: &Path, text: &str) -> io::Result<()> {
+    let mut file = File::create(draft)?;
+    if let Ok(original) = original.metadata() {
+        file.set_permissions(original.permissions())?;
+    }
+    file.write_all(text.as_bytes())?;
+    file.sync_all()
 }
