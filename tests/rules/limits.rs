@@ -267,3 +267,15 @@ fn a_transform_that_gives_up_skips_no_drop_rule() {
     let costly = "a".repeat(40) + "/evil";
     assert_eq!([is_dropped(80, "a"), is_dropped(81, &costly), is_dropped(82, &costly)], [false, true, true]);
 }
+
+#[test]
+fn a_stream_that_falls_silent_keeps_only_its_look_back() {
+    let rule = b"alert tcp any any -> any any (content:\"needle\"; sid:1;)";
+    let loaded = load_text(rule, &settings(&[]), &options(INLINE)).unwrap();
+    let mut engine = Engine::of(&loaded, &[], INLINE);
+    let mut talk = (0..40).fold(Talk::to(9), |talk, _| talk.answer([0; 1400])).answer("nee");
+    engine.alerts(&std::mem::take(&mut talk.frames));
+    assert!(loaded.rules.stream_memory() > 40 * 1400);
+    assert_eq!(engine.sids(&talk.ask("").answer("dle").frames), [1]);
+    assert!(loaded.rules.stream_memory() < 16 << 10);
+}

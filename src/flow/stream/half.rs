@@ -10,6 +10,8 @@ use crate::wire::checksum;
 
 /// The most unacknowledged bytes that are kept. An older retransmission cannot be checked.
 const MAX_UNACKNOWLEDGED: usize = 16 << 20;
+/// The most room that is kept once all has been acknowledged, since the sender may then be silent for hours.
+const MAX_IDLE: usize = 32 << 10;
 /// The most pieces that may wait for earlier bytes.
 const MAX_PIECES: usize = 16_384;
 /// A sender that nobody answers may hold about one segment before that counts as a pile.
@@ -114,7 +116,7 @@ impl Half {
 
     /// While `opening`, it tells which SYN the receiver has taken.
     #[inline]
-    pub(super) fn acknowledge(&mut self, ack: u32, opening: bool) {
+    pub(super) fn acknowledge(&mut self, ack: u32, opening: bool, look_back: usize) {
         if opening && self.is_contested && !(0..=self.end() as i64).contains(&self.locate(ack)) {
             self.restart(ack);
         }
@@ -125,6 +127,8 @@ impl Half {
         self.acknowledged = self.acknowledged.max(self.locate(ack).max(0) as u64);
         if self.fin == Some(self.shown) && self.acknowledged > self.end() && self.waiting.is_empty() {
             self.trim(0);
+        } else if self.run.capacity() > MAX_IDLE.max(4 * look_back) && self.acknowledged >= self.end() {
+            self.trim(look_back);
         }
     }
 

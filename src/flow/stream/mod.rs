@@ -126,7 +126,7 @@ impl Reassembler {
             if segment.has(SYN) && direction == Direction::ToClient && !self.is_late {
                 self.take_answer(segment.seq(), segment.ack());
             }
-            self.halves[direction.reverse().index()].acknowledge(segment.ack(), opening);
+            self.halves[direction.reverse().index()].acknowledge(segment.ack(), opening, limits.look_back);
         }
         let half = &mut self.halves[direction.index()];
         let seq = segment.seq().wrapping_add(segment.has(SYN).into());
