@@ -63,8 +63,10 @@ pub fn choose(config: &Config, ports: &[Port], host: &HostState, topology: &Topo
         let touches =
             |duty: &&Duty| duty.ifindex.is_none_or(|only| topology.ports_beneath(only).contains(&number));
         let master = host.routing.link(port.link.ifindex).and_then(|link| host.routing.link(link.master?));
-        let master = master.filter(|_| topology.ports[usize::from(number)].is_enslaved);
-        let enslaved = master.map(|master| format!("{} as a member of {}", port.link.name, master.name));
+        let enslaved = topology.ports[usize::from(number)].is_enslaved.then(|| match master {
+            Some(master) => format!("{} as a member of {}", port.link.name, master.name),
+            None => format!("a bridge on a VLAN of {}", port.link.name),
+        });
         let own: Vec<_> =
             host.duties.iter().filter(touches).map(ToString::to_string).chain(enslaved).collect();
         let direct = own.is_empty();

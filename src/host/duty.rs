@@ -88,3 +88,10 @@ impl Ipsec {
         Ok(found.then(|| Duty::everywhere("IPsec policies")))
     }
 }
+
+/// IPVS translates its servers' answers as the host forwards them.
+pub(super) fn load_balancing() -> Option<Duty> {
+    const HEADING_LINES: usize = 3;
+    let services = io::BufReader::new(std::fs::File::open("/proc/thread-self/net/ip_vs").ok()?);
+    io::BufRead::lines(services).nth(HEADING_LINES).map(|_| Duty::everywhere("IPVS services"))
+}

@@ -103,6 +103,7 @@ pub struct Monitor {
     /// Policy routing and traffic control.
     announced_duties: Vec<Duty>,
     ipsec_duty: Option<Duty>,
+    balancing: Option<Duty>,
     /// What netlink does not show.
     told_duties: Vec<Duty>,
     port_watch: Option<(Socket, Instant)>,
@@ -125,6 +126,7 @@ impl Monitor {
             ipsec: Ipsec::new(),
             announced_duties: Vec::new(),
             ipsec_duty: None,
+            balancing: None,
             told_duties: Vec::new(),
             port_watch: None,
             state: HostState::default(),
@@ -219,9 +221,10 @@ impl Monitor {
         }
         self.read_routes()?;
         if self.outdated.contains(Outdated::PROBES) {
-            let ipsec = self.ipsec.duty()?;
-            duties_changed |= self.netfilter.refresh()? | (ipsec != self.ipsec_duty);
-            self.ipsec_duty = ipsec;
+            let found = (self.ipsec.duty()?, duty::load_balancing());
+            duties_changed |=
+                self.netfilter.refresh()? | (found.0 != self.ipsec_duty || found.1 != self.balancing);
+            (self.ipsec_duty, self.balancing) = found;
         }
         if duties_changed {
             self.gather_duties();
@@ -278,9 +281,10 @@ impl Monitor {
         let state = &mut self.state;
         let mut duties = self.netfilter.duties(&state.routing);
         duties.extend(self.announced_duties.iter().chain(&self.ipsec_duty).chain(&self.told_duties).cloned());
+        duties.extend(self.balancing.clone());
         self.changes.store(&mut state.duties, duties);
         self.changes.store(&mut state.source_nat, self.netfilter.source_nat(&state.routing));
-        self.changes.store(&mut state.translates, self.netfilter.translates());
+        self.changes.store(&mut state.translates, self.netfilter.translates() || self.balancing.is_some());
     }
 
     fn read_ports(&mut self) -> io::Result<()> {

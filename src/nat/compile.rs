@@ -181,6 +181,7 @@ impl<'a> Compiler<'a, '_> {
         let inbound = DestinationRule {
             outside: out.clone(),
             for_host: false,
+            turns_for_host: false,
             hairpin: true,
             address: Change::Shift(Shift { from: to, to: from }),
             port: Change::Keep,
@@ -220,10 +221,17 @@ impl<'a> Compiler<'a, '_> {
                 [protocol::TCP, protocol::UDP].map(|number| number.into()..=number.into()),
             ));
         }
+        let ends = [*family(address).start(), *family(address).end()];
+        let turns_for_host = conditions.iter().filter(|condition| condition.field == Field::Destination).all(
+            |Condition { selector, .. }| {
+                selector.any_of.is_empty() || ends.iter().all(|&end| selector.contains(end))
+            },
+        );
         conditions.push(within(Field::Destination, [family(address)]));
         let compiled = DestinationRule {
             outside,
             for_host: rule.dst.is_none(),
+            turns_for_host,
             hairpin: rule.hairpin.unwrap_or(true),
             address: Change::Set(address),
             port,

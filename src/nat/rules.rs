@@ -71,6 +71,8 @@ pub(super) struct DestinationRule {
     pub outside: Arc<Selector>,
     /// It names no destination, and so means the host's own addresses.
     pub for_host: bool,
+    /// It names none or every destination, and must not catch inside clients on their way to the internet.
+    pub turns_for_host: bool,
     pub hairpin: bool,
     pub address: Change,
     pub port: Change,
@@ -149,7 +151,8 @@ impl Rules {
         };
         let turning = |rule: &&DestinationRule| {
             rule.hairpin
-                && (!rule.for_host || holder().is_some_and(|holder| rule.outside.contains(holder.number())))
+                && (!rule.turns_for_host
+                    || holder().is_some_and(|holder| rule.outside.contains(holder.number())))
         };
         let rule = matching().find(from_outside).or_else(|| matching().find(turning))?;
         let Tuple { dst_port, .. } = crossing.tuple;

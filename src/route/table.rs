@@ -57,7 +57,7 @@ pub struct Table {
     /// Of all but the default routes.
     sieve: Sieve,
     has_default: bool,
-    /// It has, or has had, a route with several paths of its own.
+    /// It has, or has had, several paths to choose from for one prefix.
     pub(super) has_multipath: bool,
 }
 
@@ -122,6 +122,9 @@ impl Table {
             IpNet::V4(prefix) => self.ipv4.entry(prefix).or_default(),
             IpNet::V6(prefix) => self.ipv6.entry(prefix).or_default(),
         };
+        // Among such routes, as from two routers' advertisements, the kernel takes one that it finds reachable.
+        self.has_multipath |= matches!(prefix, IpNet::V6(prefix) if !prefix.addr().is_unicast_link_local())
+            && entries.iter().any(|other| other.metric == entry.metric);
         entries.insert(entries.partition_point(|other| other.metric <= entry.metric), entry);
     }
 

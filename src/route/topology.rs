@@ -108,6 +108,8 @@ impl Topology {
             (Member::OfBridge(member), Some(bridge)) => {
                 (standing.switching, standing.pvid) = (Switching::Bridged(bridge.ifindex), member.pvid);
                 self.beneath.entry(carrier.ifindex).or_default().push(port);
+                // A VLAN device on the port takes its frames before the bridge sees them.
+                standing.is_enslaved |= uppers.contains_key(&carrier.ifindex);
                 bridge
             }
             (_, other) => {
@@ -121,8 +123,16 @@ impl Topology {
         while let Some((link, tags, depth)) = pending.pop() {
             let mac = link.mac.unwrap_or_default();
             self.beneath.entry(link.ifindex).or_default().push(port);
+            // What a VLAN device in a bridge receives, the host gets from the bridge.
+            let bridge =
+                master(link).filter(|master| depth > 0 && matches!(master.role, Role::Bridge { .. }));
+            if let Some(bridge) = bridge {
+                standing.is_enslaved = true;
+                self.beneath.entry(bridge.ifindex).or_default().push(port);
+                self.macs.extend(bridge.mac.map(|mac| (port, mac)));
+            }
             if link.role != Role::Macvlan || depth == 0 {
-                self.entrances.insert((port, tags), link.ifindex);
+                self.entrances.insert((port, tags), bridge.unwrap_or(link).ifindex);
             }
             if link.up {
                 self.macs.insert((port, mac));

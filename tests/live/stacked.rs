@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use serde_json::Value;
-use xskfw::lab::{Daemon, Host, Lab, Layout, SERVER, WAN, Wiring, wait_until};
+use xskfw::lab::{Daemon, Host, Lab, Layout, SERVER, WAN, WebServer, Wiring, wait_until};
 
 use crate::guest::within_guest;
 use crate::support::*;
@@ -144,6 +144,33 @@ fn guest_router_on_a_stick_on_6_12() -> Result<()> {
 }
 
 #[test]
+fn guest_a_vlan_in_a_bridge_counts_as_the_bridge_and_ipvs_sees_its_answers() -> Result<()> {
+    within_guest("6.12", "virtio", || {
+        let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+        lab.client.run("ethtool -K eth0 txvlan off")?;
+        add_vlan(&lab.firewall, "lan", (&lab.client, "eth0"), &lab.client, 101)?;
+        lab.firewall.run(
+            "ip address flush dev lan.101; ip link add br101 up type bridge; ip link set lan.101 master br101
+             ip address add 10.0.101.1/24 dev br101; ethtool -K wan gro on",
+        )?;
+        let settings = "masquerade = ['wan']\npolicy.rule = [{ in = 'br101', action = 'inspect' }]";
+        let daemon = configured(&lab, settings, BOTH_PORTS, WATCH)?;
+        let _web = WebServer::start(&lab.server, 80)?;
+        assert_eq!(fetch(&lab.client, SERVER.ipv4, "/bytes/500000")?.len(), 500_000);
+        assert_eq!(daemon.status()?["drops"]["spoofed"], 0);
+
+        let lab = Lab::new(Layout::new(Wiring::Tuned, 1))?;
+        let (daemon, _web) = (start(&lab, BOTH_PORTS, WATCH)?, WebServer::start(&lab.server, 80)?);
+        lab.firewall.run(
+            "modprobe ip_vs; ipvsadm -A -t 10.0.1.1:80 -s rr; ipvsadm -a -t 10.0.1.1:80 -r 203.0.113.2 -m",
+        )?;
+        wait_for_status(&daemon, |status| status["forwarding"]["reason"].to_string().contains("IPVS"))?;
+        assert_eq!(fetch(&lab.client, [10, 0, 1, 1].into(), "/")?, "10.0.1.2");
+        Ok(())
+    })
+}
+
+#[test]
 fn guest_stacked_tags_are_rewritten_in_the_worker_in_xdp_and_in_tc() -> Result<()> {
     within_guest("6.12", "virtio", || {
         for (wiring, rules) in
@@ -164,7 +191,7 @@ fn guest_stacked_tags_are_rewritten_in_the_worker_in_xdp_and_in_tc() -> Result<(
             for (server, address) in [(&lab.client, in_vlan(101)), (&lab.server, SERVER.ipv4)] {
                 assert!(pings(&servers, address)? && is_silent(server, in_vlan(201))?);
                 let mut echo = Echo::connect(&servers, server, address, 7)?;
-                (0..10).try_for_each(|_| echo.say(&"x".repeat(5000)))?;
+                (0..10).try_for_each(|_| echo.say(&"x".repeat(9000)))?;
                 let flow = flow_to(&daemon, "TCP", address, 7)?;
                 assert_eq!(flow["path"], if rules == WATCH { "inspect" } else { "offload" });
             }

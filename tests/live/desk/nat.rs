@@ -432,3 +432,16 @@ fn a_pool_may_hold_the_address_that_masquerade_uses() -> Result<()> {
         }
     })
 }
+
+#[test]
+fn a_forward_of_every_destination_leaves_outbound_traffic_alone() -> Result<()> {
+    ["any", "0.0.0.0/0", "!192.0.2.1"].into_iter().try_for_each(|dst| {
+        let settings =
+            format!("nat.destination = [{{ in = 'wan', dst = '{dst}', port = 7, to = '192.168.0.2' }}]");
+        with_and_without_offload(&settings, |desk| {
+            assert_eq!(desk.udp("lan", INSIDE, "8.8.8.8:7"), "wan 10.0.1.2:5000 -> 8.8.8.8:7");
+            assert_eq!(desk.udp("lan", INSIDE, "203.0.113.1:7"), "dmz 10.0.1.2:5000 -> 192.168.0.2:7");
+            assert_eq!(desk.udp("wan", FAR, "198.51.100.1:7"), "dmz 9.9.9.9:3478 -> 192.168.0.2:7");
+        })
+    })
+}
