@@ -208,7 +208,8 @@ static __always_inline bool stands_on_port(const struct settings *shared, __u32 
 }
 
 /* A tc filter that accepts a packet overwrites its stamp. Its ticket still shows that it was judged. */
-static __always_inline bool has_own_ticket(struct __sk_buff *skb, const struct settings *shared, const struct tuple *tuple)
+static __always_inline bool has_own_ticket(struct __sk_buff *skb, const struct settings *shared,
+					   const struct tuple *tuple)
 {
 	struct flow flow;
 	int ends;

@@ -43,7 +43,7 @@ pub use rulebook::Rulebook;
 pub use standby::{Connection, Verdict};
 
 use crate::config::{BypassPath, Config, Defrag, EveType, Timeouts, WhenFull};
-use crate::detect::{Inspector, Mode, RuleSet, Session};
+use crate::detect::{Inspector, Mode, RuleSet, Session, Upheld};
 use crate::flow::defrag::Defragmenter;
 use crate::flow::{FlowIndex, FlowTable, Found, Slot};
 use crate::model::layout::{FlowRecord, FlowSide};
@@ -109,8 +109,8 @@ struct State {
     /// What the flows that have ended carried.
     ledger: Ledger,
     drops: drops::Recent,
-    /// While flows are being judged again: the generation since which these rules hold.
-    revocation: Option<(u16, Arc<crate::detect::Upheld>)>,
+    /// While flows are being judged again: the generation since which the new rules hold, and the drops that stand.
+    revocation: Option<(u16, Arc<Upheld>)>,
     ftp: ftp::Connections,
     passages: passage::Passages,
     next_answers: translate::NextAnswers,
