@@ -103,6 +103,35 @@ fn the_packaged_configuration_is_sound_with_and_without_its_settings() {
 }
 
 #[test]
+fn a_nat_rule_that_can_never_match_is_named() {
+    let sources = |first, second| {
+        check(&format!("nat.source = [{{ out = 'a', {first} }},\n{{ out = 'a', {second} }}]"), b"")
+    };
+    let [hide, spare] = ["to = 'masquerade'", "dst = '172.16.0.0/12', to = 'none'"];
+    assert_eq!(sources(spare, hide), "");
+    assert!(
+        sources(hide, "src = '10.0.0.0/8', to = 'none'")
+            .contains("x.toml:2: this rule is shadowed: the one on line 1")
+    );
+    assert!(sources(hide, spare).contains("x.toml:2: this rule is shadowed"));
+    assert!(
+        sources(spare, "src = 'fd00::/8', to = '192.0.2.1'").contains("x.toml:2: this rule can never match")
+    );
+    let forwards = |second| {
+        check(
+            &format!(
+                "nat.destination = [{{ in = 'a', port = '80-89', to = '10.0.0.1' }},\n{{ {second}, to = '10.0.0.2' }}]"
+            ),
+            b"",
+        )
+    };
+    assert!(forwards("in = 'a', port = 81").contains("x.toml:2: this rule is shadowed"));
+    for second in ["in = 'b', port = 81", "in = 'a', port = 90", "in = 'a', port = 81, dst = '192.0.2.1'"] {
+        assert_eq!(forwards(second), "");
+    }
+}
+
+#[test]
 fn a_list_may_be_set_in_brackets_without_quotes() {
     let set = |setting: &str| xskfw::config::load(None, &[setting.into()]).unwrap();
     assert_eq!(set("interfaces=[eth1, eth2]").interfaces, ["eth1", "eth2"]);

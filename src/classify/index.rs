@@ -130,8 +130,15 @@ impl Classifier {
         }
     }
 
+    /// Why the rule can never match, if so. `decides` tells whether an earlier one leaves it nothing of what both match.
+    pub fn idleness(&self, rule: usize, decides: impl Fn(usize) -> bool) -> Option<Idleness> {
+        let Some(example) = self.example(rule) else { return Some(Idleness::Contradicts) };
+        let mut earlier = self.all(&example).take_while(|&earlier| earlier < rule);
+        earlier.find(|&earlier| decides(earlier) && self.covers(earlier, rule)).map(Idleness::ShadowedBy)
+    }
+
     /// A point that the rule matches, unless its conditions contradict each other.
-    pub fn example(&self, rule: usize) -> Option<Point> {
+    pub(super) fn example(&self, rule: usize) -> Option<Point> {
         let mut point = [0; Field::COUNT];
         for field in Field::iter() {
             point[field as usize] = Selector::least_in_all(&self.selectors(rule, field).collect::<Vec<_>>())?;
@@ -140,7 +147,7 @@ impl Classifier {
     }
 
     /// Whether the rule `wide` matches all that `narrow` does.
-    pub fn covers(&self, wide: usize, narrow: usize) -> bool {
+    pub(super) fn covers(&self, wide: usize, narrow: usize) -> bool {
         let everything = Selector::default();
         self.rules[wide].iter().all(|Condition { field, selector, .. }| {
             self.selectors(narrow, *field).chain([&everything]).any(|theirs| selector.covers(theirs))
@@ -149,6 +156,26 @@ impl Classifier {
 
     fn selectors(&self, rule: usize, field: Field) -> impl Iterator<Item = &Selector> {
         self.rules[rule].iter().filter(move |each| each.field == field).map(|each| &*each.selector)
+    }
+}
+
+pub enum Idleness {
+    Contradicts,
+    ShadowedBy(usize),
+}
+
+impl Idleness {
+    /// `name` tells of another rule.
+    pub fn explain(self, name: impl Fn(usize) -> String) -> String {
+        match self {
+            Self::Contradicts => {
+                "this rule can never match, since its conditions exclude each other or a set is empty".into()
+            }
+            Self::ShadowedBy(rule) => format!(
+                "this rule is shadowed: {} decides all that it could match; move it above that one, or remove it",
+                name(rule)
+            ),
+        }
     }
 }
 

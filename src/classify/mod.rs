@@ -15,7 +15,7 @@ use std::net::IpAddr;
 use strum::{EnumCount, EnumIter};
 
 use crate::model::{Address, Tuple};
-pub use index::Classifier;
+pub use index::{Classifier, Idleness};
 pub use selector::{Condition, Selector};
 pub use spans::Spans;
 pub use vocabulary::{Vocabulary, Word, address_range, number_range};

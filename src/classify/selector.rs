@@ -39,7 +39,7 @@ impl Selector {
         Some(value)
     }
 
-    pub(super) fn covers(&self, other: &Self) -> bool {
+    pub fn covers(&self, other: &Self) -> bool {
         let same = |ours: &[Arc<Spans>], theirs: &[Arc<Spans>]| {
             ours.iter().map(Arc::as_ptr).eq(theirs.iter().map(Arc::as_ptr))
         };

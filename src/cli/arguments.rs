@@ -31,7 +31,7 @@ pub struct Arguments {
     cpus: Option<CpuList>,
     /// Hide inside addresses behind this port's own; repeat for more
     #[arg(long, value_name = "IFACE", value_delimiter = ',')]
-    masquerade: Vec<String>,
+    pub masquerade: Vec<String>,
     /// Join the two ports as a cable would, instead of routing or bridging
     #[arg(long)]
     wire: bool,

@@ -27,6 +27,7 @@ use clap::Parser;
 
 use crate::config::Config;
 use crate::daemon::{self, control};
+use crate::host::link;
 use crate::model::{printable, printable_lines};
 use arguments::{Arguments, Command};
 
@@ -77,6 +78,13 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
                 !config.interfaces.is_empty(),
                 "no port is named; give --iface, or `interfaces` in a configuration"
             );
+            for name in arguments.masquerade.iter().filter(|name| !config.interfaces.contains(name)) {
+                ensure!(
+                    link::find(name)?.is_some(),
+                    "there is no interface {name} to masquerade on; if it is made later, name it in the \
+                     configuration's `masquerade` instead"
+                );
+            }
             daemon::run(&config, std::sync::Arc::new(|| Arguments::parse().config()))
                 .map(|()| ExitCode::SUCCESS)
         }

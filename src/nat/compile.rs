@@ -4,10 +4,12 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use ahash::HashMap;
+
 use super::Plan;
 use super::rules::{Change, DestinationRule, Rules, Shift, SourceRule, Target};
 use crate::classify::{
-    Classifier, Condition, Field, Interface, Selector, Spans, Vocabulary, Word, address_number,
+    Classifier, Condition, Field, Idleness, Interface, Selector, Spans, Vocabulary, Word, address_number,
     address_range, number_address, number_range,
 };
 use crate::config::{self, Config, ConfigError, Spot, Words};
@@ -15,10 +17,15 @@ use crate::model::protocol;
 
 const MAX_POOL: u128 = 1 << 16;
 const IPV4: RangeInclusive<u128> = 0..=u32::MAX as u128;
+const ROUTED_IPV4: RangeInclusive<u128> = 1..=*IPV4.end();
 const IPV6: RangeInclusive<u128> = 1 << 32..=u128::MAX;
 const UNIQUE_LOCAL: RangeInclusive<u128> = 0xfc << 120..=(0xfe << 120) - 1;
 /// RFC 9293's default, which every host must take.
 const LEAST_MSS: u16 = 536;
+
+fn spot(list: &str, index: usize) -> Spot {
+    Spot::section("nat").key(list).item(index)
+}
 
 fn within(field: Field, ranges: impl IntoIterator<Item = RangeInclusive<u128>>) -> Condition {
     Condition::new(field, Arc::new(Spans::from_iter(ranges).into()))
@@ -45,6 +52,7 @@ struct Compiler<'a, 'b> {
     vocabulary: &'b mut Vocabulary<'a>,
     sources: Vec<(SourceRule, Vec<Condition>)>,
     destinations: Vec<(DestinationRule, Vec<Condition>)>,
+    served: HashMap<u128, Vec<(RangeInclusive<u16>, u16)>>,
     /// The outside addresses of pools and static maps, with the rule that has them.
     claims: Vec<(RangeInclusive<u128>, Spot)>,
 }
@@ -52,12 +60,12 @@ struct Compiler<'a, 'b> {
 impl Rules {
     pub fn compile(vocabulary: &mut Vocabulary) -> Result<Self, ConfigError> {
         let config = vocabulary.config();
-        let spot = |list: &str, index| Spot::section("nat").key(list).item(index);
         let mut compiler = Compiler {
             config,
             vocabulary,
             sources: Vec::new(),
             destinations: Vec::new(),
+            served: HashMap::default(),
             claims: Vec::new(),
         };
         for (index, rule) in config.nat.destination.iter().enumerate() {
@@ -93,8 +101,31 @@ impl Rules {
             source_index: Classifier::new(source_conditions),
             destinations,
             destination_index: Classifier::new(destination_conditions),
+            served: compiler.served,
             clamps,
         })
+    }
+
+    /// A complaint about each source rule and forward that can never match.
+    pub fn idle_rules(&self, config: &Config) -> Vec<ConfigError> {
+        let complain = |list, first: usize, index: usize, idleness: Option<Idleness>| {
+            let name = |rule: usize| format!("the one {}", config.whereabouts(&spot(list, rule - first)));
+            Some(config.complain(&spot(list, index), idleness?.explain(name)))
+        };
+        let statics = config.nat.r#static.len();
+        let sources = (0..config.nat.source.len()).filter_map(|index| {
+            complain(
+                "source",
+                statics,
+                index,
+                self.source_index.idleness(statics + index, |rule| rule >= statics),
+            )
+        });
+        let forwards = (0..config.nat.destination.len()).filter_map(|index| {
+            let decides = |rule: usize| self.destinations[rule].is_as_wide_as(&self.destinations[index]);
+            complain("destination", 0, index, self.destination_index.idleness(index, decides))
+        });
+        sources.chain(forwards).collect()
     }
 }
 
@@ -126,7 +157,7 @@ impl<'a> Compiler<'a, '_> {
         conditions.push(Condition::new(Field::Out, rule.out.clone()));
         // A global IPv6 address is meant to be routed, so it is translated only where a rule names it.
         if !rule.takes_global && !matches!(rule.target, Target::Exempt) {
-            conditions.push(within(Field::Source, [1..=*IPV4.end(), UNIQUE_LOCAL]));
+            conditions.push(within(Field::Source, [ROUTED_IPV4, UNIQUE_LOCAL]));
         }
         self.sources.push((rule, conditions));
     }
@@ -151,6 +182,11 @@ impl<'a> Compiler<'a, '_> {
         let mut takes_global = conditions.iter().any(names_ipv6);
         let target = if rule.to.to_string().eq_ignore_ascii_case("none") {
             takes_global = false;
+            // This changes no match, but shows when a masquerade above leaves it none.
+            let ipv4 = within(Field::Source, [ROUTED_IPV4]);
+            let names_ipv4 =
+                |each: &Condition| each.field == Field::Destination && ipv4.selector.covers(&each.selector);
+            conditions.extend(conditions.iter().any(names_ipv4).then_some(ipv4));
             Target::Exempt
         } else {
             let subscribers = sole_range(&conditions, Field::Source);
@@ -215,6 +251,11 @@ impl<'a> Compiler<'a, '_> {
                 ));
             }
         };
+        let named = conditions.iter().filter(|condition| condition.field == Field::DestinationPort);
+        for outside in named.flat_map(|ports| &ports.selector.any_of).flat_map(|spans| spans.ranges()) {
+            let inside = port.of(*outside.start()) as u16..=port.of(*outside.end()) as u16;
+            self.served.entry(address).or_default().push((inside, *outside.start() as u16));
+        }
         if !matches!(port, Change::Keep) {
             conditions.push(within(
                 Field::Protocol,

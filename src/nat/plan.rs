@@ -39,6 +39,10 @@ impl Plan {
         self.pool.is_empty()
     }
 
+    pub fn sole_address(&self) -> Option<u128> {
+        if let [only] = self.pool[..] { Some(only) } else { None }
+    }
+
     /// Where in the pool the address is.
     #[inline]
     pub fn position(&self, address: u128) -> Option<usize> {

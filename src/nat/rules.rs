@@ -1,9 +1,12 @@
 //! Which translation applies to a connection.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use super::Plan;
+use ahash::HashMap;
+
+use super::{End, Plan};
 use crate::classify::{Classifier, Crossing, Interface, Selector, Spans, address_number, number_address};
 use crate::config::Action;
 use crate::model::Tuple;
@@ -14,6 +17,8 @@ pub struct Rules {
     pub(super) source_index: Classifier,
     pub(super) destinations: Vec<DestinationRule>,
     pub(super) destination_index: Classifier,
+    /// For each server, the ranges of its ports that forwards name, with the outside port of the first.
+    pub(super) served: HashMap<u128, Vec<(RangeInclusive<u16>, u16)>>,
     pub(super) pooled: Spans,
     pub(super) clamps: Vec<(Arc<Selector>, Option<u16>)>,
 }
@@ -58,7 +63,7 @@ pub(super) enum Change {
 }
 
 impl Change {
-    fn of(&self, number: u128) -> u128 {
+    pub fn of(&self, number: u128) -> u128 {
         match self {
             Self::Keep => number,
             Self::Set(new) => *new,
@@ -78,6 +83,15 @@ pub(super) struct DestinationRule {
     pub port: Change,
     pub action: Option<Action>,
     pub line: Option<usize>,
+}
+
+impl DestinationRule {
+    /// In what its conditions do not say.
+    pub fn is_as_wide_as(&self, other: &Self) -> bool {
+        self.outside.covers(&other.outside)
+            && self.for_host <= other.for_host
+            && (!other.hairpin || self.hairpin && self.turns_for_host <= other.turns_for_host)
+    }
 }
 
 /// What becomes of a connection's source.
@@ -162,6 +176,19 @@ impl Rules {
             action: rule.action,
             line: rule.line,
         })
+    }
+
+    #[inline(always)]
+    pub fn is_server(&self, address: u128) -> bool {
+        !self.served.is_empty() && self.served.contains_key(&address)
+    }
+
+    /// The outside ports that some forward sends to this inside end.
+    pub fn outside_ports(&self, (address, port): End) -> impl Iterator<Item = u16> {
+        let ranges = self.served.get(&address).into_iter().flatten();
+        ranges
+            .filter(move |(inside, _)| inside.contains(&port))
+            .map(move |(inside, first)| first + (port - inside.start()))
     }
 
     /// The outside interfaces of each rule, and its line.

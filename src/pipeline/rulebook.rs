@@ -32,7 +32,11 @@ impl Rulebook {
 
     /// A complaint about each rule that can never match.
     pub fn idle_rules(&self, config: &Config) -> Vec<ConfigError> {
-        self.policy.as_ref().map_or(Vec::new(), |policy| policy.idle_rules(config))
+        self.policy
+            .iter()
+            .flat_map(|policy| policy.idle_rules(config))
+            .chain(self.nat.idle_rules(config))
+            .collect()
     }
 
     #[inline]

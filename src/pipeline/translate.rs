@@ -161,12 +161,29 @@ impl Network {
     }
 
     pub fn forward_of(&self, record: &FlowRecord) -> Option<crate::nat::Forward> {
-        let tuple = record.tuple(Direction::ToServer);
-        let crossing =
-            Crossing { from: self.interface(record.ingress.get()), ..leaving(Interface::UNKNOWN, tuple) };
+        self.forward_from(record.ingress.get(), record.tuple(Direction::ToServer))
+    }
+
+    fn forward_from(&self, ingress: u32, tuple: Tuple) -> Option<crate::nat::Forward> {
+        let crossing = Crossing { from: self.interface(ingress), ..leaving(Interface::UNKNOWN, tuple) };
         self.rulebook
             .nat
             .destination(&crossing, || Some(self.interface(self.routing.holder_of(tuple.dst_ip())?)))
+    }
+
+    /// The outside end at which the sender of `answer` would call the flow's client, if a forward leads there.
+    /// Both could not have a flow of their own, since the inside tuples would be the same.
+    #[cold]
+    fn forwarded_end(&self, plan: &Plan, wanted: &Binding, answer: &Tuple, out: u32) -> Option<End> {
+        let address = if plan.masquerades() { wanted.outside.0 } else { plan.sole_address()? };
+        let leads_back = |&dst_port: &u16| {
+            let tuple = Tuple { dst: Address::numbered(address), dst_port, ..*answer };
+            let forward = self.forward_from(out, tuple);
+            forward.is_some_and(|forward| (address_number(forward.address), forward.port) == wanted.inside)
+        };
+        // The log would not know whose the port was.
+        let port = self.rulebook.nat.outside_ports(wanted.inside).find(leads_back).filter(|_| !plan.logs)?;
+        Some((address, port))
     }
 
     /// Whether the rules and the host's addresses would still give the flow the translation that it has.
@@ -411,6 +428,13 @@ impl Run<'_> {
         if plan.masquerades() {
             let own = network.routing.source_address(out, answer.src_ip());
             wanted.outside.0 = address_number(own.ok_or(DropReason::NatNoAddress)?);
+        }
+        if network.rulebook.nat.is_server(wanted.inside.0)
+            && let Some(outside) = network.forwarded_end(plan, &wanted, &answer, out)
+            && self.expect_answers(slot, &answering(outside), now).is_ok()
+        {
+            record.raise(FLOW_NAT_CLIENT);
+            return Ok(());
         }
         let busy = |address| match network.routing.receives(Address::numbered(address), answer.ipv6) {
             true => network.busy_ports.of(wanted.kind),

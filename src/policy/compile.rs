@@ -57,22 +57,11 @@ impl Policy {
     /// A complaint about each rule that can never match.
     pub fn idle_rules(&self, config: &Config) -> Vec<ConfigError> {
         let problem = |index: usize| {
-            let Some(example) = self.classifier.example(index) else {
-                return Some(
-                    "this rule can never match, since its conditions exclude each other or a set is empty"
-                        .into(),
-                );
-            };
-            let mut earlier = self.classifier.all(&example).take_while(|&earlier| earlier < index);
-            let shadow = earlier.find(|&earlier| {
-                let rule = &self.rules[earlier];
-                rule.action.is_some() && rule.mark_tests.is_empty() && self.classifier.covers(earlier, index)
-            })?;
-            Some(format!(
-                "this rule is shadowed: `{}` {} decides all that it could match; move it above that one, or remove it",
-                self.rules[shadow].name,
-                config.whereabouts(&spot(shadow))
-            ))
+            let decides =
+                |rule: usize| self.rules[rule].action.is_some() && self.rules[rule].mark_tests.is_empty();
+            let name =
+                |rule: usize| format!("`{}` {}", self.rules[rule].name, config.whereabouts(&spot(rule)));
+            Some(self.classifier.idleness(index, decides)?.explain(name))
         };
         let configured = 0..self.rules.len() - super::ENDINGS;
         configured.filter_map(|index| Some(config.complain(&spot(index), problem(index)?))).collect()

@@ -39,12 +39,7 @@ fn tcp_udp_and_ping_leave_with_the_ports_address(layout: Layout) -> Result<()> {
             );
 
             // The server's ICMP error finds its way to the socket inside.
-            drop(datagrams.server);
-            datagrams.client.set_read_timeout(Some(SILENCE))?;
-            let ask = || datagrams.client.send(b"closed?").and_then(|_| datagrams.client.recv(&mut [0]));
-            assert!(xskfw::lab::wait_until(
-                || ask().is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
-            ));
+            datagrams.await_refusal()?;
         }
     }
     Ok(())
@@ -89,8 +84,8 @@ fn a_mapping_ends_with_the_outside_address() -> Result<()> {
 #[test]
 fn an_outside_interface_that_is_not_there_is_warned_of_until_it_is() -> Result<()> {
     let lab = plain_lab()?;
-    let settings = "\nnat.static = [{ out = 'late', inside = '10.0.1.9', outside = '192.0.2.9' }]";
-    let daemon = configured(&lab, settings, &format!("{BOTH_PORTS} --masquerade wan,late"), NO_RULES)?;
+    let settings = "masquerade = ['wan', 'late']\nnat.static = [{ out = 'late', inside = '10.0.1.9', outside = '192.0.2.9' }]";
+    let daemon = configured(&lab, settings, BOTH_PORTS, NO_RULES)?;
     let warnings = daemon.status()?["warnings"].clone();
     let says = |at: usize, text| warnings[at].as_str().is_some_and(|warning| warning.contains(text));
     assert!(

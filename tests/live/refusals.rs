@@ -27,6 +27,7 @@ fn ports_that_cannot_be_used() -> Result<()> {
     refused(&lab, &run("--iface lo"), &["lo is not an Ethernet port"])?;
     refused(&lab, &run("--iface lan --queues 4"), &["lan has 2 receive queue", "at most 2", "--queues 2"])?;
     refused(&lab, &run("--iface lan --masquerade wan"), &["add --iface wan"])?;
+    refused(&lab, &run("--iface wan --masquerade wna"), &["no interface wna to masquerade"])?;
     refused(&lab, &run("--iface lan --cpus 4000"), &["CPU 4000", "--cpus"])?;
     lab.firewall.run("ethtool -L wan rx 1")?;
     refused(&lab, &run("--iface wan --queues 2"), &["ethtool -L wan rx 2"])?;

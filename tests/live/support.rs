@@ -233,6 +233,17 @@ impl Datagrams {
         Ok(sender)
     }
 
+    /// Closes the server's socket, and sends until the ICMP error about that reaches the client's.
+    pub fn await_refusal(self) -> Result<()> {
+        let Self { client, server } = self;
+        drop(server);
+        client.set_read_timeout(Some(SILENCE))?;
+        let ask = || client.send(b"closed?").and_then(|_| client.recv(&mut [0]));
+        let is_refused = || ask().is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused);
+        ensure!(wait_until(is_refused), "no ICMP error arrived");
+        Ok(())
+    }
+
     pub fn server_hears_nothing(&self) -> bool {
         Self::receive(&self.server, SILENCE).is_err()
     }

@@ -308,6 +308,34 @@ fn forwards_take_ports_and_ranges_and_turn_round() -> Result<()> {
 }
 
 #[test]
+fn a_server_calls_out_from_its_forwards_port_so_that_its_peer_can_call_too() -> Result<()> {
+    let forwards = r#"
+        nat.destination = [
+            { in = "wan", proto = "udp", port = 500, to = "10.0.1.2:5000", src = "9.9.9.9", dst = "203.0.113.1" },
+            { in = "wan", proto = "udp", port = "6000-6009", to = "10.0.1.2:7000-7009" },
+            { in = "wan", proto = "udp", port = [53, 123], to = "10.0.1.2" }]"#;
+    ["masquerade", "203.0.113.1"].into_iter().try_for_each(|to| {
+        let settings = format!("nat.source = [{{ out = 'wan', to = '{to}' }}]{forwards}");
+        with_and_without_offload(&settings, |desk| {
+            for (inside, outside) in [(5000, 500), (7003, 6003), (123, 123)] {
+                let [inside, outside] = [format!("10.0.1.2:{inside}"), format!("203.0.113.1:{outside}")];
+                for _ in 0..3 {
+                    assert_eq!(desk.udp("lan", &inside, FAR).to_string(), format!("wan {outside} -> {FAR}"));
+                    assert_eq!(desk.udp("wan", FAR, &outside).to_string(), format!("lan {FAR} -> {inside}"));
+                    desk.reconfigure(&settings);
+                }
+            }
+            assert_ne!(
+                desk.udp("lan", INSIDE, neighbour(FAR)).src().port(),
+                500,
+                "the forward is not for it"
+            );
+            assert_ne!(desk.udp("lan", neighbour(INSIDE), FAR).src().port(), 500);
+        })
+    })
+}
+
+#[test]
 fn static_maps_work_both_ways_and_yield_to_exemptions() -> Result<()> {
     let settings = r#"
         nat.source = [{ out = "wan", dst = "172.16.0.0/12", to = "none" }, { out = "wan", to = "masquerade" }]
