@@ -32,7 +32,7 @@ const UNSUBSCRIBE: u8 = 10;
 const UNSUBACK: u8 = 11;
 const DISCONNECT: u8 = 14;
 const AUTH: u8 = 15;
-/// The most topics or reasons of one message that rules see, which is Suricata's default.
+/// The most topics or reasons of one message that rules see.
 const MAX_TOPICS: usize = 4096;
 
 #[rustfmt::skip]

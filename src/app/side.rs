@@ -328,6 +328,14 @@ impl Side {
         self.is_blinded |= self.wants_any(fields);
     }
 
+    /// Whether there is room for the value with this number, counted from one. The first without it is omitted.
+    pub(super) fn admits(&mut self, number: usize, limit: usize, fields: &[FieldId]) -> bool {
+        if number == limit + 1 {
+            self.omit(fields);
+        }
+        number <= limit
+    }
+
     /// Starts a growing value that these fields share, if a rule reads any of them.
     pub(super) fn open_body(&mut self, fields: &[FieldId]) -> Option<u16> {
         let body = u16::try_from(self.bodies.len()).ok().filter(|_| self.wants_any(fields))?;

@@ -308,7 +308,7 @@ fn a_fields_length_rules_a_rule_out_only_once_it_is_known() {
 }
 
 #[test]
-fn a_fields_length_spares_no_rule_that_stores_or_waits() {
+fn a_fields_length_spares_no_rule_that_stores() {
     let storing = |checks: &str| {
         let rules = format!(
             r#"alert http any any -> any any ({checks} sid:1;)

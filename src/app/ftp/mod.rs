@@ -178,11 +178,9 @@ impl Ftp {
         }
         self.reply_lines += 1;
         let text = if code.is_some() { line.get(4..).unwrap_or_default() } else { line };
-        if self.reply_lines <= MAX_REPLY_LINES {
+        if side.admits(self.reply_lines, MAX_REPLY_LINES, &[REPLY, CODE]) {
             side.keep(REPLY, text);
             code.into_iter().for_each(|_| side.keep(CODE, &line[..3]));
-        } else if self.reply_lines == MAX_REPLY_LINES + 1 {
-            side.omit(&[REPLY, CODE]);
         }
         let Some(code @ 200..) = code.filter(|_| line.get(3) != Some(&b'-')) else { return id };
         side.reach(COMPLETE);

@@ -135,10 +135,10 @@ impl Text {
             let url =
                 self.word.splitn(3, |&byte| byte == b'/').nth(2).filter(|url| is_link && !url.is_empty());
             self.urls += usize::from(url.is_some());
-            match url {
-                Some(url) if self.urls <= MAX_URLS => side.put(URL, url),
-                Some(_) if self.urls == MAX_URLS + 1 => side.omit(&[URL]),
-                _ => {}
+            if let Some(url) = url
+                && side.admits(self.urls, MAX_URLS, &[URL])
+            {
+                side.put(URL, url);
             }
             self.word.clear();
         } else if !is_link && byte | 0x20 == b'h' {

@@ -178,10 +178,8 @@ impl Smtp {
             self.side(ledger).keep(SENDER, address);
         } else if is(verb, "RCPT") {
             self.recipients += 1;
-            if self.recipients <= MAX_LISTED {
+            if side.admits(self.recipients, MAX_LISTED, &[RECIPIENT]) {
                 side.keep(RECIPIENT, &address[..address.len().min(MAX_LINE)]);
-            } else if self.recipients == MAX_LISTED + 1 {
-                side.omit(&[RECIPIENT]);
             }
         } else if is(verb, "DATA") {
             (self.state, asked) = (State::Data, Asked::Data);
