@@ -348,6 +348,11 @@ static __always_inline bool is_dropped(const struct flow *flow, const struct pac
 	       (!(flow->record->flags & FLOW_REFUSED) || entry_for(flow, packet, place).place);
 }
 
+static __always_inline __u8 why_dropped(const struct flow *flow)
+{
+	return flow->record->flags & (FLOW_REFUSED | FLOW_DENIED) ? COPY_DENIED_FLOW : COPY_DROPPED_FLOW;
+}
+
 /*
  * Whether a packet may skip the worker as far as TCP goes; if so its numbers are recorded. This is
  * `Tracker::vet` and `Tracker::advance` of src/flow/tcp.

@@ -345,7 +345,8 @@ struct tap {
 /* Why a frame was dropped. The workers' reasons count up from the last. */
 #define COPY_DROPPED_FLOW 1
 #define COPY_CLOSED 2
-#define COPY_WORKER_REASONS 3
+#define COPY_DENIED_FLOW 3
+#define COPY_WORKER_REASONS 4
 
 /* The frame's bytes follow it. */
 struct frame_copy {

@@ -209,17 +209,20 @@ static __always_inline bool stands_on_port(const struct settings *shared, __u32 
 
 /* A tc filter that accepts a packet overwrites its stamp. Its ticket still shows that it was judged. */
 static __always_inline bool has_own_ticket(struct __sk_buff *skb, const struct settings *shared,
-					   const struct tuple *tuple)
+					   enum kind kind, const struct tuple *tuple)
 {
 	struct flow flow;
 	int ends;
 
-	if (!open_ticket(skb->hash * TICKET_INVERSE, &flow) || !(flow.record->flags & FLOW_IN_USE))
+	if (!open_ticket(skb->hash * TICKET_INVERSE, &flow) || !(flow.record->flags & FLOW_IN_USE) ||
+	    !stands_on_port(shared, skb->ingress_ifindex) || !workers_alive(shared))
 		return false;
+	/* A fragment or an ICMP error shows only where it is going. */
+	if (kind != KIND_PLAIN)
+		return is_source(flow.other, tuple->dst, flow.other->src_port);
 	ends = is_source(flow.own, tuple->src, tuple->src_port) + is_source(flow.other, tuple->dst, tuple->dst_port);
 	/* The host's own NAT may have changed one end. So may IPsec, whose decrypted packets nobody has judged. */
-	return flow.record->protocol == tuple->protocol && ends > (flow.other->src_port == IPSEC_PORT) &&
-	       stands_on_port(shared, skb->ingress_ifindex) && workers_alive(shared);
+	return flow.record->protocol == tuple->protocol && ends > (flow.other->src_port == IPSEC_PORT);
 }
 
 /* Brings whatever the workers have not seen to them, and translates sources that the stack forwarded. */
@@ -237,7 +240,8 @@ static __always_inline int leave_stack(struct __sk_buff *skb, const struct setti
 		return TCX_DROP;
 	kind = parse_skb(skb, &packet);
 	/* A tunnel that wraps a packet clears its ingress port. */
-	judged = forwarded && (stamped == judged_stamp(shared, &packet) || has_own_ticket(skb, shared, &packet.tuple));
+	judged = forwarded &&
+		 (stamped == judged_stamp(shared, &packet) || has_own_ticket(skb, shared, kind, &packet.tuple));
 	/* What is sent to a group was judged as being for the host, which may route it on all the same. */
 	to_group = shared->has_policy && is_to_group(&packet.tuple);
 	/* What a tunnel has unwrapped was inspected inside it, but the policy has yet to see it. */
@@ -258,7 +262,7 @@ static __always_inline int leave_stack(struct __sk_buff *skb, const struct setti
 	known = kind == KIND_PLAIN && open_ticket(ticket, &flow);
 	if (known && !judged && is_dropped(&flow, &packet, place | PLACE_EGRESS)) {
 		account(shared, &flow, ACTION_DROP, packets, bytes);
-		tap_egress(skb, place, FLOW_PATH_DROP, COPY_DROPPED_FLOW);
+		tap_egress(skb, place, FLOW_PATH_DROP, why_dropped(&flow));
 		return TCX_DROP;
 	}
 	if (known && !(alive && ticket & TICKET_RETURNS) && leaves_as_recorded(port, &packet, &flow)) {

@@ -136,7 +136,7 @@ int port_xdp(struct xdp_md *ctx)
 
 		if (is_dropped(&flow, &packet, place)) {
 			account(shared, &flow, ACTION_DROP, 1, len);
-			tap_arrival(ctx, place, FLOW_PATH_DROP, COPY_DROPPED_FLOW);
+			tap_arrival(ctx, place, FLOW_PATH_DROP, why_dropped(&flow));
 			return XDP_DROP;
 		}
 		verdict = fast_path(ctx, shared, place, &packet, &flow, len);

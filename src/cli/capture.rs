@@ -9,6 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use nix::sys::signal::Signal;
 
 use crate::config::Config;
 use crate::daemon::capture::{Direction, Session, Summary, Wish};
@@ -43,7 +44,7 @@ impl Capture {
             count: self.count,
         };
         let on = if ports.is_empty() { "every port".into() } else { ports.join(", ") };
-        let Summary { captured, lost } =
+        let Summary { captured, lost, .. } =
             record(config, wish, &self.write, || eprintln!("xskfw: listening on {}", printable(&on)))?;
         eprintln!("xskfw: {captured} frame(s) captured, {lost} lost");
         Ok(ExitCode::SUCCESS)
@@ -64,11 +65,14 @@ pub fn record(config: &Config, wish: Wish, path: &Path, begun: impl FnOnce()) ->
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
         file.with_context(|| format!("cannot write {}", path.display()))?
     };
-    let (stop, mut is_stopping) = (session.stopper()?, false);
-    // A second signal gives up on a reader that takes nothing more.
-    ctrlc::set_handler(move || {
-        if std::mem::replace(&mut is_stopping, true) { std::process::exit(1) } else { stop() }
-    })?;
+    // A hang-up is left as it was, for nohup.
+    let (stop, signals) = (session.stopper()?, Signal::SIGINT | Signal::SIGTERM);
+    signals.thread_block()?;
+    std::thread::spawn(move || {
+        // A second signal gives up on a reader that takes nothing more.
+        let _ = signals.wait().map(|_| stop()).and_then(|()| signals.wait());
+        std::process::exit(1)
+    });
     begun();
     session.copy_to(&mut file)
 }

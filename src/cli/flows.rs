@@ -26,8 +26,7 @@ pub fn run(config: &Config, json: bool) -> Result<ExitCode> {
 }
 
 pub fn add(table: &mut Table<8>, flow: &FlowReport) {
-    let has_ports = matches!(flow.proto.as_str(), "TCP" | "UDP" | "SCTP");
-    let end = |ip, port| endpoint(ip, has_ports.then_some(port));
+    let end = |ip, port| endpoint(ip, flow.has_ports().then_some(port));
     let packets = |&Counts { worker_packets, xdp_packets, .. }| {
         fmt::from_fn(move |f| write!(f, "{worker_packets}/{xdp_packets}"))
     };

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::say;
+use crate::model::json::Members;
 use crate::model::{Alert, Event, FlowSummary, Happening, Timestamp};
 use crate::offload::Maps;
 use crate::output::Logs;
@@ -20,6 +21,9 @@ use crate::pipeline::Output;
 
 /// Of each kind, more waiting records than this are lost, and counted.
 const QUEUE: usize = 1 << 15;
+/// Waiting records hold so many bytes of details beyond what is usual for one. Further ones lose theirs.
+const UNUSUAL_BYTES: usize = 64 << 20;
+const USUAL_DETAILS: usize = 2 << 10;
 /// The thread looks this often. Nobody wakes it, since that would cost a worker a system call.
 const NAP: Duration = Duration::from_millis(50);
 
@@ -50,11 +54,33 @@ pub struct Losses {
     pub unwritten: AtomicU64,
 }
 
+trait Record {
+    fn details(&mut self) -> Option<&mut Members>;
+
+    #[inline]
+    fn unusual_bytes(&mut self) -> usize {
+        self.details().map_or(0, |details| details.len().saturating_sub(USUAL_DETAILS))
+    }
+}
+
+impl Record for Alert {
+    fn details(&mut self) -> Option<&mut Members> {
+        Some(&mut self.details)
+    }
+}
+
+impl Record for Event {
+    fn details(&mut self) -> Option<&mut Members> {
+        if let Happening::Described(_, details) = &mut self.what { Some(details) } else { None }
+    }
+}
+
 /// The workers' end. Alerts have a queue of their own, so that no flood of other records crowds them out.
 #[derive(Clone)]
 pub struct Inlet {
     alerts: Sender<Alert>,
     events: Sender<Event>,
+    unusual_bytes: Arc<AtomicUsize>,
     pub losses: Arc<Losses>,
     pub latest: Arc<LatestAlerts>,
 }
@@ -62,13 +88,21 @@ pub struct Inlet {
 impl Inlet {
     #[inline]
     pub fn take(&self, output: &mut Output) {
-        fn offer<T>(records: &mut Vec<T>, queue: &Sender<T>, lost: &AtomicU64) {
-            for _ in records.drain(..).filter_map(|record| queue.try_send(record).err()) {
-                lost.fetch_add(1, Relaxed);
-            }
+        output.alerts.drain(..).for_each(|alert| self.offer(alert, &self.alerts, &self.losses.alerts));
+        output.events.drain(..).for_each(|event| self.offer(event, &self.events, &self.losses.events));
+    }
+
+    fn offer<T: Record>(&self, mut record: T, queue: &Sender<T>, lost: &AtomicU64) {
+        let bytes = record.unusual_bytes();
+        let add = |waiting| Some(waiting + bytes).filter(|&sum| sum <= UNUSUAL_BYTES);
+        if bytes > 0 && self.unusual_bytes.try_update(Relaxed, Relaxed, add).is_err() {
+            record.details().map(std::mem::take);
+            self.losses.events.fetch_add(1, Relaxed);
         }
-        offer(&mut output.alerts, &self.alerts, &self.losses.alerts);
-        offer(&mut output.events, &self.events, &self.losses.events);
+        if let Err(refusal) = queue.try_send(record) {
+            self.unusual_bytes.fetch_sub(refusal.into_inner().unusual_bytes(), Relaxed);
+            lost.fetch_add(1, Relaxed);
+        }
     }
 }
 
@@ -83,7 +117,13 @@ pub struct Logger(Option<JoinHandle<()>>);
 impl Logger {
     pub fn start(logs: Logs, maps: Arc<Maps>) -> io::Result<(Self, Inlet)> {
         let ((alerts, waiting_alerts), (events, waiting_events)) = (bounded(QUEUE), bounded(QUEUE));
-        let inlet = Inlet { alerts, events, losses: Arc::default(), latest: Arc::default() };
+        let inlet = Inlet {
+            alerts,
+            events,
+            unusual_bytes: Arc::default(),
+            losses: Arc::default(),
+            latest: Arc::default(),
+        };
         let hangups =
             SignalFd::with_flags(&Signal::SIGHUP.into(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let writer = Writer {
@@ -92,6 +132,7 @@ impl Logger {
             alerts: waiting_alerts,
             events: waiting_events,
             hangups,
+            unusual_bytes: inlet.unusual_bytes.clone(),
             losses: inlet.losses.clone(),
             latest: inlet.latest.clone(),
         };
@@ -113,6 +154,7 @@ struct Writer {
     alerts: Receiver<Alert>,
     events: Receiver<Event>,
     hangups: SignalFd,
+    unusual_bytes: Arc<AtomicUsize>,
     losses: Arc<Losses>,
     latest: Arc<LatestAlerts>,
 }
@@ -155,6 +197,7 @@ impl Writer {
         for mut alert in alert.into_iter().chain(self.alerts.try_iter().take(QUEUE)) {
             to_wall(&mut alert.time, &mut alert.flow);
             outcome = outcome.and(self.logs.write_alert(&alert));
+            self.unusual_bytes.fetch_sub(alert.unusual_bytes(), Relaxed);
             self.latest.add(alert);
         }
         for mut event in event.into_iter().chain(self.events.try_iter().take(QUEUE)) {
@@ -163,7 +206,27 @@ impl Writer {
                 shift(&mut ending.last_seen);
             }
             outcome = outcome.and(self.logs.write_event(&event));
+            self.unusual_bytes.fetch_sub(event.unusual_bytes(), Relaxed);
         }
         outcome.and(self.logs.flush())
     }
+}
+
+#[test]
+fn long_details_wait_only_up_to_their_limit() {
+    let ((alerts, _), (events, waiting)) = (bounded(0), bounded(100));
+    let inlet = Inlet {
+        alerts,
+        events,
+        unusual_bytes: Arc::default(),
+        losses: Arc::default(),
+        latest: Arc::default(),
+    };
+    let what = Happening::Described("http", Members::from_iter([("url", "a".repeat(1 << 20))]));
+    let (tuple, vlans, flow, source) = Default::default();
+    let event = Event { time: Timestamp(0), tuple, vlans, flow, source, what };
+    (0..100).for_each(|_| inlet.offer(event.clone(), &inlet.events, &inlet.losses.events));
+    let whole = Vec::from_iter(waiting.try_iter().map(|each| each == event));
+    assert_eq!(whole, Vec::from_iter((0..100).map(|number| number < 64)));
+    assert_eq!(inlet.losses.events.load(Relaxed), 36);
 }

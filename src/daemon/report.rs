@@ -208,6 +208,11 @@ impl From<&FlowSide> for Counts {
 }
 
 impl FlowReport {
+    /// Otherwise the ports hold a query's identifier and type, or nothing.
+    pub fn has_ports(&self) -> bool {
+        matches!(self.proto.as_str(), "TCP" | "UDP" | "SCTP")
+    }
+
     pub(super) fn of(
         record: &FlowRecord,
         why: Option<String>,

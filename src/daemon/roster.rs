@@ -13,6 +13,7 @@ use super::ports::{self, Port};
 use super::say;
 use crate::config::Config;
 use crate::host::link;
+use crate::model::file;
 use crate::route::Link;
 
 const FILE: &str = "members.json";
@@ -38,10 +39,8 @@ fn read(config: &Config) -> io::Result<Members> {
 }
 
 fn write(config: &Config, members: &Members) -> io::Result<()> {
-    let (folder, draft) = (&config.paths.state, config.paths.state.join("members.new"));
-    fs::create_dir_all(folder)?;
-    fs::write(&draft, serde_json::to_vec(members)?)?;
-    fs::rename(draft, folder.join(FILE))
+    fs::create_dir_all(&config.paths.state)?;
+    file::replace(&config.paths.state.join(FILE), &serde_json::to_vec(members)?)
 }
 
 fn warn(action: &str, config: &Config, error: io::Error) {

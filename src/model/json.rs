@@ -2,8 +2,12 @@
 
 use core::fmt::NumBuffer;
 use std::borrow::Cow;
+use std::io::{self, Write};
 
-use serde_json::{Map, Value};
+use serde_json::ser::Formatter;
+use serde_json::{Map, Serializer, Value};
+
+use super::text::acts;
 
 /// Most objects fit in this, and so are allocated once.
 const USUAL_LEN: usize = 512;
@@ -170,7 +174,20 @@ impl Json for Members {
 }
 
 pub fn write_with_serde(value: &(impl serde::Serialize + ?Sized), out: &mut Vec<u8>) {
-    serde_json::to_writer(out, value).expect("a vector takes any bytes");
+    value.serialize(&mut Serializer::with_formatter(out, Inert)).expect("a vector takes any bytes");
+}
+
+/// Also escapes what JSON allows, but a terminal or a reader of lines would act on.
+struct Inert;
+
+impl Formatter for Inert {
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, mut text: &str) -> io::Result<()> {
+        while let Some((at, acting)) = text.char_indices().find(|&(_, c)| acts(c)) {
+            write!(out, "{}\\u{:04x}", &text[..at], u32::from(acting))?;
+            text = &text[at + acting.len_utf8()..];
+        }
+        out.write_all(text.as_bytes())
+    }
 }
 
 impl<F: Fn(&mut Vec<u8>)> Json for Plain<F> {
@@ -331,4 +348,11 @@ mod tests {
             json!({ "kept": { "list": [-1, null] }, "text": "", "two": [{ "number": 9 }, { "number": 10 }] })
         );
     }
+}
+
+#[test]
+fn what_would_act_on_a_terminal_is_escaped() {
+    let mut out = Vec::new();
+    "é\u{9b}2J\u{2028}\x7f\n.".write(&mut out);
+    assert_eq!(String::from_utf8_lossy(&out), r#""é\u009b2J\u2028\u007f\n.""#);
 }

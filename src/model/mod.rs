@@ -4,6 +4,7 @@ mod alert;
 pub mod ascii;
 mod event;
 mod fault;
+pub mod file;
 pub mod json;
 pub mod layout;
 pub mod memo;

@@ -2,9 +2,13 @@
 
 use std::borrow::Cow;
 
-/// Escapes control characters and the marks that reorder or break a line.
+/// Control characters, and the marks that reorder or break a line.
+pub(super) fn acts(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Escapes what acts.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let acts = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     // The first test has no branch for each byte.
     if text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~')) || !text.contains(acts) {
         return Cow::Borrowed(text);

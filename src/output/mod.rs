@@ -62,9 +62,10 @@ impl Logs {
     pub fn write_event(&mut self, event: &Event) -> io::Result<()> {
         if let Happening::Stored(file) = &event.what {
             let path = self.eve.path.with_file_name(&file.path);
-            let written =
-                path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, &file.bytes));
-            written.map_err(|error| naming("store", &path, error))?;
+            store(&path, &file.bytes).map_err(|error| {
+                self.eve.lost += 1;
+                naming("store", &path, error)
+            })?;
         }
         self.eve.add(|line| self.format.event(line, event, &mut self.clock))
     }
@@ -81,6 +82,15 @@ impl Logs {
     pub fn lost(&self) -> u64 {
         self.fast.lost + self.eve.lost
     }
+}
+
+/// The name is a digest of the bytes, so a whole file of that name will do, and no part of one may stay.
+fn store(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    if path.metadata().is_ok_and(|earlier| earlier.len() == bytes.len() as u64) {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::write(path, bytes).inspect_err(|_| _ = fs::remove_file(path))
 }
 
 /// A file of lines that is appended to in batches.

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::judge::summary;
 use super::network::{Arrival, HOST, NOWHERE, Way};
 use super::passage::Passage;
 use super::translate::Diversion;
@@ -177,7 +178,7 @@ impl<'a> Run<'a> {
         let totals = Totals { flows: 1, packets: 1, bytes: frame.bytes.len() as i64 };
         let trail = policy.trail(&ruling.matched);
         self.state.ledger.add(trail, admission.ingress, totals);
-        self.log(policy, crossing, ruling, &Matched::new(), frame.time);
+        self.log(policy, crossing, ruling, &Matched::new(), (None, frame.origin.port), frame.time);
         if ruling.action == Action::Reject && !sorted.wrapped {
             self.reject(network, frame, sorted, None, Reject::Source);
         }
@@ -230,7 +231,14 @@ impl<'a> Run<'a> {
         record.trail.set(policy.trail(&ruling.matched).0);
         record.mark.set(ruling.marks.mark);
         if policy.logs {
-            self.log(policy, crossing, ruling, &Matched::new(), frame.time);
+            self.log(
+                policy,
+                crossing,
+                ruling,
+                &Matched::new(),
+                (Some(flow.found.slot), frame.origin.port),
+                frame.time,
+            );
         }
         match ruling.action {
             Action::Inspect => {}
@@ -389,7 +397,8 @@ impl<'a> Run<'a> {
             record.raise(FLOW_HOLDS_LIMIT);
         }
         if earlier.is_some() || refuses(ruling.action) {
-            self.log(policy, &crossing, &ruling, &earlier.unwrap_or_default(), now);
+            let port = (record.side(record.opener()).entry().place & !PLACE_EGRESS).wrapping_sub(1);
+            self.log(policy, &crossing, &ruling, &earlier.unwrap_or_default(), (Some(slot), port), now);
         }
     }
 
@@ -438,8 +447,13 @@ impl<'a> Run<'a> {
         crossing: &Crossing,
         ruling: &Ruling,
         logged: &Matched,
+        (slot, port): (Option<Slot>, u8),
         time: Timestamp,
     ) {
+        let flow = slot.map(|slot| {
+            let record = self.index.record(slot);
+            summary(record, Found { slot, direction: record.opener() })
+        });
         for rule in ruling.matched.iter().filter(|rule| !logged.contains(rule)).map(|&rule| policy.rule(rule))
         {
             let Some(prefix) = &rule.log else { continue };
@@ -457,8 +471,8 @@ impl<'a> Run<'a> {
                 time,
                 tuple: crossing.tuple,
                 vlans: [crossing.vlan, 0],
-                flow: None,
-                source: AlertSource::default(),
+                flow,
+                source: AlertSource::Port(port),
                 what: Happening::Described("policy", [("policy", fields)].into_iter().collect()),
             });
         }

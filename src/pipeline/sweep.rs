@@ -33,6 +33,8 @@ impl Run<'_> {
     pub(super) fn maintain(&mut self, now: Timestamp) -> bool {
         let (flows, progress) = (self.state.flows.round_len(), &mut self.state.sweep);
         let per_second = (flows / ROUND.as_secs() as usize).max(LEAST_PER_SECOND);
+        // A capture's time may jump back.
+        progress.last = progress.last.min(now);
         let due = (now.since(progress.last).as_secs_f32() * per_second as f32) as usize;
         if due > 0 {
             progress.last = now;

@@ -89,7 +89,7 @@ fn write_all(
 ) -> io::Result<()> {
     loop {
         let reports: Vec<_> = workers.iter().flat_map(Receiver::recv).collect();
-        let Some(first) = reports.first() else { return logs.flush() };
+        let Some(first) = reports.first() else { return Ok(()) };
         progress(first.bytes_read);
         let mut alerts: Vec<_> = reports.iter().flat_map(|report| &report.alerts).collect();
         let mut events: Vec<_> = reports.iter().flat_map(|report| &report.events).collect();
@@ -105,5 +105,6 @@ fn write_all(
             logs.write_alert(alert)?;
         }
         events.try_for_each(|event| logs.write_event(event))?;
+        logs.flush()?;
     }
 }

@@ -78,6 +78,9 @@ impl Worker {
             if self.frames.len() == BATCH || self.bytes.len() >= BATCH_BYTES {
                 self.inspect();
             }
+            if self.capture.is_drained() {
+                break;
+            }
         }
         Ok(true)
     }

@@ -54,7 +54,9 @@ fn branch_router(ports: &str, rules: &str, path: &str) -> Result<()> {
     };
     assert!(matched("outbound", "lan") > 6_000_000 && matched("(nat)", "wan") > 6_000_000, "{lines:#?}");
     assert!(matched("(default)", "wan") > 0 && matched("no mail", "lan") < 1000, "{lines:#?}");
-    let logged = |record: &Value| record["policy"]["prefix"] == "mail" && record["dest_port"] == 25;
+    let logged = |record: &Value| {
+        record["policy"]["prefix"] == "mail" && record["dest_port"] == 25 && record["in_iface"].is_string()
+    };
     assert!(wait_until(|| daemon.eve().unwrap().iter().filter(|record| logged(record)).count() == 2));
     Ok(())
 }
@@ -256,6 +258,9 @@ fn a_tc_filter_that_accepts_cuts_no_translated_connection() -> Result<()> {
         echo.chat(10).and_then(|()| echo.say("needle"))?;
         assert_eq!(echo.seen_as.ip(), WAN.ipv4);
         assert!(rules == NO_RULES || alerts(&daemon, 1, 2)?.len() == 2);
+        let datagrams = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
+        datagrams.round_trip(&[b'x'; 5000])?;
+        datagrams.await_refusal()?;
     }
     Ok(())
 }

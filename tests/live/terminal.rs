@@ -68,6 +68,29 @@ fn top_fits_80_by_24_and_outlasts_the_daemon() -> Result<()> {
 }
 
 #[test]
+fn top_ends_when_its_terminal_goes() -> Result<()> {
+    let lab = plain_lab()?;
+    let _daemon = start(&lab, BOTH_PORTS, NO_RULES)?;
+    let terminal = Terminal::open(&lab.firewall, &format!("exec flock -F /run/top {BINARY} top"))?;
+    terminal.expect(&["PATH PKT/S"], || ());
+    assert!(!lab.firewall.succeeds("flock -n /run/top true")?);
+    lab.firewall.run(&format!("{TMUX} kill-session; flock -w 30 /run/top true")).map(drop)
+}
+
+#[test]
+fn a_replay_from_a_pipe_logs_while_it_waits() -> Result<()> {
+    let lab = plain_lab()?;
+    let _daemon = start(&lab, BOTH_PORTS, NO_RULES)?;
+    lab.firewall.write("/run/watch.rules", WATCH)?;
+    let replay = format!("{BINARY} -r /dev/stdin -k none -S /run/watch.rules -l /run/piped");
+    let mut pipe = lab.firewall.start(&format!("sh -c '{BINARY} capture | {replay}'"))?;
+    pipe.wait_for("listening")?;
+    Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 5001)?.round_trip(b"needle")?;
+    assert!(wait_until(|| lab.firewall.read("/run/piped/fast.log").is_ok_and(|log| log.contains("watched"))));
+    Ok(())
+}
+
+#[test]
 fn a_long_replay_shows_its_progress_on_a_terminal_only() -> Result<()> {
     let host = Host::new()?;
     let header = [0xa1b2_c3d4, 0x0004_0002, 0, 0, 65535, 1].map(u32::to_le_bytes).concat();

@@ -41,9 +41,12 @@ pub fn run(config: &Config, json: bool) -> Result<ExitCode> {
         let pause = |_: &_| thread::sleep(Duration::from_millis(LOOK.into()));
         while sender.send(look(&config, LOOK).inspect_err(pause)).is_ok() {}
     });
-    let (stop, stopped) = bounded(1);
-    ctrlc::set_handler(move || _ = stop.try_send(()))?;
-    let outcome = ratatui::try_init().and_then(|mut terminal| watch(&mut terminal, first, &later, &stopped));
+    // Waiting for a key never ends once the terminal has hung up.
+    ctrlc::set_handler(|| {
+        let _ = ratatui::try_restore();
+        std::process::exit(0)
+    })?;
+    let outcome = ratatui::try_init().and_then(|mut terminal| watch(&mut terminal, first, &later));
     ratatui::restore();
     outcome.map(|()| ExitCode::SUCCESS).context("cannot use the terminal")
 }
@@ -53,10 +56,9 @@ fn watch(
     terminal: &mut DefaultTerminal,
     mut overview: Overview,
     later: &Receiver<Result<Overview>>,
-    stopped: &Receiver<()>,
 ) -> io::Result<()> {
     let (mut trouble, mut is_stale) = (None, true);
-    while stopped.is_empty() {
+    loop {
         if std::mem::take(&mut is_stale) {
             terminal.draw(|frame| screen::draw(frame, &overview, trouble.as_deref()))?;
         }

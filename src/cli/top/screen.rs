@@ -47,7 +47,7 @@ pub fn draw(frame: &mut Frame, overview: &Overview, trouble: Option<&str>) {
     let rows = overview.busiest_flows.iter().map(|busy| {
         let (flow, rate) = (&busy.flow, busy.rate);
         let [from, to] = [(flow.src_ip, flow.src_port), (flow.dest_ip, flow.dest_port)]
-            .map(|(ip, port)| endpoint(ip, (port != 0).then_some(port)).to_string());
+            .map(|(ip, port)| endpoint(ip, flow.has_ports().then_some(port)).to_string());
         [from, to, flow.proto.clone(), flow.path.to_string(), scaled(rate.pps), scaled(rate.bps)]
     });
     table(frame, flows, columns, rows);

@@ -10,7 +10,9 @@ use strum::IntoEnumIterator;
 
 use super::listener::Listener;
 use super::{Hub, Order, lock};
-use crate::model::layout::{COPY_CLOSED, COPY_DROPPED_FLOW, COPY_WORKER_REASONS, FrameCopy};
+use crate::model::layout::{
+    COPY_CLOSED, COPY_DENIED_FLOW, COPY_DROPPED_FLOW, COPY_WORKER_REASONS, FrameCopy,
+};
 use crate::model::{DropReason, Path, Timestamp};
 use crate::offload::{CopyRing, monotonic};
 use crate::output::pcapng::Captured;
@@ -60,7 +62,7 @@ pub(super) fn run(hub: &Hub, orders: &Receiver<Order>) {
         let frames: Vec<_> = waiting.drain(..settled).map(Arc::new).collect();
         listeners.retain_mut(|listener| listener.take(&frames, Timestamp(horizon), hub));
         if is_last {
-            return;
+            return listeners.into_iter().for_each(Listener::cut_short);
         }
         if listeners.is_empty() {
             (ring, *waiting) = (None, Vec::new());
@@ -89,6 +91,7 @@ fn unpack(copy: FrameCopy, mut bytes: Vec<u8>, frames: &mut Vec<Captured>) {
     let dropped = match copy.dropped {
         0 => None,
         COPY_DROPPED_FLOW => Some(DropReason::DroppedFlow.into()),
+        COPY_DENIED_FLOW => Some(DropReason::Policy.into()),
         COPY_CLOSED => Some("closed"),
         code => DropReason::iter().nth((code - COPY_WORKER_REASONS).into()).map(Into::into),
     };

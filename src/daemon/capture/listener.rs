@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use anyhow::{Context, Result, anyhow};
 use crossbeam_channel::{Receiver, Sender, unbounded};
@@ -22,6 +22,8 @@ pub struct Shared {
     pub ports: Vec<(String, u8)>,
     /// For each of those.
     pub lost: Vec<AtomicU64>,
+    /// The copies ended while it still wanted some.
+    pub is_cut_short: AtomicBool,
     pub maps: Arc<Maps>,
     totals: Arc<Totals>,
     queued_bytes: AtomicUsize,
@@ -76,6 +78,7 @@ impl Listener {
         let shared = Arc::new(Shared {
             lost: ports.iter().map(|_| AtomicU64::default()).collect(),
             ports,
+            is_cut_short: false.into(),
             maps: hub.maps.clone(),
             totals: hub.totals.clone(),
             queued_bytes: AtomicUsize::default(),
@@ -96,6 +99,10 @@ impl Listener {
 
     pub(super) fn begin(&mut self, hub: &Hub) {
         (self.since, self.lost_in_rings) = (Timestamp(monotonic()), self.ask_rings(hub));
+    }
+
+    pub(super) fn cut_short(self) {
+        self.shared.is_cut_short.store(true, Relaxed);
     }
 
     fn ask_rings(&self, hub: &Hub) -> Vec<u64> {

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::Wish;
@@ -27,6 +27,7 @@ const PIECE: usize = 256 << 10;
 pub struct Summary {
     pub captured: u64,
     pub lost: u64,
+    is_cut_short: bool,
 }
 
 pub fn serve(mut client: &UnixStream, listening: Listening, wish: &Wish) -> io::Result<Summary> {
@@ -70,11 +71,11 @@ fn stream(mut client: &UnixStream, listening: Listening, wish: &Wish) -> io::Res
             }
         }
     }
-    let mut summary = Summary::default();
+    let mut summary = Summary { is_cut_short: shared.is_cut_short.load(Relaxed), ..Summary::default() };
     for (position, (captured, lost)) in captured.into_iter().zip(&shared.lost).enumerate() {
         let lost = lost.load(Relaxed);
         file.add_totals(position, wall(Timestamp(monotonic())), captured, lost)?;
-        summary = Summary { captured: summary.captured + captured, lost: summary.lost + lost };
+        summary = Summary { captured: summary.captured + captured, lost: summary.lost + lost, ..summary };
     }
     send(file.out())?;
     send(&mut Vec::new()).map(|()| summary)
@@ -99,7 +100,7 @@ impl Session {
     }
 
     pub fn copy_to(mut self, out: &mut impl Write) -> Result<Summary> {
-        const CUT_OFF: &str = "xskfw stopped during the capture";
+        const CUT_OFF: &str = "xskfw stopped, or bound its ports again, during the capture";
         let mut piece = Vec::new();
         loop {
             let mut len = [0; 4];
@@ -113,6 +114,7 @@ impl Session {
         }
         let mut summary = Summary::default();
         control::read_answer(&mut self.0, |line| Ok(serde_json::from_str(line).map(|read| summary = read)?))?;
+        ensure!(!summary.is_cut_short, CUT_OFF);
         Ok(summary)
     }
 }

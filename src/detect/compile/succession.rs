@@ -1,5 +1,6 @@
 //! What a rule set takes over from the one that it replaces.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 
 use ahash::AHashMap;
@@ -24,7 +25,7 @@ impl Upheld {
 impl RuleSet {
     /// Those that can drop a flow. One that was edited since `earlier` may have been wrong to.
     pub fn upheld(&self, earlier: Option<&Self>) -> Upheld {
-        let earlier = earlier.map(Self::by_digest);
+        let earlier = earlier.map(|set| LazyCell::new(|| set.by_digest()));
         let is_same =
             |rule: &&Rule| earlier.as_ref().is_none_or(|earlier| earlier.contains_key(&rule.digest));
         let dropping = self.rules.iter().filter(|rule| rule.may_block()).filter(is_same);
@@ -41,7 +42,7 @@ impl RuleSet {
         self.shared.xbits.copy_from(&earlier.shared.xbits, |&(name, hosts)| {
             Some((*names.get(&earlier.extras.names[name as usize])?, hosts))
         });
-        let ids = self.by_digest();
+        let ids = LazyCell::new(|| self.by_digest());
         self.shared.tallies.copy_from(&earlier.shared.tallies, |&(id, place, hosts)| {
             let Rule { digest, limits, .. } = earlier.rule(id);
             let (id, Limit::Rate(rate)) = (*ids.get(digest)?, &limits[usize::from(place)]) else {

@@ -11,7 +11,9 @@ use super::clock::Clock;
 use super::{protocol_name, write_address};
 use crate::model::json::{Members, Plain, Word};
 use crate::model::memo::Memo;
-use crate::model::{Alert, AlertSource, Event, FlowSummary, Happening, Signature, Timestamp, Tuple};
+use crate::model::{
+    Alert, AlertSource, Direction, Event, FlowSummary, Happening, Signature, Timestamp, Tuple,
+};
 use crate::wire::icmp;
 
 /// Flow ids are cut to what JavaScript's numbers hold exactly.
@@ -70,7 +72,12 @@ impl Format {
 
     pub fn event(&mut self, line: &mut Vec<u8>, event: &Event, clock: &mut Clock) {
         let &Event { time, ref tuple, ref vlans, flow, source, .. } = event;
-        let subject = Subject { time, tuple, icmp: None, vlans, flow, source: Some(source) };
+        // The tuple of a query holds its type in place of the server's port.
+        let is_query = tuple.is_icmp()
+            && tuple.dst_port != 0
+            && flow.is_some_and(|flow| flow.direction == Direction::ToServer);
+        let icmp = is_query.then_some((tuple.dst_port as u8, 0));
+        let subject = Subject { time, tuple, icmp, vlans, flow, source: Some(source) };
         match &event.what {
             Happening::Drop(reason, head) => {
                 let icmp = head.transport.filter(|_| tuple.is_icmp()).map(|header| (header[0], header[1]));
@@ -79,22 +86,14 @@ impl Format {
                 })
             }
             Happening::FlowEnd(ending) => {
-                // The tuple of a query holds its type in place of the server's port.
-                let icmp = (tuple.is_icmp() && tuple.dst_port != 0).then_some((tuple.dst_port as u8, 0));
-                self.head.write(
-                    line,
-                    "flow",
-                    Subject { icmp, source: None, ..subject },
-                    clock,
-                    &|record, clock| {
-                        let answer = icmp.and_then(|(kind, _)| community::counterpart(kind, tuple.ipv6));
-                        if let Some(kind) = answer.filter(|_| flow.is_some_and(|flow| flow.packets[1] > 0)) {
-                            record.put("response_icmp_type", kind);
-                            record.put("response_icmp_code", 0);
-                        }
-                        flow.iter().for_each(|summary| flow::put(record, summary, ending, clock));
-                    },
-                )
+                self.head.write(line, "flow", Subject { source: None, ..subject }, clock, &|record, clock| {
+                    let answer = icmp.and_then(|(kind, _)| community::counterpart(kind, tuple.ipv6));
+                    if let Some(kind) = answer.filter(|_| flow.is_some_and(|flow| flow.packets[1] > 0)) {
+                        record.put("response_icmp_type", kind);
+                        record.put("response_icmp_code", 0);
+                    }
+                    flow.iter().for_each(|summary| flow::put(record, summary, ending, clock));
+                })
             }
             Happening::Stored(file) => {
                 self.head.write(line, "fileinfo", subject, clock, &|record, _| record.append(&file.facts))

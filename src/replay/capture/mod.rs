@@ -85,6 +85,7 @@ type Located = (Timestamp, Link, Range<usize>);
 pub struct Capture {
     path: PathBuf,
     file: File,
+    is_pipe: bool,
     buffer: Vec<u8>,
     unread: Range<usize>,
     big_endian: bool,
@@ -99,9 +100,11 @@ impl Capture {
     /// The file may be a pipe.
     pub fn open(path: &Path) -> Result<Self, CaptureError> {
         let failed = |cause| CaptureError { path: path.into(), cause };
+        let file = File::open(path).map_err(|error| failed(error.into()))?;
         let mut capture = Self {
             path: path.into(),
-            file: File::open(path).map_err(|error| failed(error.into()))?,
+            is_pipe: !file.metadata().is_ok_and(|file| file.is_file()),
+            file,
             buffer: vec![0; BUFFER_LEN],
             unread: 0..0,
             big_endian: false,
@@ -117,7 +120,13 @@ impl Capture {
 
     /// Another reader from the start, unless it is a pipe.
     pub fn open_again(&self) -> Option<Result<Self, CaptureError>> {
-        self.file.metadata().is_ok_and(|file| file.is_file()).then(|| Self::open(&self.path))
+        (!self.is_pipe).then(|| Self::open(&self.path))
+    }
+
+    /// Whether the next record may be long in coming.
+    #[inline]
+    pub fn is_drained(&self) -> bool {
+        self.is_pipe && self.unread.is_empty()
     }
 
     /// `None` at the end of the file.
