@@ -9,7 +9,6 @@ use crossbeam_channel::{Sender, bounded};
 use super::say;
 use crate::config::Timeouts;
 use crate::flow::FlowIndex;
-use crate::flow::tcp::State;
 use crate::host::conntrack::{Change, Conntrack, Entry};
 use crate::host::{bridge, neighbour};
 use crate::model::Direction;
@@ -46,10 +45,8 @@ pub fn introduce<'a>(flows: impl Iterator<Item = &'a FlowRecord>, timeouts: &Tim
             (Direction::BOTH.map(|direction| flow.inside_tuple(direction)), flow.tuple(Direction::ToClient));
         // A mirrored entry has the outside tuples, which the stack will not see.
         let outside = flow.has(FLOW_NAT_CLIENT | FLOW_NAT_SERVER).then_some(Change::Delete { reply: answer });
-        // TCP that was taken up midway may have its answers go another way.
-        let is_open = flow.is_answered() || flow.tcp_state() > State::SynSent;
-        let put = if is_open { Change::Put } else { Change::PutUnanswered };
-        outside.into_iter().chain([put(Entry {
+        outside.into_iter().chain([Change::Put(Entry {
+            is_answered: flow.is_established(),
             tuples,
             seconds: flow.timeout(timeouts),
             mark: None,

@@ -113,7 +113,8 @@ impl Dispatcher {
                 (target == HANDBACK_PORT && flags(port.into()) & PORT_WIRE == 0, *helper_ifindex)
             }
         };
-        (allowed && self.refusing >> self.device(way) & 1 == 0).then_some(ifindex)
+        let device = self.device(way);
+        (allowed && self.refusing >> device & 1 == 0 && self.rings.can_merge_for(device)).then_some(ifindex)
     }
 
     /// What goes through the helper is copied by the programs, if it leaves.

@@ -152,7 +152,7 @@ fn examine_host(findings: &mut Findings, config: &Config, held: &[Port], host: &
     };
     let ifindexes: Vec<_> = held.iter().map(|port| port.link.ifindex).collect();
     let network = Network::new(host.routing.clone(), &ifindexes, rulebook.into());
-    let (_, choice) = forwarding::choose(config, held, host, &network.topology);
+    let (_, choice) = forwarding::choose(config, host, &network.topology);
     match choice.kind == Forwarding::Kernel && config.forwarding == Forwarding::Auto {
         true if host.duties.is_empty() => {
             findings.add("host", Level::Note, format_args!("{choice}; add the other with --iface"))

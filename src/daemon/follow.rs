@@ -45,13 +45,13 @@ pub struct Follower {
     monitor: Monitor,
     roster: Roster,
     ports: Vec<Port>,
-    pins_last: bool,
+    pub pins_last: bool,
     rulebook: Arc<Rulebook>,
     pub mappings: Arc<Mappings>,
     /// The latest that was made.
     network: Option<Arc<Network>>,
     wire: Propagation,
-    /// A port has been made again, or has more queues or other members, so the sockets must be made again too.
+    /// A port has been made again, or has more queues, longer frames or other members, so the sockets must be made again too.
     pub ports_changed: bool,
     direct: Vec<bool>,
     host_filters: bool,
@@ -141,8 +141,11 @@ impl Follower {
         if is_due {
             self.tell_ports(maps, &firewall.network.load());
             let (ports, rates) = (self.port_statuses(maps), self.take_rates(maps));
-            let has_grown =
-                |port: &Port| link::queues(port.link.ifindex).is_ok_and(|now| now.current > port.queues);
+            let has_grown = |port: &Port| {
+                let mtu = self.monitor.state().routing.link(port.link.ifindex).map_or(0, |link| link.mtu);
+                port.zero_copy && port.device().outgrows_frames_at(mtu)
+                    || link::queues(port.link.ifindex).is_ok_and(|now| now.current > port.queues)
+            };
             self.ports_changed |= self.ports.iter().any(has_grown);
             firewall.view.store(Arc::new(View { ports, rates, ..View::clone(&firewall.view.load()) }));
         }
@@ -176,7 +179,7 @@ impl Follower {
         shared.mark_mask.set(rulebook.marking.mask);
         shared.has_policy.set(rulebook.policy.is_some().into());
 
-        let (direct, choice) = forwarding::choose(config, &self.ports, host, &network.topology);
+        let (direct, choice) = forwarding::choose(config, host, &network.topology);
         if !direct.contains(&false) {
             network.routing.rules = Arc::default();
         }

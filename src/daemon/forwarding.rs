@@ -5,7 +5,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::ports::Port;
 use crate::classify::{Interface, Selector};
 use crate::config::{Config, Forwarding};
 use crate::host::{Duty, HostState};
@@ -43,7 +42,8 @@ pub fn other_programs(config: &Config, routing: &Routing, topology: &Topology) -
 }
 
 /// For each port whether it may skip the stack, and the same in words.
-pub fn choose(config: &Config, ports: &[Port], host: &HostState, topology: &Topology) -> (Vec<bool>, Choice) {
+pub fn choose(config: &Config, host: &HostState, topology: &Topology) -> (Vec<bool>, Choice) {
+    let ports = &topology.ports;
     let all = |kind, reason: &str| {
         (vec![kind == Forwarding::Direct; ports.len()], Choice { kind, reason: reason.into() })
     };
@@ -59,13 +59,12 @@ pub fn choose(config: &Config, ports: &[Port], host: &HostState, topology: &Topo
         return all(Forwarding::Kernel, "xskfw holds only one port");
     }
     let mut obstacles: Vec<String> = Vec::new();
-    let mut is_direct = |(number, port): (u8, &Port)| {
+    let mut is_direct = |number: u8| {
         let touches =
             |duty: &&Duty| duty.ifindex.is_none_or(|only| topology.ports_beneath(only).contains(&number));
-        let master = host.routing.link(port.link.ifindex).and_then(|link| host.routing.link(link.master?));
-        let enslaved = topology.ports[usize::from(number)].is_enslaved.then(|| match master {
-            Some(master) => format!("{} as a member of {}", port.link.name, master.name),
-            None => format!("a bridge on a VLAN of {}", port.link.name),
+        let enslaved = topology.ports[usize::from(number)].enslaved.and_then(|ifindex| {
+            let member = host.routing.link(ifindex)?;
+            Some(format!("{} as a member of {}", member.name, host.routing.link(member.master?)?.name))
         });
         let own: Vec<_> =
             host.duties.iter().filter(touches).map(ToString::to_string).chain(enslaved).collect();
@@ -77,7 +76,7 @@ pub fn choose(config: &Config, ports: &[Port], host: &HostState, topology: &Topo
         }
         direct
     };
-    let direct: Vec<bool> = (0..).zip(ports).map(&mut is_direct).collect();
+    let direct: Vec<bool> = (0..ports.len() as u8).map(&mut is_direct).collect();
     let obstacles = obstacles.join(", ");
     let choice = match direct.iter().filter(|&&direct| direct).count() {
         count if count == ports.len() => Choice {

@@ -79,7 +79,7 @@ pub fn run(config: &Config, reread: reload::Reread) -> Result<()> {
 
     let roster = roster::Roster::recall(config)?;
     let mut running = start::start(config, None, reread.clone(), &roster)?;
-    let pins_last = running.pins.outlive_this_process();
+    let pins_last = running.follower.pins_last;
     let mut supervisor = supervisor::Supervisor::told_ready();
     let (outcome, in_force) = loop {
         let (turn, firewall) = (running.take_turn(TURN), running.firewall().clone());

@@ -37,7 +37,7 @@ pub struct Running {
     pub(super) _collector: capture::Collector,
     pub(super) _logger: Logger,
     pub(super) _helper: Helper,
-    pub(super) pins: Pins,
+    pub(super) _pins: Pins,
 }
 
 impl Running {

@@ -87,7 +87,7 @@ pub fn start(
         let known = Conntrack::open().and_then(|mut conntrack| conntrack.connections());
         let known = known
             .inspect_err(|error| say(format_args!("warning: cannot read conntrack's connections: {error}")));
-        let known = known.unwrap_or_default().into_iter();
+        let known = known.unwrap_or_default().into_iter().filter(|entry| entry.is_answered);
         let unshared = known.filter(|entry| !config.failover || !mirror::is_shared(entry));
         for (entry, worker) in unshared.zip((0..pipelines.len()).cycle()) {
             pipelines[worker].pick_up(&network, entry.tuples, maps.now());
@@ -154,7 +154,7 @@ pub fn start(
         _collector: collector,
         _logger: logger,
         _helper: helper,
-        pins,
+        _pins: pins,
     })
 }
 

@@ -408,6 +408,11 @@ impl FlowRecord {
         self.side(Direction::ToClient).packets() > 0
     }
 
+    /// TCP that was taken up midway counts too, since its answers may go another way.
+    pub fn is_established(&self) -> bool {
+        self.is_answered() || self.tcp_state() > State::SynSent
+    }
+
     pub fn timeout(&self, timeouts: &Timeouts) -> u32 {
         let mapped = self.has(FLOW_NAT_CLIENT);
         match (self.protocol.get(), self.tcp_state()) {

@@ -57,12 +57,14 @@ const TCP_BE_LIBERAL: u8 = 0x08;
 /// Few enough that the socket has room for a refusal of each.
 const BATCH_LEN: usize = 16 << 10;
 
-/// An established connection.
+/// An open connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     /// The original and the reply.
     pub tuples: [Tuple; 2],
     pub seconds: u32,
+    /// Until it is, the host's rules do not take it for established.
+    pub is_answered: bool,
     /// With its mask.
     pub mark: Option<(u32, u32)>,
     pub labels: Option<[u32; 4]>,
@@ -71,8 +73,6 @@ pub struct Entry {
 pub enum Change {
     /// Creates the entry, or updates the one that has its original tuple.
     Put(Entry),
-    /// The same for a connection that nobody has answered, which the host's rules must not take for established.
-    PutUnanswered(Entry),
     /// The same, but a new entry gets its reply tuple from the kernel's NAT. conntrackd copies no other.
     PutTranslated(Entry),
     /// Makes way for a new entry.
@@ -146,7 +146,7 @@ impl Conntrack {
         outcome
     }
 
-    /// Each TCP and UDP connection that has been answered and is not over.
+    /// Each TCP and UDP connection that is open.
     pub fn connections(&mut self) -> io::Result<Vec<Entry>> {
         let request = Request::dump(GET_ENTRY, &family_header::<4>(libc::AF_UNSPEC));
         Ok(optional(self.socket.ask(&request, open_entry))?.unwrap_or_default())
@@ -167,12 +167,17 @@ impl Conntrack {
         self.socket.send(batch)?;
         let mut outcome = Ok(());
         while let Some(refusals) = self.socket.pending()? {
-            // A packet may have made or ended the entry first, and one of its making has no room for labels.
+            // A packet may have made, answered or ended the entry first, and one of its making has no room for labels.
             let errors = refusals.filter_map(|refusal| refusal.outcome().err());
             outcome = errors
                 .filter(|e| {
-                    ![ErrorKind::AlreadyExists, ErrorKind::NotFound, ErrorKind::StorageFull]
-                        .contains(&e.kind())
+                    ![
+                        ErrorKind::AlreadyExists,
+                        ErrorKind::ResourceBusy,
+                        ErrorKind::NotFound,
+                        ErrorKind::StorageFull,
+                    ]
+                    .contains(&e.kind())
                 })
                 .fold(outcome, |first, e| first.and(Err(e)));
         }
@@ -184,7 +189,8 @@ fn open_entry(body: Bytes) -> Option<Entry> {
     let entry = body.skip(4);
     let state = entry.nested(attr::PROTOINFO).nested(attr::PROTOINFO_TCP).get(attr::TCP_STATE);
     let is_open = state.is_none_or(|state| (TCP_ESTABLISHED..=TCP_CLOSE_WAIT).contains(&state.u8_at(0)));
-    (is_open && entry.be32(attr::STATUS)? & SEEN_REPLY != 0).then_some(Entry {
+    is_open.then_some(Entry {
+        is_answered: entry.be32(attr::STATUS)? & SEEN_REPLY != 0,
         tuples: tuples(body)?,
         seconds: entry.be32(attr::TIMEOUT).unwrap_or(0),
         mark: entry.be32(attr::MARK).map(|mark| (mark, u32::MAX)),
@@ -220,7 +226,7 @@ fn echo_types(ipv6: bool) -> [u8; 2] {
 impl Change {
     fn requests(&self) -> [Option<Request>; 2] {
         let reply = match self {
-            Self::Put(entry) | Self::PutUnanswered(entry) | Self::PutTranslated(entry) => entry.tuples[1],
+            Self::Put(entry) | Self::PutTranslated(entry) => entry.tuples[1],
             Self::DeleteOriginal(original) => original.reverse(),
             Self::Delete { reply } => *reply,
         };
@@ -234,9 +240,9 @@ impl Change {
         let with_reply =
             |request: Request, tuple| request.nest(attr::TUPLE_REPLY, |to| direction(to, tuple, true));
         match self {
-            Self::Put(entry) | Self::PutUnanswered(entry) => {
+            Self::Put(entry) => {
                 let request = with_original(start(NEW_ENTRY, NLM_F_CREATE), &entry.tuples[0]);
-                [Some(describe(with_reply(request, &reply), entry, matches!(self, Self::Put(_)))), None]
+                [Some(describe(with_reply(request, &reply), entry)), None]
             }
             // An update may not name a translation, so each is tried, and one of them is refused.
             Self::PutTranslated(entry @ Entry { tuples: [original, _], .. }) => {
@@ -247,7 +253,7 @@ impl Change {
                     create = create.nest(kind, |range| only_source_of(range, &end));
                 }
                 [with_reply(start(NEW_ENTRY, 0), &reply), create]
-                    .map(|request| Some(describe(request, entry, true)))
+                    .map(|request| Some(describe(request, entry)))
             }
             Self::DeleteOriginal(original) => [Some(with_original(start(DELETE_ENTRY, 0), original)), None],
             Self::Delete { reply } => [Some(with_reply(start(DELETE_ENTRY, 0), reply)), None],
@@ -266,17 +272,16 @@ fn only_source_of(range: Request, tuple: &Tuple) -> Request {
 
 fn describe(
     request: Request,
-    Entry { tuples: [tuple, _], seconds, mark, labels }: &Entry,
-    is_answered: bool,
+    &Entry { tuples: [tuple, _], seconds, is_answered, mark, labels }: &Entry,
 ) -> Request {
     let status = if is_answered { SEEN_REPLY | ASSURED | CONFIRMED } else { CONFIRMED };
     let mut request =
-        request.attr(attr::STATUS, status.to_be_bytes()).attr(attr::TIMEOUT, seconds.max(&1).to_be_bytes());
+        request.attr(attr::STATUS, status.to_be_bytes()).attr(attr::TIMEOUT, seconds.max(1).to_be_bytes());
     if let Some((mark, mask)) = mark {
         request = request.attr(attr::MARK, mark.to_be_bytes()).attr(attr::MARK_MASK, mask.to_be_bytes());
     }
     if let Some(labels) = labels {
-        request = request.attr(attr::LABELS, bytemuck::bytes_of(labels));
+        request = request.attr(attr::LABELS, bytemuck::bytes_of(&labels));
     }
     if tuple.protocol != protocol::TCP {
         return request;

@@ -21,6 +21,7 @@ const RTA_ENCAP: u16 = 22;
 const RTA_NH_ID: u16 = 30;
 const RTAX_MTU: u16 = 2;
 const RTNH_F_DEAD: u8 = 1;
+const NETCONFA_IGNORE_ROUTES_WITH_LINKDOWN: u16 = 6;
 const NHA_ID: u16 = 1;
 const NHA_GROUP: u16 = 2;
 const NHA_OIF: u16 = 5;
@@ -29,6 +30,16 @@ const NHA_ENCAP: u16 = 8;
 
 pub fn table_of(route: Bytes) -> u32 {
     route.skip(HEADER_LEN).u32(libc::RTA_TABLE).unwrap_or(route.u8_at(4).into())
+}
+
+/// Whether a notification of sysctls names the one that makes routes depend on their link's carrier.
+pub fn turns_on_carrier(settings: Bytes) -> bool {
+    settings.skip(4).get(NETCONFA_IGNORE_ROUTES_WITH_LINKDOWN).is_some()
+}
+
+/// The kernel passes over such a route, as if it were not there.
+fn is_dead(route: Bytes) -> bool {
+    route.u32_at(8) & u32::from(RTNH_F_DEAD) != 0
 }
 
 fn parse(body: Bytes) -> Option<(IpNet, Entry)> {
@@ -52,6 +63,9 @@ fn parse(body: Bytes) -> Option<(IpNet, Entry)> {
         libc::RTN_THROW => Target::Throw,
         _ => Target::Kernel,
     };
+    if is_dead(body) || matches!(&target, Target::Via(paths) if paths.is_empty()) {
+        return None;
+    }
     let metric = attrs.u32(libc::RTA_PRIORITY).unwrap_or(0);
     Some((prefix, Entry { metric, mtu: attrs.nested(libc::RTA_METRICS).u32(RTAX_MTU), target }))
 }
@@ -103,13 +117,15 @@ pub enum Applied {
 }
 
 pub fn apply(table: &mut Arc<Table>, message: Message) -> Applied {
-    let Some((prefix, entry)) = parse(message.body) else { return Applied::Unchanged };
+    let replaces = message.flags & NLM_F_REPLACE != 0;
+    let Some((prefix, entry)) = parse(message.body) else {
+        return if replaces || is_dead(message.body) { Applied::Ambiguous } else { Applied::Unchanged };
+    };
     let mut peers = table.get(prefix).iter().filter(|other| other.metric == entry.metric);
     let is_same = peers.next().map(|peer| *peer == entry);
     if peers.next().is_some() {
         return Applied::Ambiguous;
     }
-    let replaces = message.flags & NLM_F_REPLACE != 0;
     match (message.kind, is_same) {
         (libc::RTM_DELROUTE, None) => return Applied::Unchanged,
         (libc::RTM_DELROUTE, Some(true)) => Arc::make_mut(table).remove(prefix, entry.metric),

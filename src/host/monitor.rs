@@ -102,8 +102,8 @@ pub struct Monitor {
     ipsec: Ipsec,
     /// Policy routing and traffic control.
     announced_duties: Vec<Duty>,
-    ipsec_duty: Option<Duty>,
-    balancing: Option<Duty>,
+    /// IPsec and IPVS.
+    probed_duties: [Option<Duty>; 2],
     /// What netlink does not show.
     told_duties: Vec<Duty>,
     port_watch: Option<(Socket, Instant)>,
@@ -125,8 +125,7 @@ impl Monitor {
             netfilter: Netfilter::new(),
             ipsec: Ipsec::new(),
             announced_duties: Vec::new(),
-            ipsec_duty: None,
-            balancing: None,
+            probed_duties: [None, None],
             told_duties: Vec::new(),
             port_watch: None,
             state: HostState::default(),
@@ -221,10 +220,9 @@ impl Monitor {
         }
         self.read_routes()?;
         if self.outdated.contains(Outdated::PROBES) {
-            let found = (self.ipsec.duty()?, duty::load_balancing());
-            duties_changed |=
-                self.netfilter.refresh()? | (found.0 != self.ipsec_duty || found.1 != self.balancing);
-            (self.ipsec_duty, self.balancing) = found;
+            let found = [self.ipsec.duty()?, duty::load_balancing()];
+            duties_changed |= self.netfilter.refresh()? | (found != self.probed_duties);
+            self.probed_duties = found;
         }
         if duties_changed {
             self.gather_duties();
@@ -280,11 +278,13 @@ impl Monitor {
     fn gather_duties(&mut self) {
         let state = &mut self.state;
         let mut duties = self.netfilter.duties(&state.routing);
-        duties.extend(self.announced_duties.iter().chain(&self.ipsec_duty).chain(&self.told_duties).cloned());
-        duties.extend(self.balancing.clone());
+        let probed @ [_, balancing] = &self.probed_duties;
+        duties.extend(
+            self.announced_duties.iter().chain(probed.iter().flatten()).chain(&self.told_duties).cloned(),
+        );
         self.changes.store(&mut state.duties, duties);
         self.changes.store(&mut state.source_nat, self.netfilter.source_nat(&state.routing));
-        self.changes.store(&mut state.translates, self.netfilter.translates() || self.balancing.is_some());
+        self.changes.store(&mut state.translates, self.netfilter.translates() || balancing.is_some());
     }
 
     fn read_ports(&mut self) -> io::Result<()> {
@@ -311,7 +311,11 @@ fn notice(routing: &mut Routing, changes: &mut Changes, message: Message) -> Out
             return Outdated::LINKS | Outdated::ROUTES;
         }
         libc::RTM_DELADDR => return Outdated::LINKS | Outdated::ADDRESSES | Outdated::ROUTES,
-        libc::RTM_NEWLINK | libc::RTM_DELLINK | libc::RTM_NEWNETCONF => return Outdated::LINKS,
+        libc::RTM_NEWLINK | libc::RTM_DELLINK => return Outdated::LINKS,
+        libc::RTM_NEWNETCONF if fib::turns_on_carrier(message.body) => {
+            return Outdated::LINKS | Outdated::ROUTES;
+        }
+        libc::RTM_NEWNETCONF => return Outdated::LINKS,
         libc::RTM_NEWADDR => return Outdated::LINKS | Outdated::ADDRESSES,
         fib::RTM_NEWNEXTHOP => return Outdated::NEXTHOPS,
         fib::RTM_DELNEXTHOP => return Outdated::ROUTES,

@@ -27,6 +27,17 @@ pub struct Device {
     pub offers_zero_copy: bool,
 }
 
+impl Device {
+    /// Whether zero-copy sockets that were bound for it would drop packets of this size.
+    pub fn outgrows_frames_at(&self, mtu: u32) -> bool {
+        fits_one_frame(self.mtu) && !fits_one_frame(mtu)
+    }
+}
+
+fn fits_one_frame(mtu: u32) -> bool {
+    mtu as usize + LINK_HEADERS <= FOR_ZERO_COPY.capacity
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {
     #[error("cannot set aside {mebibytes} MiB for frames: {cause}; raise the memory lock limit (ulimit -l)")]
@@ -54,7 +65,7 @@ enum Kind {
 
 impl Kind {
     fn best_for(device: &Device) -> Self {
-        match (device.offers_zero_copy, device.mtu as usize + LINK_HEADERS <= FOR_ZERO_COPY.capacity) {
+        match (device.offers_zero_copy, fits_one_frame(device.mtu)) {
             (true, true) => Self::ZeroCopy,
             (true, false) => Self::ZeroCopyChained,
             (false, _) => Self::Copy,

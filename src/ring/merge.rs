@@ -4,14 +4,13 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSlice};
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt};
 use smallvec::SmallVec;
 use socket2::{Domain, SockAddr, SockAddrStorage, Socket, Type};
 
+use super::socket::set_option;
 use crate::wire::checksum;
 use crate::wire::segments::Joined;
 
@@ -31,11 +30,7 @@ impl Merger {
         setsockopt(&socket, sockopt::SndBufForce, &SEND_BUFFER)?;
         // Like AF_XDP's frames, these go straight to the driver, unseen by the egress program.
         for option in [libc::PACKET_VNET_HDR, libc::PACKET_QDISC_BYPASS] {
-            let (fd, on) = (socket.as_raw_fd(), 1i32);
-            // SAFETY: the kernel reads the four bytes of `on`.
-            Errno::result(unsafe {
-                libc::setsockopt(fd, libc::SOL_PACKET, option, (&raw const on).cast(), 4)
-            })?;
+            set_option(&socket, libc::SOL_PACKET, option, 1)?;
         }
         Ok(Self(Arc::new(socket)))
     }

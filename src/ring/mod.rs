@@ -126,6 +126,11 @@ impl Rings {
         copied.ok_or(Full).map(|frames| frames.into_iter().for_each(|frame| socket.queue(frame)))
     }
 
+    /// Under zero-copy, a merged packet could overtake frames that the device has yet to read.
+    pub fn can_merge_for(&self, device: usize) -> bool {
+        self.merger.is_some() && self.outlets[device].is_some_and(|socket| !self.sockets[socket].zero_copy)
+    }
+
     /// Sends what is queued for a device, and then copies of the packets that were joined, as one. `packets` start
     /// with those. After an error, none of them has left.
     pub fn transmit_merged<'a>(
@@ -135,8 +140,7 @@ impl Rings {
         packets: impl Iterator<Item = &'a Packet>,
     ) -> Result<(), Full> {
         let socket = &mut self.sockets[self.outlets[device].expect("the caller asked `reaches`")];
-        // Under zero-copy, it could overtake frames that the device has yet to read.
-        let merger = self.merger.as_ref().filter(|_| !socket.zero_copy).ok_or(Full)?;
+        let merger = self.merger.as_ref().ok_or(Full)?;
         socket.send(&mut self.pools[socket.pool]);
         if socket.is_stalled() {
             return Err(Full);

@@ -78,6 +78,15 @@ pub(super) fn cause(error: impl Error) -> io::Error {
     code.map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
 }
 
+/// For the options that nix does not name.
+pub(super) fn set_option(socket: &impl AsFd, level: i32, name: i32, value: u32) -> io::Result<()> {
+    // SAFETY: the kernel reads the four bytes of `value`.
+    Errno::result(unsafe {
+        libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, (&raw const value).cast(), 4)
+    })?;
+    Ok(())
+}
+
 impl Socket {
     pub(super) fn open(
         (device, name, queue): (usize, &str, u32),
@@ -132,9 +141,7 @@ impl Socket {
     /// Both only save system calls, so a kernel may refuse them.
     fn widen_transmit(&self) {
         let _ = setsockopt(self, sockopt::SndBufForce, &((TRANSMIT_SLOTS * FOR_COPYING.size) as usize));
-        let (fd, budget) = (self.as_fd().as_raw_fd(), TRANSMIT_SLOTS);
-        // SAFETY: the kernel reads the four bytes of `budget`.
-        unsafe { libc::setsockopt(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, (&raw const budget).cast(), 4) };
+        let _ = set_option(self, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, TRANSMIT_SLOTS);
     }
 
     /// Returns how many frames it took.

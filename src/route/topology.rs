@@ -47,8 +47,8 @@ pub struct Standing {
     pub pvid: u16,
     /// Its bond, if any, uses it.
     pub active: bool,
-    /// It belongs to something that xskfw does not mirror, such as a VRF.
-    pub is_enslaved: bool,
+    /// Itself, or an interface on it, if that has a master whose work xskfw does not mirror, such as a VRF.
+    pub enslaved: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -102,18 +102,19 @@ impl Topology {
         let carrier = bond.unwrap_or(link);
         standing.carrier = carrier.ifindex;
         standing.active = bond.is_none() || (link.up && link.member == Member::OfBond { active: true });
-        standing.is_enslaved = carrier.role == Role::Bond { rewrites: true };
+        standing.enslaved = (carrier.role == Role::Bond { rewrites: true }).then_some(link.ifindex);
         self.beneath.entry(link.ifindex).or_default().push(port);
         let top = match (&carrier.member, master(carrier)) {
             (Member::OfBridge(member), Some(bridge)) => {
                 (standing.switching, standing.pvid) = (Switching::Bridged(bridge.ifindex), member.pvid);
                 self.beneath.entry(carrier.ifindex).or_default().push(port);
                 // A VLAN device on the port takes its frames before the bridge sees them.
-                standing.is_enslaved |= uppers.contains_key(&carrier.ifindex);
+                standing.enslaved =
+                    standing.enslaved.or(uppers.get(&carrier.ifindex).map(|_| carrier.ifindex));
                 bridge
             }
             (_, other) => {
-                standing.is_enslaved |= other.is_some();
+                standing.enslaved = standing.enslaved.or(other.map(|_| carrier.ifindex));
                 carrier
             }
         };
@@ -127,7 +128,7 @@ impl Topology {
             let bridge =
                 master(link).filter(|master| depth > 0 && matches!(master.role, Role::Bridge { .. }));
             if let Some(bridge) = bridge {
-                standing.is_enslaved = true;
+                standing.enslaved = Some(link.ifindex);
                 self.beneath.entry(bridge.ifindex).or_default().push(port);
                 self.macs.extend(bridge.mac.map(|mac| (port, mac)));
             }

@@ -1,5 +1,6 @@
 //! What needs a real driver or another kernel runs in a QEMU guest, which starts this same program again.
 
+use std::io::Write;
 use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -24,6 +25,11 @@ pub fn within_guest(kernel: &str, nic: &str, body: impl FnOnce() -> Result<()>) 
     let output = boot.output()?;
     let console = String::from_utf8_lossy(&output.stdout);
     let passed = output.status.success() && console.contains(" 1 passed");
+    if !passed {
+        // Past the harness, which shows its report only at the end, where a CI log may be cut.
+        let lines = Vec::from_iter(console.lines().filter(|line| !line.trim().is_empty()));
+        writeln!(std::io::stderr(), "{}", lines[lines.len().saturating_sub(30)..].join("\n"))?;
+    }
     ensure!(passed, "{console}{}", String::from_utf8_lossy(&output.stderr));
     Ok(())
 }
@@ -69,7 +75,6 @@ fn zero_copy_works_and_recovers(driver: &str) -> Result<()> {
     daemon.process.signal(Signal::SIGCONT)?;
     send(8000);
     assert!(pings(&lab.client, SERVER.ipv4)?, "{}", daemon.process.transcript());
-    talk(7020..7036)?;
     let is_balanced = |status: &Value| {
         let workers = |name| {
             status["workers"].as_array().into_iter().flatten().map(|each| number(&each[name])).sum::<u64>()
@@ -79,6 +84,9 @@ fn zero_copy_works_and_recovers(driver: &str) -> Result<()> {
         status["healthy"] == true
             && status["xdp"]["worker"]["packets"] == workers("transmitted") + workers("to_kernel") + dropped
     };
+    // The ping may have passed a queue that is still full, where a single datagram can be lost.
+    assert!(wait_until(|| flood.server_hears_nothing()));
+    talk(7020..7036)?;
     let status = wait_for_status(&daemon, is_balanced)?;
     assert!(
         number(&status["xdp"]["worker"]["packets"]) > 1000 && status["drops"]["stray_frame"] == 0,

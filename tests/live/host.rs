@@ -114,6 +114,25 @@ fn routes_are_followed() -> Result<()> {
 }
 
 #[test]
+fn a_route_without_a_carrier_gives_way_if_the_host_says_so() -> Result<()> {
+    let mut host = Watched::new()?;
+    host.lab.server.run("ip link set eth0 down")?;
+    for (family, net, dst, main, spare) in [
+        ("ipv4", "9.0.0.0/8", "9.9.9.9", "203.0.113.2", "10.0.1.3"),
+        ("ipv6", "2001:db8:9::/48", "2001:db8:9::9", "2001:db8:2::2", "fd00:1::3"),
+    ] {
+        let routes =
+            format!("ip route add {net} via {main} metric 1; ip route add {net} via {spare} metric 2");
+        let ignore = |on| format!("echo {on} >/proc/sys/net/{family}/conf/wan/ignore_routes_with_linkdown");
+        for (script, exit) in [(routes, host.wan), (ignore(1), host.lan), (ignore(0), host.wan)] {
+            host.after(&script, |state| state.routing.exit(CLIENT.like(ip(dst)), ip(dst)) == Some(exit))?;
+            host.settle()?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_flood_of_routes_is_mirrored_whole() -> Result<()> {
     let mut host = Watched::new()?;
     let address = |n: u32| IpAddr::from((0x0900_0000 + n).to_be_bytes());
@@ -354,6 +373,7 @@ fn introduced_flows_are_established_to_conntrack() -> Result<()> {
     let mut conntrack = lab.firewall.enter(xskfw::host::conntrack::Conntrack::open)?;
     for seconds in [100, 5000] {
         let entry = |tuple: xskfw::model::Tuple| Entry {
+            is_answered: true,
             tuples: [tuple, tuple.reverse()],
             seconds,
             mark: None,

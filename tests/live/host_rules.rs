@@ -60,13 +60,19 @@ on_every_layout!(a_new_nftables_rule_drops_and_open_connections_carry_on);
 
 #[test]
 fn a_flow_that_nobody_has_answered_is_not_established_for_a_new_rule() -> Result<()> {
+    [false, true].into_iter().try_for_each(unanswered_meets_a_new_rule)
+}
+
+fn unanswered_meets_a_new_rule(is_mirrored: bool) -> Result<()> {
     let lab = plain_lab()?;
-    let daemon = start(&lab, BOTH_PORTS, NO_RULES)?;
+    let daemon = start(&lab, &format!("{BOTH_PORTS} --set bypass.conntrack={is_mirrored}"), NO_RULES)?;
     let [answered, flood] =
         [7, 9].map(|port| Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, port).unwrap());
     answered.round_trip(b"hello")?;
     flood.client.send(b"early")?;
     assert!(!flood.server_hears_nothing());
+    let is_listed = || lab.firewall.succeeds("conntrack -L -p udp --dport 9 | grep UNREPLIED").unwrap();
+    assert!(!is_mirrored || xskfw::lab::wait_until(is_listed));
     lab.firewall.run(
         "nft 'table inet guard { chain forward { type filter hook forward priority 0; policy drop; \
          ct state established accept; }; }'",

@@ -171,6 +171,21 @@ fn guest_a_vlan_in_a_bridge_counts_as_the_bridge_and_ipvs_sees_its_answers() -> 
 }
 
 #[test]
+fn guest_an_ipvlan_on_a_port_is_reached_from_its_link() -> Result<()> {
+    within_guest("6.12", "virtio", || {
+        let (lab, tenant) = (Lab::new(Layout::new(Wiring::Tuned, 1))?, Host::new()?);
+        lab.firewall.run(&format!(
+            "ip link add link lan name eth0 netns {} type ipvlan mode l2",
+            tenant.network_path()
+        ))?;
+        tenant.run("ip address add 10.0.1.7/24 dev eth0; ip link set eth0 up")?;
+        let daemon = start(&lab, BOTH_PORTS, WATCH)?;
+        assert_eq!(daemon.status()?["forwarding"]["kind"], "direct");
+        Echo::connect(&lab.client, &tenant, [10, 0, 1, 7].into(), 7)?.chat(5)
+    })
+}
+
+#[test]
 fn guest_stacked_tags_are_rewritten_in_the_worker_in_xdp_and_in_tc() -> Result<()> {
     within_guest("6.12", "virtio", || {
         for (wiring, rules) in

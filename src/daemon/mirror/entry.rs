@@ -99,7 +99,13 @@ impl Terms {
             labels[3] |= self.last_word_for(&connection, turn);
         }
         let mark = Some((record.mark.get(), marking.mask | record.mark.get()));
-        Some(Entry { tuples, seconds: connection.seconds, mark, labels: Some(labels) })
+        Some(Entry {
+            tuples,
+            seconds: connection.seconds,
+            is_answered: record.is_established(),
+            mark,
+            labels: Some(labels),
+        })
     }
 
     /// Whether it is a routed TCP or UDP flow between two other hosts.
