@@ -167,17 +167,12 @@ impl Conntrack {
         self.socket.send(batch)?;
         let mut outcome = Ok(());
         while let Some(refusals) = self.socket.pending()? {
-            // A packet may have made, answered or ended the entry first, and one of its making has no room for labels.
+            // A packet may have made or ended the entry first, and one of its making has no room for labels.
             let errors = refusals.filter_map(|refusal| refusal.outcome().err());
             outcome = errors
                 .filter(|e| {
-                    ![
-                        ErrorKind::AlreadyExists,
-                        ErrorKind::ResourceBusy,
-                        ErrorKind::NotFound,
-                        ErrorKind::StorageFull,
-                    ]
-                    .contains(&e.kind())
+                    ![ErrorKind::AlreadyExists, ErrorKind::NotFound, ErrorKind::StorageFull]
+                        .contains(&e.kind())
                 })
                 .fold(outcome, |first, e| first.and(Err(e)));
         }
@@ -274,9 +269,11 @@ fn describe(
     request: Request,
     &Entry { tuples: [tuple, _], seconds, is_answered, mark, labels }: &Entry,
 ) -> Request {
-    let status = if is_answered { SEEN_REPLY | ASSURED | CONFIRMED } else { CONFIRMED };
-    let mut request =
-        request.attr(attr::STATUS, status.to_be_bytes()).attr(attr::TIMEOUT, seconds.max(1).to_be_bytes());
+    let mut request = request.attr(attr::TIMEOUT, seconds.max(1).to_be_bytes());
+    // The kernel refuses a whole update that would take these back.
+    if is_answered {
+        request = request.attr(attr::STATUS, (SEEN_REPLY | ASSURED | CONFIRMED).to_be_bytes());
+    }
     if let Some((mark, mask)) = mark {
         request = request.attr(attr::MARK, mark.to_be_bytes()).attr(attr::MARK_MASK, mask.to_be_bytes());
     }

@@ -74,6 +74,7 @@ impl Rules {
         for (index, rule) in config.nat.r#static.iter().enumerate() {
             compiler.fixed(rule, &spot("static", index))?;
         }
+        let fixed = compiler.claims.iter().map(|(range, _)| range.clone()).collect();
         for (index, rule) in config.nat.source.iter().enumerate() {
             compiler.source(rule, &spot("source", index))?;
         }
@@ -97,6 +98,7 @@ impl Rules {
         let pools = sources.iter().filter_map(SourceRule::plan).flat_map(|plan| &plan.pool);
         Ok(Self {
             pooled: pools.map(|&address| address..=address).collect(),
+            fixed,
             sources,
             source_index: Classifier::new(source_conditions),
             destinations,

@@ -39,6 +39,11 @@ impl Plan {
         self.pool.is_empty()
     }
 
+    /// Whether a log or a limit must know of each port that a subscriber has.
+    pub fn keeps_account(&self) -> bool {
+        self.logs || self.max_ports.min(self.max_connections) < u32::MAX
+    }
+
     pub fn sole_address(&self) -> Option<u128> {
         if let [only] = self.pool[..] { Some(only) } else { None }
     }

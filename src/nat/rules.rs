@@ -20,6 +20,8 @@ pub struct Rules {
     /// For each server, the ranges of its ports that forwards name, with the outside port of the first.
     pub(super) served: HashMap<u128, Vec<(RangeInclusive<u16>, u16)>>,
     pub(super) pooled: Spans,
+    /// The outside addresses of static maps.
+    pub(super) fixed: Spans,
     pub(super) clamps: Vec<(Arc<Selector>, Option<u16>)>,
 }
 
@@ -204,6 +206,10 @@ impl Rules {
     #[inline(always)]
     pub fn is_pooled(&self, address: u128) -> bool {
         self.pooled.contains(address)
+    }
+
+    pub fn is_static(&self, outside: u128) -> bool {
+        self.fixed.contains(outside)
     }
 
     #[inline]

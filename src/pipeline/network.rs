@@ -247,7 +247,10 @@ impl Network {
             self.standing(port).switching == Switching::Routed && at.tags == at.tags.without_priority();
         let from = self.topology.entrance(port, at.tags).filter(|_| is_plain)?;
         let Route::Forward(hop) = self.routing.route(from, src, dst) else { return None };
-        (self.forced_direct || self.routing.kernel_would_forward(from, src, dst)).then_some(hop)
+        // Such a neighbour may be an ipvlan on this very interface, which only the kernel reaches.
+        let is_unknown_peer = hop.ifindex == from && hop.next == dst && hop.mac.is_none();
+        (self.forced_direct || !is_unknown_peer && self.routing.kernel_would_forward(from, src, dst))
+            .then_some(hop)
     }
 
     #[inline]

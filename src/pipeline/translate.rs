@@ -161,14 +161,19 @@ impl Network {
     }
 
     pub fn forward_of(&self, record: &FlowRecord) -> Option<crate::nat::Forward> {
-        self.forward_from(record.ingress.get(), record.tuple(Direction::ToServer))
+        self.forward_from(self.interface(record.ingress.get()), record.tuple(Direction::ToServer))
     }
 
-    fn forward_from(&self, ingress: u32, tuple: Tuple) -> Option<crate::nat::Forward> {
-        let crossing = Crossing { from: self.interface(ingress), ..leaving(Interface::UNKNOWN, tuple) };
+    fn forward_from(&self, from: Interface, tuple: Tuple) -> Option<crate::nat::Forward> {
+        let crossing = Crossing { from, ..leaving(Interface::UNKNOWN, tuple) };
         self.rulebook
             .nat
             .destination(&crossing, || Some(self.interface(self.routing.holder_of(tuple.dst_ip())?)))
+    }
+
+    fn forwards_to(&self, inside: End, from: Interface, tuple: Tuple) -> bool {
+        self.forward_from(from, tuple)
+            .is_some_and(|forward| (address_number(forward.address), forward.port) == inside)
     }
 
     /// The outside end at which the sender of `answer` would call the flow's client, if a forward leads there.
@@ -177,12 +182,12 @@ impl Network {
     fn forwarded_end(&self, plan: &Plan, wanted: &Binding, answer: &Tuple, out: u32) -> Option<End> {
         let address = if plan.masquerades() { wanted.outside.0 } else { plan.sole_address()? };
         let leads_back = |&dst_port: &u16| {
-            let tuple = Tuple { dst: Address::numbered(address), dst_port, ..*answer };
-            let forward = self.forward_from(out, tuple);
-            forward.is_some_and(|forward| (address_number(forward.address), forward.port) == wanted.inside)
+            let call = Tuple { dst: Address::numbered(address), dst_port, ..*answer };
+            self.forwards_to(wanted.inside, self.interface(out), call)
         };
-        // The log would not know whose the port was.
-        let port = self.rulebook.nat.outside_ports(wanted.inside).find(leads_back).filter(|_| !plan.logs)?;
+        let may_borrow = wanted.kind == Some(Kind::Udp) && !plan.keeps_account();
+        let port =
+            self.rulebook.nat.outside_ports(wanted.inside).take_while(|_| may_borrow).find(leads_back)?;
         Some((address, port))
     }
 
@@ -205,6 +210,14 @@ impl Network {
             return server_holds;
         }
         let (outside, crossing) = (binding(record, FLOW_HOLDS_CLIENT).outside.0, self.crossing_of(record));
+        if !record.has(FLOW_HOLDS_CLIENT | FLOW_NAT_SERVER) && !self.rulebook.nat.is_static(outside) {
+            let holder = self.routing.holder_of(number_address(outside));
+            let out = holder.map_or(crossing.to, |holder| self.interface(holder));
+            let inside = binding(record, FLOW_HOLDS_CLIENT).inside;
+            if !is_ours(outside) || !self.forwards_to(inside, out, record.tuple(Direction::ToClient)) {
+                return false;
+            }
+        }
         let is_spread = record.side(Direction::ToServer).hop().exit == 0
             && self.routing.is_multipath(crossing.tuple.dst_ip());
         let kernel_chooses = self.host_reroutes() || is_spread;

@@ -74,9 +74,7 @@ impl Routing {
         if enslaved || !self.is_remote_unicast(src) || !self.is_remote_unicast(dst) {
             return Route::Host;
         }
-        // Such a neighbour may be an ipvlan on this very interface, which only the kernel reaches.
-        let is_unknown_peer = |hop: &Hop| hop.ifindex == from_ifindex && hop.next == dst && hop.mac.is_none();
-        self.hop(src, dst).filter(|hop| !is_unknown_peer(hop)).map_or(Route::Host, Route::Forward)
+        self.hop(src, dst).map_or(Route::Host, Route::Forward)
     }
 
     /// Whether the forwarding sysctls and the reverse-path filter let the packet through.

@@ -72,7 +72,7 @@ fn leaves_the_stack_its_own_business() {
 #[test]
 fn spreads_by_weight_over_live_paths() {
     let mut routing = router();
-    let path = |ifindex, weight| Nexthop { ifindex, gateway: Some(ip("fe80::1")), weight };
+    let path = |ifindex, weight| Nexthop { ifindex, gateway: None, weight };
     Arc::make_mut(&mut routing.nexthops).insert(7, vec![path(LAN, 1), path(WAN, 3)]);
     routing.add_route(net("203.0.113.0/24"), Entry::new(Target::Object(7)));
     let over_wan = |routing: &Routing| {

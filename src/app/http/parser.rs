@@ -32,8 +32,6 @@ enum State {
     /// The headers of a 100 response, which the real one follows.
     Interim,
     Sized(u64),
-    /// The same, before its first byte, where the server has answered without asking for it.
-    Refused(u64),
     ChunkSize,
     Chunk(u64),
     ChunkEnd,
@@ -78,8 +76,6 @@ struct Http {
     answered: Method,
     status: u16,
     continued: bool,
-    /// The latest request has sent none of its body, and waits to be asked for it.
-    holds_body_back: bool,
     /// The latest request for HTTP/2 had settings that cannot be decoded.
     bad_settings: bool,
 }
@@ -308,12 +304,9 @@ impl Http {
                 }
             }
             State::Sized(left) => {
-                self.holds_body_back &= direction == ToClient;
                 let left = half.write_counted(direction, left, input, ledger);
                 half.state = if left == 0 { State::Ending } else { State::Sized(left) };
             }
-            State::Refused(_) if starts_message(direction, input.0) => half.finish(direction, true, ledger),
-            State::Refused(len) => half.state = State::Sized(len),
             State::ChunkSize => {
                 if let Some(line) = half.gather.line(input) {
                     half.chunk_size(direction, &line, ledger);
@@ -438,23 +431,7 @@ impl Http {
             if half.state == State::ChunkSize && side.bytes(VERSION) != Some(b"HTTP/1.1") {
                 half.literal = Some(Box::new(Literal::Kept { bytes: Vec::new(), hides_text: false }));
             }
-            self.follow_refusal();
             self.follow_status(&headers, ledger);
-        } else {
-            self.holds_body_back = matches!(half.state, State::Sized(_))
-                && headers.get("expect").is_some_and(|value| is(value, "100-continue"));
-        }
-    }
-
-    /// A body that the server has refused may still come, or the next request in its place.
-    fn follow_refusal(&mut self) {
-        let [request, response] = &mut self.halves;
-        if let State::Sized(len) = request.state
-            && self.holds_body_back
-            && request.transaction == response.transaction
-            && self.status >= 300
-        {
-            request.state = State::Refused(len);
         }
     }
 

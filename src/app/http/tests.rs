@@ -54,16 +54,16 @@ fn shows_a_request_and_its_response() {
 }
 
 #[test]
-fn a_refused_body_may_come_or_give_way_to_the_next_request() {
-    let asking = b"PUT /first HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 5\r\n\r\n";
-    let after = |status: &str, next: &[u8]| {
-        let answer = format!("HTTP/1.1 {status}\r\nContent-Length: 0\r\n\r\n");
-        let seen = tcp(80, &[(ToServer, asking), (ToClient, answer.as_bytes()), (ToServer, next)]);
-        [seen.request("http.uri").join(" "), seen.request("http.request_body").concat()]
-    };
-    assert_eq!(after("401 Unauthorized", GET), ["/first /dir/a.bin", ""]);
-    assert_eq!(after("401 Unauthorized", &[b"{'a'}", GET].concat()), ["/first /dir/a.bin", "{'a'}"]);
-    assert_eq!(after("100 Continue", b"GET /"), ["/first", "GET /"]);
+fn a_refused_body_is_no_decoy_for_the_next_request() {
+    let decoy = "POST /x HTTP/1.1\r\nContent-Length: 999\r\n\r\n";
+    let asking =
+        format!("PUT /first HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: {}\r\n\r\n", decoy.len());
+    let refusal = b"HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n";
+    let seen = tcp(
+        80,
+        &[(ToServer, asking.as_bytes()), (ToClient, refusal), (ToServer, decoy.as_bytes()), (ToServer, GET)],
+    );
+    assert_eq!(seen.request("http.uri"), ["/first", "/dir/a.bin"]);
 }
 
 #[test]

@@ -107,9 +107,6 @@ impl Mirror {
                 None => Some(Turn::default()),
             };
             let entry = turn.filter(|_| packets > 0).and_then(|turn| terms.entry(record, turn));
-            // The answer may have crossed the other node.
-            let was_answered = same.is_some_and(|old| old.entry.is_answered);
-            let entry = entry.map(|entry| Entry { is_answered: entry.is_answered || was_answered, ..entry });
             let is_theirs = same.is_some_and(|old| matches!(old.keeper, Keeper::There { .. }));
             if is_theirs && entry.is_none() && !record.is_closing() {
                 there += 1;

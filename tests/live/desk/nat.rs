@@ -331,6 +331,11 @@ fn a_server_calls_out_from_its_forwards_port_so_that_its_peer_can_call_too() -> 
                 "the forward is not for it"
             );
             assert_ne!(desk.udp("lan", neighbour(INSIDE), FAR).src().port(), 500);
+            desk.reconfigure(&settings.replace("10.0.1.2:5000", "10.0.1.3:5001"));
+            assert_eq!(
+                desk.udp("wan", FAR, "203.0.113.1:500").to_string(),
+                format!("lan {FAR} -> 10.0.1.3:5001")
+            );
         })
     })
 }
