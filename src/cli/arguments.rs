@@ -166,6 +166,10 @@ impl Arguments {
                 *configured = given.to_vec();
             }
         }
+        if !matches!(self.command, None | Some(Command::Doctor(_))) {
+            self.refuse_idle_options()?;
+            return self.paths();
+        }
         let mut config = config::load(self.config.as_deref(), &self.set)?;
         replace(&mut config.interfaces, &self.iface);
         replace(&mut config.masquerade, &self.masquerade);
@@ -186,5 +190,35 @@ impl Arguments {
         }
         config.check()?;
         Ok(config)
+    }
+
+    /// A configuration in which only the paths can be relied on.
+    pub fn paths(&self) -> anyhow::Result<Config> {
+        let mut config = config::load_paths(self.config.as_deref(), &self.set)?;
+        config.paths.logs = self.logs.clone().or(config.paths.logs);
+        Ok(config)
+    }
+
+    /// For a command that only talks to the running firewall.
+    fn refuse_idle_options(&self) -> anyhow::Result<()> {
+        let given = [
+            ("--iface", !self.iface.is_empty() && !matches!(self.command, Some(Command::Capture(_)))),
+            ("--set", self.set.iter().any(|setting| !setting.trim_start().starts_with("paths."))),
+            ("-S", !self.only_rules.is_empty()),
+            ("-s", !self.more_rules.is_empty()),
+            ("--masquerade", !self.masquerade.is_empty()),
+            ("--queues", self.queues.is_some()),
+            ("--cpus", self.cpus.is_some()),
+            ("--metrics", self.metrics.is_some()),
+            ("--wire", self.wire),
+            ("--alert-only", self.alert_only),
+            ("--fail-open", self.fail_open),
+        ];
+        match given.into_iter().find(|&(_, is_given)| is_given) {
+            Some((option, _)) => {
+                anyhow::bail!("{option} would have no effect on this command; give it when xskfw starts")
+            }
+            None => Ok(()),
+        }
     }
 }

@@ -66,7 +66,7 @@ pub fn run() -> Result<ExitCode> {
         };
         let fifo = call.fifo.context("--capture needs --fifo")?;
         // Wireshark takes anything on standard error for a failure.
-        super::capture::record(&config::load(call.config.as_deref(), &[])?, wish, &fifo, || ())?;
+        super::capture::record(&config::load_paths(call.config.as_deref(), &[])?, wish, &fifo, || ())?;
     } else if call.extcap_dlts {
         println!("{LINK_TYPES}");
     } else if call.extcap_config {

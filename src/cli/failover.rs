@@ -54,9 +54,11 @@ impl Failover {
     fn check(&self, config: &Config) -> Result<()> {
         super::ask(config, &Request::Status, |line| {
             let status: Status = serde_json::from_str(line)?;
-            let standing =
-                status.failover.context("it is not one of a pair; set `failover = true` and restart it")?;
-            ensure!(status.healthy, "not ready: not every queue is forwarding; see `xskfw status`");
+            let standing = status
+                .failover
+                .as_ref()
+                .context("it is not one of a pair; set `failover = true` and restart it")?;
+            ensure!(status.forwards(), "not ready: not every queue is forwarding; see `xskfw status`");
             // A request is lost if the link between the nodes is not up yet.
             let is_unanswered = standing.state == Readiness::Resyncing && !standing.has_heard;
             if standing.state == Readiness::Unsynced || is_unanswered {

@@ -49,6 +49,11 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         arguments.command.is_none() || (!arguments.test && arguments.replay.is_none()),
         "-T and -r take no command; leave out one or the other"
     );
+    if arguments.command.is_none() && arguments.replay.is_none() && !arguments.test {
+        return filter(arguments)
+            .map(|()| ExitCode::SUCCESS)
+            .inspect_err(|_| daemon::close_ports(&arguments.paths().unwrap_or_default().paths));
+    }
     let config = arguments.config()?;
     match (&arguments.command, &arguments.replay) {
         (Some(Command::Status { listing, audit }), _) => status::run(&config, listing.json, *audit),
@@ -72,23 +77,24 @@ fn dispatch(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         (Some(Command::Demo), _) => demo::run(),
         (Some(Command::Load(load)), _) => load.run(),
         (None, Some(file)) => replay::run(&config, file, arguments.simulate_ips),
-        (None, None) if arguments.test => check::run(&config),
-        (None, None) => {
-            ensure!(
-                !config.interfaces.is_empty(),
-                "no port is named; give --iface, or `interfaces` in a configuration"
-            );
-            for name in arguments.masquerade.iter().filter(|name| !config.interfaces.contains(name)) {
-                ensure!(
-                    link::find(name)?.is_some(),
-                    "there is no interface {name} to masquerade on; if it is made later, name it in the \
-                     configuration's `masquerade` instead"
-                );
-            }
-            daemon::run(&config, std::sync::Arc::new(|| Arguments::parse().config()))
-                .map(|()| ExitCode::SUCCESS)
-        }
+        (None, None) => check::run(&config),
     }
+}
+
+fn filter(arguments: &Arguments) -> anyhow::Result<()> {
+    let config = arguments.config()?;
+    ensure!(
+        !config.interfaces.is_empty(),
+        "no port is named; give --iface, or `interfaces` in a configuration"
+    );
+    for name in arguments.masquerade.iter().filter(|name| !config.interfaces.contains(name)) {
+        ensure!(
+            link::find(name)?.is_some(),
+            "there is no interface {name} to masquerade on; if it is made later, name it in the configuration's \
+             `masquerade` instead"
+        );
+    }
+    daemon::run(&config, std::sync::Arc::new(|| Arguments::parse().config()))
 }
 
 fn reload(config: &Config, confirm_within: Option<u32>) -> anyhow::Result<ExitCode> {

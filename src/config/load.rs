@@ -39,6 +39,20 @@ pub fn load(file: Option<&Path>, overrides: &[String]) -> Result<Config, ConfigE
     parse(source, file.and_then(Path::parent).unwrap_or(Path::new("")), overrides)
 }
 
+/// Only `[paths]`, so that a mistake elsewhere in the file does not cut a command off from the running firewall.
+pub fn load_paths(file: Option<&Path>, overrides: &[String]) -> Result<Config, ConfigError> {
+    load(file, overrides).or_else(|error| {
+        let only_paths = || {
+            let mut table: Table = toml::from_str(&read_text(file?, MAX_FILE_MIB).ok()?).ok()?;
+            table.retain(|key, _| key == "paths");
+            anchor_paths(&mut table, file?.parent()?);
+            let whole = table.clone().try_into().ok();
+            overrides.iter().try_fold(whole?, |_, setting| apply(&mut table, setting).ok())
+        };
+        only_paths().ok_or(error)
+    })
+}
+
 impl std::str::FromStr for Config {
     type Err = ConfigError;
 
@@ -78,8 +92,9 @@ fn anchor_paths(table: &mut Table, folder: &Path) {
             _ => {}
         }
     }
+    let has_lists_folder = table.contains_key("default-reputation-path");
     for (key, value) in table.iter_mut() {
-        if key == "zones" {
+        if key == "zones" || key == "reputation-files" && has_lists_folder {
             continue;
         }
         let names_files = key.ends_with("files") || key.ends_with("-file") || key.ends_with("-path");
@@ -130,6 +145,11 @@ fn insert(table: &mut Table, key: &str, value: Value) -> Result<(), String> {
     }
 }
 
+fn is_top_level(key: &str) -> bool {
+    let alone = Table::from_iter([(key.into(), Value::Boolean(true))]);
+    !alone.try_into::<Config>().is_err_and(|error| error.message().starts_with("unknown field"))
+}
+
 /// Turns serde's list of every known name into the nearest one.
 fn explain(message: &str) -> String {
     let mut names = message.split('`').skip(1).step_by(2);
@@ -137,6 +157,9 @@ fn explain(message: &str) -> String {
         && let Some(unknown) = names.next()
         && let Some(nearest) = nearest(unknown, names)
     {
+        if is_top_level(unknown) {
+            return format!("`{unknown}` belongs to no section; write it above the first");
+        }
         return format!("unknown key `{}`; the nearest known key is `{nearest}`", printable(unknown));
     }
     printable(message.trim()).replace("unknown variant", "unknown value")
@@ -160,6 +183,19 @@ mod tests {
         let error = from_text(b"queues = 2\n[bypass]\npaht = \"local\"\n", &[]).1.unwrap_err();
         assert!(error.contains("x.toml:3: unknown key `paht`; the nearest known key is `path`"), "{error}");
         assert!(error.ends_with("3 | paht = \"local\""), "{error}");
+    }
+
+    #[test]
+    fn a_key_below_the_wrong_heading_is_sent_up() {
+        let error = from_text(b"[flows]\nforwarding = 'kernel'\n", &[]).1.unwrap_err();
+        assert!(error.contains("x.toml:2: `forwarding` belongs to no section"), "{error}");
+    }
+
+    #[test]
+    fn reputation_lists_lie_in_their_folder() {
+        let (folder, config) = from_text(b"default-reputation-path = 'lists'\nreputation-files = ['a']", &[]);
+        let Config { default_reputation_path, reputation_files, .. } = config.unwrap();
+        assert_eq!(default_reputation_path.unwrap().join(&reputation_files[0]), folder.join("lists/a"));
     }
 
     #[test]

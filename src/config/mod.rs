@@ -16,7 +16,7 @@ use strum::Display;
 
 pub use eve::{Eve, EveType};
 pub use inspection::*;
-pub use load::{ConfigError, load};
+pub use load::{ConfigError, load, load_paths};
 pub use source::{Spot, nearest, read_text};
 pub use traffic::*;
 

@@ -54,6 +54,7 @@ pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
     if findings.check("privilege", preflight::check_privilege()).is_none() {
         return Ok(findings.0);
     }
+    findings.check("cpus", preflight::choose_cpus(config, 1));
     let monitor = Monitor::open()?;
     let links = link::all()?;
     let ethernet =
@@ -164,7 +165,7 @@ fn examine_host(findings: &mut Findings, config: &Config, held: &[Port], host: &
         ),
         false => findings.add("host", Level::Ok, choice),
     }
-    let stray = forwarding::stray_nat(&network);
+    let stray = super::names::stray_nat(&network);
     for warning in forwarding::warnings(config, host, &network) {
         findings.add(
             "host",

@@ -8,7 +8,7 @@ use strum::IntoEnumIterator;
 
 use super::adjust::HELD_DOWN;
 use super::forwarding::{self, Choice};
-use super::ports::Port;
+use super::ports::{Port, is_group};
 use super::report::{PortStatus, Rate};
 use super::roster::Roster;
 use super::wire::Propagation;
@@ -272,7 +272,9 @@ impl Follower {
     /// As the programs were last told.
     fn port_statuses(&self, maps: &Maps) -> Vec<PortStatus> {
         let describe = |(port, shared): (&Port, &crate::model::layout::Port)| {
-            let problem = match self.monitor.state().routing.link(port.link.ifindex) {
+            let routing = &self.monitor.state().routing;
+            let master = routing.link(port.link.ifindex).and_then(|link| routing.link(link.master?));
+            let problem = match routing.link(port.link.ifindex) {
                 None => Some("it is gone".into()),
                 Some(_) if shared.adjusted.get() & HELD_DOWN != 0 => {
                     Some("it is down, since the wire's other end is".into())
@@ -287,6 +289,7 @@ impl Follower {
                 zero_copy: port.zero_copy,
                 offload: if shared.flags.get() & PORT_TAKES_REDIRECT != 0 { "xdp" } else { "tc" }.into(),
                 problem,
+                group_is_up: master.is_some_and(|master| is_group(master) && master.up),
             }
         };
         self.ports.iter().zip(&maps.settings().ports).map(describe).collect()

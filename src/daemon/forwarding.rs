@@ -1,11 +1,11 @@
 //! Decides which ports may skip the host's stack, and what the operator should know about it.
 
-use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::classify::{Interface, Selector};
+use super::names;
+use crate::classify::Interface;
 use crate::config::{Config, Forwarding};
 use crate::host::{Duty, HostState};
 use crate::offload::Pins;
@@ -118,8 +118,7 @@ pub fn warnings(config: &Config, host: &HostState, network: &Network) -> Vec<Str
             ));
         }
     }
-    warnings.extend(stray_nat(network));
-    warnings.extend(idle_nat(config, network));
+    warnings.extend(names::warnings(config, network));
     warnings.extend(unjudged_exits(network));
     warnings
 }
@@ -136,35 +135,4 @@ fn unjudged_exits(network: &Network) -> Option<String> {
             names.join(", ")
         )
     })
-}
-
-fn selected<'a>(network: &'a Network, outside: &'a Selector) -> impl Iterator<Item = &'a Link> {
-    network.routing.links.values().filter(|link| outside.contains(Interface::named(&link.name).number()))
-}
-
-/// Names a NAT rule whose outside interface is there, but on no port that xskfw holds.
-pub fn stray_nat(network: &Network) -> Option<String> {
-    let mut rules = network.rulebook.nat.outsides();
-    let (name, line) = rules.find_map(|(outside, line)| {
-        let first = selected(network, outside).map(|link| &link.name).min()?;
-        selected(network, outside).all(|link| !network.holds(link.ifindex)).then_some((first, line))
-    })?;
-    let rule = line.map_or("masquerade".into(), |line| format!("apply the NAT rule on line {line}"));
-    Some(format!("cannot {rule} on {name}, which xskfw does not hold; add --iface {name}"))
-}
-
-/// Names the NAT rules whose outside interface is not there. That is no error, since it may be made later.
-fn idle_nat(config: &Config, network: &Network) -> impl Iterator<Item = String> {
-    let is_absent = |name: &&String| network.routing.links.values().all(|link| link.name != **name);
-    let masquerades = config.masquerade.iter().filter(is_absent).map(|name| {
-        format!(
-            "There is no interface {name} to masquerade on, so sources leave untranslated. Check its name."
-        )
-    });
-    let idle =
-        network.rulebook.nat.outsides().filter(|(outside, _)| selected(network, outside).next().is_none());
-    let lines: BTreeSet<_> = idle.filter_map(|(_, line)| line).collect();
-    masquerades.chain(lines.into_iter().map(|line| {
-        format!("The NAT rule on line {line} does nothing, since its outside interface is not there. Check its name.")
-    }))
 }

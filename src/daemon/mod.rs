@@ -17,6 +17,7 @@ mod journal;
 mod logger;
 mod metrics;
 pub mod mirror;
+mod names;
 mod notes;
 pub mod overview;
 mod ports;
@@ -25,6 +26,7 @@ mod reload;
 pub mod report;
 mod roster;
 mod running;
+mod shutter;
 mod start;
 mod supervisor;
 mod wire;
@@ -43,6 +45,7 @@ use crate::config::{Config, Paths};
 use crate::host::link;
 use crate::offload::{Maps, Pins};
 use crate::pipeline::Network;
+pub use shutter::close_ports;
 
 /// How long the main thread follows the host before it looks for a signal.
 const TURN: Duration = Duration::from_millis(100);
@@ -143,15 +146,17 @@ pub fn holds_ports(config: &Config) -> bool {
 /// Undoes all that a stopped xskfw left, and returns the names of the ports that it held.
 pub fn detach(paths: &Paths, force: bool) -> Result<Vec<String>> {
     let folder = &paths.pins;
+    let forget = || shutter::forget(paths).context("cannot forget the ports that the service held");
     preflight::check_privilege()?;
     if !folder.exists() {
-        return Ok(Vec::new());
+        return forget().map(|()| Vec::new());
     }
     let pins = Pins::claim(folder)?;
     ensure!(
         force || pins.settings().is_none_or(|settings| settings[0].has_policy.get() == 0),
         "xskfw ran with a [policy], and without it the host would forward everything; to allow that, add --force"
     );
+    forget()?;
     control::remove_if_dead(&paths.run);
     link::delete(&pins.helper_names()[0]).context("cannot delete the helper veth pair")?;
     let adjustments = pins.settings().map(|settings| adjust::Adjustments::noted(&settings[0]));

@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use ipnet::IpNet;
 
 use super::report::Reloaded;
-use super::{Firewall, forwarding, home, say};
+use super::{Firewall, home, names, say};
 use crate::config::Config;
 use crate::detect::{self, LoadOptions, Loaded, Mode, Problem, RuleSet, Upheld};
 use crate::pipeline::{Network, Rulebook};
@@ -43,10 +43,19 @@ impl InForce {
         let rulebook = Rulebook::compile(&config, edition.into())?;
         rulebook.idle_rules(&config).iter().for_each(|problem| say(format_args!("warning: {problem}")));
         let network = Network::new(routing.clone(), held, Arc::new(rulebook));
-        forwarding::stray_nat(&network).map_or(Ok(()), |problem| bail!(problem))?;
+        names::stray_nat(&network).map_or(Ok(()), |problem| bail!(problem))?;
 
         let home = home::networks(&config, &network);
         let loaded = load_rules(&config, &home)?;
+        if let Some(file) = &loaded.empty_file
+            && loaded.rules.is_empty()
+            && earlier.is_some_and(|earlier| !earlier.rules.is_empty())
+        {
+            bail!(
+                "{} is empty, as after a failed download, and no rule would be left; if that is meant, put a comment in it",
+                file.display()
+            );
+        }
         let is_new =
             |problem: &Problem| earlier.is_some_and(|earlier| !earlier.faults.contains(&problem.cause));
         let (refused, skipped): (Vec<_>, Vec<_>) =

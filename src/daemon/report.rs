@@ -51,6 +51,8 @@ pub struct PortStatus {
     pub offload: String,
     /// Why it does not forward.
     pub problem: Option<String>,
+    /// Some member of its bond or bridge is up.
+    pub group_is_up: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,6 +109,12 @@ pub struct CopyCounts {
 }
 
 impl Status {
+    /// Like `healthy`, but a bond or a bridge may have lost some of its members.
+    pub fn forwards(&self) -> bool {
+        self.workers.iter().all(|worker| worker.alive)
+            && self.ports.iter().all(|port| port.problem.is_none() || port.group_is_up)
+    }
+
     pub(super) fn of(firewall: &Firewall) -> Self {
         let Firewall { maps, crew, log_losses, captures, .. } = firewall;
         let rules = firewall.in_force.load().rules.clone();

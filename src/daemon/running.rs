@@ -153,6 +153,7 @@ impl Running {
         maps.settings().fail_open.set(fresh.config.fail_open.into());
         say(format_args!("reloaded: {} rules ({} skipped)", fresh.rules.len(), fresh.rules.skipped()));
         firewall.in_force.store(fresh);
+        super::shutter::remember(firewall);
         firewall.pair.iter().for_each(Pair::read_again);
         ensure!(
             all_have_judged,

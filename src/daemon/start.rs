@@ -15,7 +15,7 @@ use super::ports::{self, HELPER_MTU, Port};
 use super::reload::{self, InForce, Reloader, Reread};
 use super::roster::Roster;
 use super::running::Running;
-use super::{Firewall, capture, clerk, control, logger, metrics, mirror, preflight, say};
+use super::{Firewall, capture, clerk, control, logger, metrics, mirror, preflight, say, shutter};
 use crate::config::Config;
 use crate::flow::FlowTable;
 use crate::host::Monitor;
@@ -140,6 +140,7 @@ pub fn start(
     }
     let control = listener.serve(firewall.clone())?;
     metrics.iter().try_for_each(|endpoint| endpoint.serve(&firewall))?;
+    shutter::remember(&firewall);
     say(readiness(&firewall, &ports, cpus.len()));
     Ok(Running {
         _control: control,

@@ -4,6 +4,10 @@ use std::time::{Duration, Instant};
 
 use sd_notify::{NotifyState, notify, watchdog_enabled};
 
+pub fn is_present() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
 pub struct Supervisor {
     watchdog: Option<Duration>,
     reassured: Instant,

@@ -120,7 +120,6 @@ impl Node {
     fn keepalived(&self, binary: &Path) -> Result<Process> {
         let text = KEEPALIVED
             .replace("/usr/bin/xskfw", &binary.to_string_lossy())
-            .replace("/etc/xskfw/", "/run/")
             .replace("priority 150", if self.number == 11 { "priority 150" } else { "priority 100" });
         self.host.write("/run/keepalived.conf", &text)?;
         // In a PID namespace, so that the processes that it forks end with it.

@@ -3,6 +3,7 @@
 use std::os::unix::net::UnixDatagram;
 
 use anyhow::Result;
+use nix::sys::signal::Signal;
 use xskfw::lab::{Daemon, Host, PATIENCE, SERVER};
 
 use crate::support::*;
@@ -45,7 +46,7 @@ fn systemd_is_told_of_readiness_and_then_reassured() -> Result<()> {
     let environment = format!("NOTIFY_SOCKET={} WATCHDOG_USEC=400000 WATCHDOG_PID=$$", path.display());
     lab.firewall.write("/run/service", &format!("#!/bin/sh\nexec env {environment} {BINARY} \"$@\"\n"))?;
     lab.firewall.run("chmod +x /run/service")?;
-    let options = format!("{BOTH_PORTS} --set flows.max=4096");
+    let options = format!("{BOTH_PORTS} --set flows.max=4096 --set paths.state=/run/state");
     let daemon = Daemon::launch(&lab.firewall, "/run/service".as_ref(), &options, WATCH)?;
     for expected in ["READY=1", "WATCHDOG=1", "WATCHDOG=1"] {
         let mut message = [0; 64];
@@ -53,6 +54,48 @@ fn systemd_is_told_of_readiness_and_then_reassured() -> Result<()> {
         assert_eq!(str::from_utf8(&message[..len])?.trim(), expected);
         assert_eq!(daemon.status()?["workers"][0]["alive"], true);
     }
+    Ok(())
+}
+
+#[test]
+fn a_service_that_fails_after_a_boot_closes_the_ports_that_it_had() -> Result<()> {
+    const SOUND: &str = "flows.max = 4096\npaths.state = '/run/state'\npolicy.default = 'inspect'\n";
+    let lab = plain_lab()?;
+    lab.firewall
+        .write("/run/service", &format!("#!/bin/sh\nNOTIFY_SOCKET=/run/none exec {BINARY} \"$@\"\n"))?;
+    lab.firewall.run("chmod +x /run/service")?;
+    let launch = |settings: &str| {
+        lab.firewall.write("/run/lab.toml", settings)?;
+        Daemon::launch(
+            &lab.firewall,
+            "/run/service".as_ref(),
+            &format!("-c /run/lab.toml {BOTH_PORTS}"),
+            WATCH,
+        )
+    };
+    let fail =
+        || launch(&format!("{SOUND}typo = 1"))?.process.wait().map(|end| assert_eq!(end.code(), Some(1)));
+    let run_and_stop = || {
+        let mut daemon = launch(SOUND)?;
+        daemon.process.wait_for("ready")?;
+        assert!(pings(&lab.client, SERVER.ipv4)?);
+        daemon.process.signal(Signal::SIGTERM)?;
+        daemon.process.wait()
+    };
+    fail()?;
+    assert!(pings(&lab.client, SERVER.ipv4)?, "it has never run");
+    run_and_stop()?;
+    // This takes away the pins and leaves the disk alone, as a boot does.
+    lab.firewall.run(&format!("{BINARY} detach --force --set paths.state=/run/other"))?;
+    fail()?;
+    lab.firewall.run("ip address add 10.0.1.9/24 dev lan")?;
+    fail()?;
+    assert!(is_silent(&lab.client, SERVER.ipv4)? && pings(&lab.client, [10, 0, 1, 9].into())?);
+    assert!(!lab.firewall.succeeds(&format!("{BINARY} -c /run/lab.toml detach"))?, "it had a policy");
+    run_and_stop()?;
+    lab.firewall.run(&format!("{BINARY} -c /run/lab.toml detach --force"))?;
+    fail()?;
+    assert!(pings(&lab.client, SERVER.ipv4)?);
     Ok(())
 }
 

@@ -83,6 +83,28 @@ fn a_second_instance_needs_its_own_folders() -> Result<()> {
 }
 
 #[test]
+fn commands_outlast_a_typo_in_the_file_and_refuse_what_they_would_ignore() -> Result<()> {
+    let lab = plain_lab()?;
+    let daemon = configured(&lab, "", BOTH_PORTS, WATCH)?;
+    daemon.write_rules("")?;
+    refused(&lab, &format!("{BINARY} reload"), &["lab.rules is empty"])?;
+    refused(&lab, &format!("{BINARY} kill --iface lan --port 22"), &["--iface would have no effect"])?;
+    refused(&lab, &format!("{BINARY} reload --set alert-only=true"), &["--set would have no effect"])?;
+    lab.firewall.write("/run/lab.toml", "typo = 1")?;
+    daemon.command("-c /run/lab.toml status")?.finish().map(drop)
+}
+
+#[test]
+fn names_that_cannot_match_are_warned_of() -> Result<()> {
+    let lab = plain_lab()?;
+    lab.firewall.run("ip link add outside up type bridge; ip link set wan master outside")?;
+    let settings = "masquerade = ['wan']\nzones.inside = ['lna', 'lan', 'tun*']\npolicy.default = 'inspect'";
+    let warnings = configured(&lab, settings, BOTH_PORTS, WATCH)?.status()?["warnings"].to_string();
+    assert!(warnings.contains("names lna, but") && warnings.contains("that of outside"), "{warnings}");
+    Ok(())
+}
+
+#[test]
 fn the_doctor_names_what_is_in_the_way_and_its_cure() -> Result<()> {
     let lab = Lab::new(Layout::new(Wiring::Untouched, 1))?;
     lab.firewall.run("nft 'table ip old { chain out { type nat hook postrouting priority 100; oifname wan masquerade; }; }'")?;

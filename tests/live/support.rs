@@ -15,7 +15,7 @@ pub const BOTH_PORTS: &str = "--iface lan --iface wan";
 /// Keeps every flow under inspection, and alerts on a packet that holds the word.
 pub const WATCH: &str = r#"alert ip any any -> any any (msg:"watched"; content:"needle"; sid:1;)"#;
 /// Lets every flow leave the workers at once.
-pub const NO_RULES: &str = "";
+pub const NO_RULES: &str = "# none";
 /// How long something that must not arrive is waited for.
 pub const SILENCE: Duration = Duration::from_millis(400);
 

@@ -66,6 +66,8 @@ pub struct LoadError(String);
 pub struct Loaded {
     pub rules: Arc<RuleSet>,
     pub problems: Vec<Problem>,
+    /// One that had not a byte.
+    pub empty_file: Option<PathBuf>,
 }
 
 struct Loader {
@@ -85,15 +87,17 @@ pub fn load(config: &Config, options: &LoadOptions) -> Result<Loaded, LoadError>
     if config.rules.files.is_none() {
         loader.add_rules(Path::new("starter.rules"), STARTER_RULES.as_bytes());
     }
-    let mut seen = AHashSet::new();
+    let (mut seen, mut empty_file) = (AHashSet::new(), None);
     for named in config.rules.files.iter().flatten().chain(&config.rules.extra_files) {
         for path in lines::expand(named).map_err(LoadError)? {
             if seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())) {
-                loader.add_rules(&path, &read(&path)?);
+                let bytes = read(&path)?;
+                loader.add_rules(&path, &bytes);
+                empty_file = empty_file.or(bytes.is_empty().then_some(path));
             }
         }
     }
-    loader.finish(config)
+    loader.finish(config).map(|loaded| Loaded { empty_file, ..loaded })
 }
 
 /// Like [`load`], with these rules in place of the configured files.
@@ -303,6 +307,6 @@ impl Loader {
             stores: config.eve.has(EveType::Stored),
         };
         let rules = RuleSet::new(rules.into_iter().map(|(rule, _)| rule).collect(), &config.stream, extras);
-        Ok(Loaded { rules: Arc::new(rules), problems })
+        Ok(Loaded { empty_file: None, rules: Arc::new(rules), problems })
     }
 }

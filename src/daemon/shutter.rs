@@ -1,0 +1,92 @@
+//! Closes the service's ports when it fails to start after a boot, which the pinned programs did not survive.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::follow::Follower;
+use super::roster::Roster;
+use super::{Firewall, say, supervisor};
+use crate::config::{Config, Paths};
+use crate::host::{Monitor, link};
+use crate::model::file;
+use crate::offload::{Pins, Programs};
+use crate::pipeline::Rulebook;
+
+const FILE: &str = "held.json";
+/// The fewest that there can be room for. None is opened.
+const FLOWS: u32 = 16;
+
+/// What the service held when it last ran.
+#[derive(Serialize, Deserialize)]
+struct Held {
+    ports: Vec<String>,
+    wire: bool,
+    has_policy: bool,
+    pins: PathBuf,
+}
+
+/// To be called whenever a configuration comes into force.
+pub(super) fn remember(firewall: &Firewall) {
+    let Config { wire, policy, fail_open, paths, .. } = &firewall.in_force.load().config;
+    let ports = firewall.view.load().ports.iter().map(|port| port.name.clone()).collect();
+    let held = Held { ports, wire: *wire, has_policy: policy.is_some(), pins: paths.pins.clone() };
+    let write = || {
+        fs::create_dir_all(&paths.state)?;
+        file::replace(&paths.state.join(FILE), &serde_json::to_vec(&held)?)
+    };
+    if supervisor::is_present()
+        && let Err(error) = if *fail_open { forget(paths) } else { write() }
+    {
+        say(format_args!("warning: cannot write {}: {error}", paths.state.join(FILE).display()));
+    }
+}
+
+pub(super) fn forget(paths: &Paths) -> io::Result<()> {
+    match fs::remove_file(paths.state.join(FILE)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// Each attempt to start calls it again, which keeps the host reachable at the addresses that it has by then.
+pub fn close_ports(paths: &Paths) {
+    let text = fs::read(paths.state.join(FILE)).ok().filter(|_| supervisor::is_present());
+    if let Some(Err(error)) = text.map(|text| close(serde_json::from_slice(&text)?, paths)) {
+        say(format_args!("warning: cannot close the ports that it last held: {error:#}"));
+    }
+}
+
+fn close(mut held: Held, paths: &Paths) -> Result<()> {
+    let pins = Pins::claim(&held.pins)?;
+    // Editions count from one, so these were left by a process that ran.
+    if pins.settings().is_some_and(|settings| settings[0].edition.get() != 0) {
+        return Ok(());
+    }
+    held.ports.retain(|name| link::find(name).is_ok_and(|link| link.is_some()));
+    let paths = Paths { pins: held.pins, ..paths.clone() };
+    let config = Config {
+        wire: held.wire && held.ports.len() == 2,
+        interfaces: held.ports,
+        paths,
+        ..Config::default()
+    };
+    let roster = Roster::recall(&config)?;
+    let ports = roster.find(&config)?;
+    let hooks: Vec<_> = ports.iter().map(|port| (port.link.ifindex, port.xdp)).collect();
+    let (programs, maps) = Programs::load(FLOWS, Some(&pins))?;
+    maps.set_ports(&Vec::from_iter(hooks.iter().map(|&(ifindex, _)| ifindex)));
+    let rulebook = Arc::new(Rulebook::compile(&config, 0)?);
+    Follower::new(Monitor::open()?, (roster, ports), rulebook, true)?.survey(&config, &maps)?;
+    maps.settings().has_policy.set(held.has_policy.into());
+    programs.attach(&hooks, &pins)?.map_err(|refusal| refusal.error)?;
+    say(format_args!(
+        "transit traffic on {} is blocked until xskfw starts, or you run `xskfw detach`.",
+        config.interfaces.join(", ")
+    ));
+    Ok(())
+}
