@@ -341,10 +341,11 @@ static __always_inline void lose_track(const struct flow *flow)
 	flow->other->tcp_flags = 0;
 }
 
-/* Whether the flow's record says to drop this packet. */
+/* Whether the flow's record says to drop this packet. A worker must see a SYN that may open the next flow. */
 static __always_inline bool is_dropped(const struct flow *flow, const struct packet *packet, __u8 place)
 {
 	return flow->record->path == FLOW_PATH_DROP &&
+	       !(packet->tcp_flags & TCP_SYN && flow->record->tcp_state >= TCP_STATE_CLOSED) &&
 	       (!(flow->record->flags & FLOW_REFUSED) || entry_for(flow, packet, place).place);
 }
 

@@ -78,6 +78,9 @@ struct flow_side {
 #define TCP_PEER_LIMITED 16
 #define TCP_MIN_SLACK 66000
 
+/* From this `tcp_state` up, the connection is over. */
+#define TCP_STATE_CLOSED 5
+
 #define FLOW_PATH_KERNEL 2
 #define FLOW_PATH_OFFLOAD 3
 #define FLOW_PATH_DROP 4

@@ -3,7 +3,9 @@
 use std::mem;
 use std::sync::LazyLock;
 
-use super::{Guess, Handover, Ledger, Needs, Opening, Parser, Protocol, ProtocolId, Transaction, http};
+use super::{
+    COMPLETE, Guess, Handover, Ledger, Needs, Opening, Parser, Protocol, ProtocolId, Transaction, http,
+};
 use crate::flow::stream::{Charge, Limits};
 use crate::model::{Direction, Tuple, protocol};
 
@@ -211,7 +213,24 @@ impl App {
         }
     }
 
-    /// No more will be fed in this direction: its stream has ended or reached the depth.
+    /// The direction's stream has reached the depth. What that cuts in two must not be judged as whole.
+    pub fn cut_off(&mut self, direction: Direction) {
+        let side = self.orient(direction);
+        self.ledger.is_unread[side.index()] = true;
+        for transaction in
+            self.ledger.transactions.iter_mut().filter(|each| each.side(side).progress() < COMPLETE)
+        {
+            transaction.side_mut(side).is_cut_off = true;
+        }
+        self.gap(direction, 0);
+        self.close(direction);
+        if self.ledger.is_unread == [true; 2] {
+            self.stop();
+            self.is_unpaid = true;
+        }
+    }
+
+    /// No more will be fed in this direction.
     pub fn close(&mut self, direction: Direction) {
         let side = self.orient(direction);
         if let Some(parser) = &mut self.parser {

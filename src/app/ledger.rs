@@ -46,6 +46,8 @@ pub(super) struct Ledger {
     pub bequeathed: Option<&'static str>,
     pub limits_hit: u32,
     pub is_blinded: bool,
+    /// By direction: its stream has reached the depth, so nothing more of it will be read.
+    pub is_unread: [bool; 2],
     pub next_id: u64,
     pub frames: u64,
     /// Takes what is written to a transaction that is gone.
@@ -86,7 +88,7 @@ impl Ledger {
             ..Transaction::default()
         });
         for direction in Direction::BOTH {
-            let is_there = only.is_none_or(|only| only == direction);
+            let is_there = only.map_or(!self.is_unread[direction.index()], |only| only == direction);
             transaction.side_mut(direction).begin(is_there.then_some(self.wanted[direction.index()]));
         }
         transaction
@@ -99,6 +101,9 @@ impl Ledger {
         if !self.transactions[oldest].is_complete() && !self.transactions[oldest + MAX_OPEN / 2].is_complete()
         {
             self.transactions[oldest].complete();
+            // A side that has been silent may stay so, and only its next packet would settle it.
+            let silent = self.transactions[oldest].sides.iter_mut().filter(|side| side.present() == 0);
+            silent.for_each(Side::settle);
             self.limits_hit += 1;
         }
     }

@@ -82,6 +82,8 @@ pub struct Side {
     pub(super) length: u64,
     pub(super) limits_hit: u32,
     pub(super) is_blinded: bool,
+    /// The depth was reached before its end, so its last body may go on unseen.
+    pub is_cut_off: bool,
 }
 
 #[derive(Clone)]

@@ -122,9 +122,17 @@ impl Regex {
             let message = String::from_utf8_lossy(&message[..usize::try_from(len).unwrap_or(0)]);
             return Err(format!("the regular expression is wrong at offset {at}: {message}"));
         };
+        let mut anchored = code.groups_and_options()[1] & PCRE2_ANCHORED != 0;
+        // PCRE2 also anchors a leading `.*`, whose matches do not depend on where the data starts.
+        if anchored
+            && flags & PCRE2_NO_DOTSTAR_ANCHOR == 0
+            && pattern.iter().take(12).any(|&byte| byte == b'*')
+        {
+            anchored = Self::new(pattern, flags | PCRE2_NO_DOTSTAR_ANCHOR)?.anchored;
+        }
         Ok(Arc::new(Self {
             pattern: pattern.into(),
-            anchored: code.groups_and_options()[1] & PCRE2_ANCHORED != 0,
+            anchored,
             interpreted: code,
             compiled: OnceLock::new(),
             requested: AtomicBool::new(false),

@@ -15,6 +15,8 @@ use crate::wire::{Fragment, Headers, IPV6_LEN, checksum, put_be16};
 pub const TIMEOUT: Duration = Duration::from_mins(1);
 /// As many as the largest packet has when cut as finely as possible.
 const MAX_FRAGMENTS: usize = 8192;
+/// After so many other fragments, IPv4's identifier may have come round to another packet.
+const MAX_DISTANCE: u64 = 1 << 15;
 /// What a packet and a fragment cost besides their bytes.
 const PACKET_COST: usize = 512;
 const FRAGMENT_COST: usize = 64;
@@ -71,6 +73,8 @@ struct Partial {
     is_barred: bool,
     /// Its key in `by_age`.
     serial: u64,
+    /// How many fragments had come in all with its latest.
+    latest: u64,
     /// The fragment at offset zero, up to its data.
     head: Option<(Vec<u8>, Headers)>,
     /// Offset and data, in order of arrival.
@@ -157,9 +161,13 @@ impl Defragmenter {
         while let Some((_, &(started, key))) = self.by_age.first_key_value()
             && (now.since(started) >= TIMEOUT || self.free < room)
         {
-            let lost = self.remove(&key).pieces.len();
-            self.count_lost(lost);
+            self.give_up(&key);
         }
+    }
+
+    fn give_up(&mut self, key: &Key) {
+        let lost = self.remove(key).pieces.len();
+        self.count_lost(lost);
     }
 
     fn count_lost(&mut self, fragments: usize) {
@@ -183,7 +191,11 @@ impl Defragmenter {
     ) -> Result<Outcome, DropReason> {
         let fragment = headers.fragment.ok_or(DropReason::BadFragment)?;
         let key = Key::of(headers, fragment.id, zone);
-        let span = data_span(headers, fragment);
+        let (span, count) = (data_span(headers, fragment), self.counters.fragments);
+        let is_stale = |partial: &Partial| !partial.is_barred && count - partial.latest > MAX_DISTANCE;
+        if !key.tuple.ipv6 && self.partials.get(&key).is_some_and(is_stale) {
+            self.give_up(&key);
+        }
         let known = self.partials.get(&key);
         if span.end > 0xffff || known.is_some_and(|partial| partial.contradicts(&span, fragment.more)) {
             return Err(DropReason::BadFragment);
@@ -194,7 +206,7 @@ impl Defragmenter {
         }
         self.free -= cost;
         let partial = self.partial(key, now);
-        partial.cost += cost;
+        (partial.cost, partial.latest) = (partial.cost + cost, count);
         let (overlaps, is_complete) =
             (partial.add(frame, headers, span, fragment.more), partial.is_complete());
         self.counters.overlaps += u64::from(overlaps);
@@ -333,6 +345,19 @@ mod tests {
         let Outcome::Complete(result) = add(&mut defragmenter, &cut(&second, 0..24), 0) else { panic!() };
         assert_eq!(&result.frame[42..], b"bbbbbbbbaaaaaaaaaaaaaaaa");
         assert_eq!((result.largest, result.fragments, defragmenter.counters().overlaps), (44, 2, 1));
+    }
+
+    #[test]
+    fn what_is_left_of_a_packet_does_not_join_the_next_with_its_identifier() {
+        let (old, new) = (whole(false, &[b'a'; 24]), whole(false, &[b'b'; 24]));
+        let (mut defragmenter, other) = (Defragmenter::new(Defrag::default()), whole(true, &[0; 24]));
+        add(&mut defragmenter, &cut(&old, 16..32), 0);
+        for span in [0..16, 16..32].into_iter().cycle().take(2 << 16) {
+            add(&mut defragmenter, &cut(&other, span), 0);
+        }
+        assert_eq!(add(&mut defragmenter, &cut(&new, 0..16), 0), Outcome::Held);
+        let Outcome::Complete(result) = add(&mut defragmenter, &cut(&new, 16..32), 0) else { panic!() };
+        assert_eq!((result.frame, defragmenter.expire(Timestamp(0))), (new, 1));
     }
 
     #[test]

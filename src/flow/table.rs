@@ -114,11 +114,6 @@ impl<State: Default> FlowTable<State> {
         page.map_or_default(|page| std::mem::take(&mut page[slot.index() % PAGE]))
     }
 
-    /// Takes every flow's state at once, for another thread to drop.
-    pub fn take_states(&mut self) -> Vec<Box<[State; PAGE]>> {
-        self.states.iter_mut().filter_map(Option::take).collect()
-    }
-
     /// Whether this worker has used half of its share of the slots.
     #[inline]
     pub fn is_half_full(&self) -> bool {

@@ -65,6 +65,16 @@ impl Network {
         self.crossing(record.ingress.get(), &at, record.inside_tuple(record.opener()))
     }
 
+    /// Whether one end of a routed flow speaks in the name of the other, which is known to be elsewhere.
+    /// It could then acknowledge bytes that nobody has seen, and have the rules skip them.
+    fn is_feigned(&self, flow: Flow, ingress: u32, at: &Arrival) -> bool {
+        let (other, source) = (flow.other().entry(), flow.record.tuple(flow.direction()).src_ip());
+        (other.place, other.vlans, at.zone) == (at.place, at.tags.0, 0)
+            && at.place & PLACE_EGRESS == 0
+            && flow.own().entry().place != 0
+            && !self.routing.may_lead_back(source, |back| back == ingress)
+    }
+
     /// Why the source of transit traffic cannot lie where it came from.
     pub(super) fn doubt_source(
         &self,
@@ -262,9 +272,15 @@ impl<'a> Run<'a> {
         sorted: &Sorted,
         flow: Flow,
     ) -> Outcome<()> {
-        let Some(policy) = &network.rulebook.policy else { return Ok(()) };
         let (record, at) = (flow.record, Arrival::of(frame, sorted));
         let ingress = network.entrance(&frame.origin, &at);
+        let Some(policy) = &network.rulebook.policy else {
+            return if network.is_feigned(flow, ingress, &at) {
+                Err(DropReason::Spoofed.into())
+            } else {
+                Ok(())
+            };
+        };
         let mut crossing = network.crossing(ingress, &at, record.inside_tuple(flow.direction()));
         network.doubt_source(policy, ingress, &at, &crossing).map_or(Ok(()), Err)?;
         let is_opener = flow.direction() == record.opener();
@@ -299,6 +315,11 @@ impl<'a> Run<'a> {
             && (record.generation.get().wrapping_sub(*since) as i16) < 0
         {
             super::revoke_verdict(record, upheld);
+        }
+        if self.state.flows.peek_state(slot).is_some() {
+            self.state
+                .inspector
+                .renew(self.state.flows.state(slot), &record.inside_tuple(Direction::ToServer));
         }
         record.generation.set(network.generation);
         record.lower(FLOW_EXEMPT);

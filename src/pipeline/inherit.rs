@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::network::{Arrival, HOST, NOWHERE};
 use super::{Network, Options, Pipeline, Run};
-use crate::detect::{Inspector, RuleSet, Upheld};
+use crate::detect::{RuleSet, Upheld};
 use crate::flow::tcp::{State, Tracker};
 use crate::model::layout::{
     FLOW_ACCEPTED, FLOW_DENIED, FLOW_HOST_NAT, FLOW_INTRODUCED, FLOW_REFUSED, FlowRecord,
@@ -40,8 +40,8 @@ impl Pipeline {
             state.revocation = self.network.as_ref().map(|network| (network.generation, upheld));
         }
         (!state.inspector.has_rules(&rules)).then(|| {
-            let earlier = std::mem::replace(&mut state.inspector, Inspector::new(rules, options.mode));
-            (earlier, state.flows.take_states())
+            let successor = state.inspector.successor(rules, options.mode);
+            std::mem::replace(&mut state.inspector, successor)
         })
     }
 

@@ -118,7 +118,20 @@ pub fn transport_is_valid(frame: &[u8], headers: &Headers) -> bool {
         return true;
     }
     let segment = covered(frame, headers);
-    add(pseudo_header(headers, segment.len()), long_sum(segment)) == 0xffff
+    let is_routed = headers.tuple.ipv6 && headers.has_ip_options();
+    let pseudo = if is_routed {
+        final_pseudo_header(frame, *headers, segment.len())
+    } else {
+        pseudo_header(headers, segment.len())
+    };
+    add(pseudo, long_sum(segment)) == 0xffff
+}
+
+/// RFC 8200, section 8.1.
+#[cold]
+fn final_pseudo_header(frame: &[u8], mut headers: Headers, len: usize) -> u16 {
+    headers.tuple.dst = super::ip::final_destination(frame, headers.network).unwrap_or(headers.tuple.dst);
+    pseudo_header(&headers, len)
 }
 
 /// Whether the sender left the checksum to a device, and so wrote only the pseudo-header's sum.
@@ -156,4 +169,17 @@ fn both_sums_are_those_of_the_words() {
         let words = bytes.chunks(2).map(|word| u16::from_be_bytes([word[0], *word.get(1).unwrap_or(&0)]));
         assert_eq!([sum(&bytes), long_sum(&bytes)], [words.fold(0, add); 2]);
     }
+}
+
+#[test]
+fn a_routing_header_names_the_destination_that_is_summed() {
+    let mut frame = Vec::new();
+    let packet = etherparse::PacketBuilder::ethernet2([1; 6], [2; 6]).ipv6([0x20; 16], [0x21; 16], 9);
+    packet.udp(7, 8).write(&mut frame, b"text").unwrap();
+    frame.splice(54..54, [&[17, 4, 4, 1, 1, 0, 0, 0][..], &[0x21; 16], &[0x22; 16]].concat());
+    (frame[19], frame[20]) = (frame[19] + 40, 43);
+    frame[38..54].fill(0x22);
+    assert!(transport_is_valid(&frame, &Headers::decode(&frame).unwrap()));
+    frame[57] = 0;
+    assert!(!transport_is_valid(&frame, &Headers::decode(&frame).unwrap()));
 }

@@ -114,3 +114,25 @@ pub(super) fn per_hop_part(frame: &[u8], start: usize) -> (usize, usize) {
     }
     part
 }
+
+/// For a decoded IPv6 packet: where its routing header ends its way, unless it is addressed to that by now.
+#[cold]
+pub(super) fn final_destination(frame: &[u8], start: usize) -> Option<Address> {
+    const SOURCE_ROUTE: u8 = 0;
+    const HOME_ADDRESS: u8 = 2;
+    const SEGMENTS: u8 = 4;
+    let (mut named_at, mut at) = (start + 6, start + IPV6_LEN);
+    while let kind @ (HOP_BY_HOP | ROUTING | DESTINATION) = frame[named_at] {
+        let header = &frame[at..][..(usize::from(frame[at + 1]) + 1) * 8];
+        let address = match (kind, header[2], header[3]) {
+            (ROUTING, SOURCE_ROUTE, 1..) => header[8..].last_chunk(),
+            (ROUTING, HOME_ADDRESS | SEGMENTS, 1..) => header[8..].first_chunk(),
+            _ => None,
+        };
+        if let Some(&address) = address {
+            return Some(Address(address));
+        }
+        (named_at, at) = (at, at + header.len());
+    }
+    None
+}

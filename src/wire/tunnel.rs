@@ -177,9 +177,15 @@ fn mpls(frame: &[u8], mut at: usize) -> Option<Layer> {
     while frame.get(at + 2)? & 1 == 0 {
         at += 4;
     }
-    let first = *frame.get(at + 4)?;
-    // A pseudowire's control word starts with zero.
-    if first >> 4 == 0 { Some((BRIDGED, at + 8)) } else { Some((ip_ether_type(first)?, at + 4)) }
+    let (first, inner) = (*frame.get(at + 4)?, &frame[at + 4..]);
+    let is_summed = |header: &[u8]| super::checksum::sum(header) == 0xffff || word(header, 10) == Some(0);
+    // A pseudowire's control word starts with zero. Without one, its first address may look like a version of IP.
+    Some(match first >> 4 {
+        0 => (BRIDGED, at + 8),
+        4 if inner.get(..usize::from(first & 0xf) * 4).is_some_and(is_summed) => (IPV4, at + 4),
+        6 if usize::from(word(inner, 4)?) + super::IPV6_LEN <= inner.len() => (IPV6, at + 4),
+        _ => (BRIDGED, at + 4),
+    })
 }
 
 fn service_header(frame: &[u8], at: usize) -> Option<Layer> {

@@ -145,11 +145,13 @@ fn a_match_straddles_a_reload_that_leaves_the_signatures_alone() -> Result<()> {
 }
 
 #[test]
-fn xbits_and_counts_outlast_a_change_of_other_rules() -> Result<()> {
+fn bits_and_counts_outlast_a_change_of_other_rules() -> Result<()> {
     let lab = plain_lab()?;
     let rules = r#"alert udp any any -> any 7 (content:"mark"; xbits:set,marked,track ip_src,expire 600; sid:1;)
         alert udp any any -> any 7 (content:"test"; xbits:isset,marked,track ip_src; sid:2;)
-        alert udp any any -> any 7 (content:"t"; detection_filter:track by_src,count 1,seconds 600; sid:3;)"#;
+        alert udp any any -> any 7 (content:"t"; detection_filter:track by_src,count 1,seconds 600; sid:3;)
+        alert udp any any -> any 7 (content:"mark"; flowbits:set,seen; sid:5;)
+        alert udp any any -> any 7 (content:"test"; flowbits:isset,seen; sid:6;)"#;
     let daemon = start(&lab, BOTH_PORTS, rules)?;
     let datagrams = Datagrams::connect(&lab.client, &lab.server, SERVER.ipv4, 7)?;
     datagrams.round_trip(b"mark it")?;
@@ -158,7 +160,7 @@ fn xbits_and_counts_outlast_a_change_of_other_rules() -> Result<()> {
     ))?;
     reload(&daemon, "")?;
     datagrams.round_trip(b"test")?;
-    alerts(&daemon, 2, 1).and(alerts(&daemon, 3, 1)).map(drop)
+    [2, 3, 6].into_iter().try_for_each(|sid| alerts(&daemon, sid, 1).map(drop))
 }
 
 #[test]

@@ -72,6 +72,11 @@ fn reads_every_link_type_and_shim() {
         ("PPP", 9, vec![0xff, 3, 0, 0x21]),
         ("two VLANs", ETHERNET, ethernet(&[0x88, 0xa8, 0, 5, 0x81, 0, 0, 6, 8, 0])),
         ("MPLS", ETHERNET, ethernet(&[0x88, 0x47, 0, 1, 0, 9, 0, 2, 1, 9])),
+        (
+            "a pseudowire",
+            ETHERNET,
+            [ethernet(&[0x88, 0x47, 0, 2, 1, 9]), vec![0x4c; 12], vec![8, 0]].concat(),
+        ),
     ] {
         assert_blocked(name, link, |packet| [&header, packet].concat());
     }

@@ -98,6 +98,35 @@ fn past_the_depth_packets_are_inspected_one_by_one() {
 }
 
 #[test]
+fn a_stream_is_not_given_its_own_start_again_after_4_gib() {
+    const STEP: u32 = 1 << 15;
+    let mut engine = Engine::with(RULE, &["stream.reassembly.depth=100"], INLINE);
+    let mut talk = Talk::open().ask("a".repeat(STEP as usize)).answer("");
+    for _ in 1..(1 << 32) / u64::from(STEP) {
+        talk = talk.ask("b");
+        talk.next[0] = talk.next[0].wrapping_add(STEP - 1);
+        talk = talk.send(0, "A", b"").answer("");
+        engine.alerts(&std::mem::take(&mut talk.frames));
+    }
+    assert!(!engine.dropped.contains(&true));
+    assert_eq!(engine.sids(&talk.ask("attack").frames), [1]);
+}
+
+#[test]
+fn a_feigned_reopening_does_not_put_data_before_the_start() {
+    let feigned = Talk::open().stray(0, 0, "R", b"").stray(0, 5000, "S", b"").stray(0, 5001, "A", b"");
+    assert_eq!(dropped(&[], &feigned.ask("att").ask("ack").frames), [6, 7]);
+    assert_eq!(
+        dropped(&[], &Talk::open().stray(0, -1, "A", b"k").ask("fine").frames),
+        [0; 0],
+        "a keep-alive"
+    );
+    let unanswered = Talk::new(CLIENT, 40000, 80).send(0, "S", b"");
+    assert_eq!(dropped(&[], &scattered(unanswered.clone(), &[(3, "ire"), (0, "att")]).frames), [0; 0]);
+    assert_eq!(dropped(&[], &scattered(unanswered, &[(3, "ack"), (0, "att")]).frames), [2]);
+}
+
+#[test]
 fn smb_is_parsed_past_the_depth() {
     let message = |command: u8, body: &[u8]| {
         let header = [&b"\xfeSMB"[..], &[0; 8], &[command], &[0; 51]].concat();
@@ -127,4 +156,58 @@ fn fragments_in_any_order_for_both_families() {
             assert_eq!(engine.dropped, [false, false, false, false, false, true]);
         }
     }
+}
+
+#[test]
+fn a_piece_of_a_stream_or_a_body_is_not_judged_by_what_it_lacks() {
+    let fires = |protocol, checks: &str, depth: &str, talk: &Talk| {
+        let rule = format!("drop {protocol} any any -> any any ({checks} sid:1;)");
+        !Engine::with(&rule, &[&format!("stream.reassembly.depth={depth}")], INLINE)
+            .sids(&talk.frames)
+            .is_empty()
+    };
+    let lacks_token = r#"content:"cmd="; content:!"token=";"#;
+    assert!(!fires(
+        "tcp",
+        lacks_token,
+        "0",
+        &scattered(Talk::open(), &[(6, "cmd="), (0, "token="), (6, "cmd=")])
+    ));
+    assert!(fires("tcp", lacks_token, "0", &scattered(Talk::open(), &[(6, "cmd="), (0, "other=")])));
+
+    let page = |end: &str| {
+        let asked = Talk::open().ask("GET / HTTP/1.1\r\n\r\n");
+        asked.answer("HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\n<form x ").answer(end)
+    };
+    for checks in
+        [r#"file.data; content:"<form"; content:!"csrf";"#, r#"file.data; pcre:"/<form(?!.*csrf)/";"#]
+    {
+        assert!(
+            !fires("http", checks, "0", &page("csrf")) && fires("http", checks, "0", &page("none")),
+            "{checks}"
+        );
+        assert!(!fires("http", checks, "47", &page("csrf")), "{checks}");
+    }
+}
+
+#[test]
+fn a_leading_wildcard_does_not_tie_a_match_to_the_start() {
+    let mut engine =
+        Engine::new(r#"drop tcp any any -> any any (content:"evil"; pcre:"/.*evil\d/s"; sid:1;)"#);
+    assert_eq!(engine.sids(&Talk::open().ask("a".repeat(9000)).ask("ev").ask("il1").frames), [1]);
+}
+
+#[test]
+fn requests_whose_answers_are_past_the_depth_hold_no_memory() {
+    let rules = r#"drop http any any -> any any (file.data; content:"x"; sid:1;)
+        drop http any any -> any any (http.uri; content:"/attack"; sid:2;)"#;
+    let mut engine =
+        Engine::with(rules, &["stream.reassembly.depth=50000", "stream.reassembly.memcap=256kb"], INLINE);
+    let ask = |talk: Talk| talk.ask("GET / HTTP/1.1\r\n\r\n");
+    let talk = ask(Talk::open())
+        .answer("HTTP/1.1 200 OK\r\nContent-Length: 50000\r\n\r\n")
+        .answer("a".repeat(50_000));
+    let talk = (0..600).fold(talk, |talk, _| ask(talk).answer("HTTP/1.1 204 No\r\n\r\n"));
+    assert_eq!(engine.sids(&talk.ask("GET /attack HTTP/1.1\r\n\r\n").frames), [2]);
+    assert_eq!(engine.dropped.iter().filter(|&&dropped| dropped).count(), 1);
 }

@@ -42,6 +42,33 @@ fn write(offset: u8, data: &[u8]) -> (Direction, Vec<u8>) {
 }
 
 #[test]
+fn files_that_are_closed_in_a_chain_or_left_open_take_bounded_memory() {
+    let chain = |(direction, first): (Direction, Vec<u8>), (_, second): (Direction, Vec<u8>)| {
+        let mut first = first[4..].to_vec();
+        first[20] = first.len() as u8;
+        (direction, counted(4, &[&first, &second[4..]].concat()))
+    };
+    let held_after = |count: u8, messages: &dyn Fn(u8) -> Vec<(Direction, Vec<u8>)>| {
+        let (mut smb, mut ledger) = (Smb::default(), Ledger::default());
+        for (direction, bytes) in (1..=count).flat_map(messages) {
+            smb.version_2(direction, &bytes[4..], &mut ledger).unwrap();
+            ledger.settle(direction);
+        }
+        (smb.transfers.held(), ledger.transactions.len())
+    };
+    let look = |handle| {
+        let asking = chain(create("a", 0)[0].clone(), two(ToServer, 6, layout(24, &[(8, &[0xff; 16])]), b""));
+        vec![
+            asking,
+            chain(two(ToClient, 5, layout(88, &[(64, &[handle])]), b""), two(ToClient, 6, vec![0; 60], b"")),
+        ]
+    };
+    assert_eq!(held_after(200, &look), (0, 0));
+    let write = |handle| vec![two(ToServer, 9, layout(48, &[(2, &[112, 0, 4]), (16, &[handle])]), b"text")];
+    assert_eq!(held_after(200, &write).1, 64);
+}
+
+#[test]
 fn reads_logins_shares_and_files() {
     let login =
         layout(64, &[(0, b"NTLMSSP\0\x03"), (28, &[4, 0, 4, 0, 64]), (36, &[6, 0, 6, 0, 68]), (60, &[1])]);

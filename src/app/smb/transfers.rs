@@ -7,6 +7,8 @@ use crate::app::framing::Cutter;
 
 /// The most handles that are followed; the lowest is then closed.
 const MAX_HANDLES: usize = 4096;
+/// The most files whose content is kept; the oldest is then ended, and its next piece starts another.
+const MAX_FILES: usize = 64;
 /// A longer read or write raises an event, as in Suricata's default configuration.
 pub const MAX_TRANSFER: usize = 16 << 20;
 
@@ -72,12 +74,18 @@ pub struct Span {
 #[derive(Default)]
 pub struct Transfers {
     handles: BTreeMap<u128, Handle>,
+    /// The handles that have had data, oldest first. Some may be done with it.
+    busy: Vec<u128>,
     current: [Span; 2],
     /// The bytes that names and pipes hold.
     held: usize,
 }
 
 impl Handle {
+    fn is_busy(&self) -> bool {
+        self.files.iter().any(Option::is_some)
+    }
+
     fn held(&self) -> usize {
         let pipe = |pipe: &Pipe| pipe.cutters.iter().map(Cutter::held).sum::<usize>() + pipe.calls.held();
         self.name.len() + self.pipe.as_deref().map_or(0, pipe)
@@ -155,10 +163,29 @@ impl Transfers {
             Span { start: span.start - passed, len: span.len - data.len(), offset, ..span };
         if !data.is_empty() {
             let handle = self.handle(span.handle, ledger);
-            let before = handle.held();
+            let (before, was_busy) = (handle.held(), handle.is_busy());
             handle.write(direction, span, data, ledger);
-            self.held = handle.held() + self.held - before;
+            let (after, has_begun) = (handle.held(), handle.is_busy() && !was_busy);
+            self.held = after + self.held - before;
+            if has_begun {
+                self.make_room_for(span.handle, ledger);
+            }
         }
+    }
+
+    fn make_room_for(&mut self, key: u128, ledger: &mut Ledger) {
+        crate::flow::effort::spend(10 * self.busy.len());
+        self.busy.retain(|other| *other != key && self.handles.get(other).is_some_and(Handle::is_busy));
+        if self.busy.len() == MAX_FILES
+            && let Some(oldest) = self.handles.get_mut(&self.busy.remove(0))
+        {
+            ledger.limits_hit += 1;
+            std::mem::take(&mut oldest.files)
+                .into_iter()
+                .flatten()
+                .for_each(|transfer| transfer.close(false, ledger));
+        }
+        self.busy.push(key);
     }
 
     pub fn end_message(&mut self, direction: Direction) {

@@ -130,7 +130,10 @@ impl Smb {
                         request.name = text(command.buffer(44).unwrap_or_default(), true);
                         side.keep(PATH, &request.name);
                     }
-                    CLOSE => self.transfers.close(command.handle(8).unwrap_or_default(), true, ledger),
+                    CLOSE => {
+                        request.handle = command.handle(8).unwrap_or_default();
+                        self.transfers.close(request.handle, true, ledger);
+                    }
                     _ => {}
                 }
                 // A write in the same chain comes before the server has given the file a handle.
@@ -177,6 +180,7 @@ impl Smb {
                 let span = Span { handle, offset: request.offset, start, len, version: 2 };
                 self.transfers.begin(ToClient, span, command.bytes, ledger);
             }
+            CLOSE if request.handle == CHAINED => self.transfers.close(*opened, true, ledger),
             IOCTL => self.transfers.begin(ToClient, command.exchange(32)?, command.bytes, ledger),
             _ => {}
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 
 use super::RuleSet;
-use crate::detect::rule::{Header, Limit, Rule};
+use crate::detect::rule::{Header, Limit, Name, Rule};
 use crate::detect::shared::Dataset;
 use crate::model::Tuple;
 
@@ -36,12 +36,18 @@ impl RuleSet {
         self.rules.iter().map(|rule| rule.digest).zip(0..).collect()
     }
 
+    /// For each name of a bit or variable in `earlier`, the same one here.
+    pub(in crate::detect) fn names_for(&self, earlier: &Self) -> Vec<Option<Name>> {
+        let names: AHashMap<_, _> = self.extras.names.iter().zip(0..).collect();
+        earlier.extras.names.iter().map(|name| names.get(name).copied()).collect()
+    }
+
     /// Copies the xbits whose names it knows, and the threshold counts of the rules that are unchanged.
     pub fn inherit(&self, earlier: &Self) {
-        let names: AHashMap<_, _> = self.extras.names.iter().zip(0..).collect();
-        self.shared.xbits.copy_from(&earlier.shared.xbits, |&(name, hosts)| {
-            Some((*names.get(&earlier.extras.names[name as usize])?, hosts))
-        });
+        let names = self.names_for(earlier);
+        self.shared
+            .xbits
+            .copy_from(&earlier.shared.xbits, |&(name, hosts)| Some((names[name as usize]?, hosts)));
         let ids = LazyCell::new(|| self.by_digest());
         self.shared.tallies.copy_from(&earlier.shared.tallies, |&(id, place, hosts)| {
             let Rule { digest, limits, .. } = earlier.rule(id);

@@ -304,6 +304,10 @@ impl Walk<'_> {
     }
 
     fn pcre(&mut self, pcre: &Pcre, index: usize, cursor: usize) -> Outcome {
+        if self.growing && pcre.looks_far {
+            self.wait_for(Awaited::END);
+            return Outcome::Retry;
+        }
         let base = if pcre.relative { cursor } else { 0 };
         let mut from = 0;
         while base + from <= self.data.len() {

@@ -37,6 +37,8 @@ pub struct Packet<'a> {
     pub protocols: Protocols,
     /// By true direction: the sequence numbers used so far.
     pub stream_sizes: Option<[u32; 2]>,
+    /// Its payload is part of a stream, out of order or once again.
+    pub is_stored: bool,
 }
 
 impl<'a> Packet<'a> {

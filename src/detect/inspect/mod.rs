@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use allowance::Lender;
 pub use session::Session;
-use session::{Interests, Known, State};
+use session::{Interests, Known, Renaming, State};
 use trial::{Trial, Work};
 
 use super::compile::{Interest, Need};
@@ -45,6 +45,7 @@ pub struct Inspector {
     /// The time of the latest packet that was metered.
     metered_at: Timestamp,
     interests: Interests,
+    renaming: Renaming,
     /// Of transactions that have finished, for the caller to take.
     pub records: Vec<crate::model::Event>,
     /// The sid of the rule that blocked the latest packet, if one did.
@@ -77,6 +78,7 @@ fn bare_packet<'a>(frame: &'a [u8], headers: &'a Headers, time: Timestamp, rebui
         flow: None,
         protocols: Default::default(),
         stream_sizes: None,
+        is_stored: false,
     }
 }
 
@@ -99,7 +101,44 @@ fn in_flow<'a>(mut packet: Packet<'a>, flow: &'a FlowSummary, known: &Known, pha
 impl Inspector {
     pub fn new(rules: Arc<RuleSet>, mode: Mode) -> Self {
         let (work, lender, metered_at, interests, records, blocked_by) = Default::default();
-        Self { rules, mode, work, lender, metered_at, interests, records, blocked_by }
+        Self {
+            rules,
+            mode,
+            work,
+            lender,
+            metered_at,
+            interests,
+            renaming: Renaming::default(),
+            records,
+            blocked_by,
+        }
+    }
+
+    /// One for other rules, which takes over what these have noted of each flow.
+    pub fn successor(&self, rules: Arc<RuleSet>, mode: Mode) -> Self {
+        let renaming = Renaming { generation: self.rules.generation, names: rules.names_for(&self.rules) };
+        Self { renaming, ..Self::new(rules, mode) }
+    }
+
+    /// Lets go of what the rules before these held for a flow. `tuple` is its client's.
+    pub fn renew(&mut self, session: &mut Session, tuple: &Tuple) {
+        if session.0.as_ref().is_some_and(|state| state.generation != self.rules.generation) {
+            self.begin(&mut session.0, tuple, Direction::ToServer);
+        }
+    }
+
+    #[inline]
+    fn begin<'a>(
+        &mut self,
+        place: &'a mut Option<Box<State>>,
+        tuple: &Tuple,
+        direction: Direction,
+    ) -> &'a mut Box<State> {
+        let mut state = State::new(&self.rules, &mut self.interests, tuple, direction);
+        if let Some(earlier) = place.take() {
+            state.inherit(*earlier, &self.renaming);
+        }
+        place.insert(state)
     }
 
     pub fn has_rules(&self, rules: &Arc<RuleSet>) -> bool {
@@ -201,7 +240,7 @@ impl Inspector {
         let (tuple, direction) = (&subject.headers.tuple, flow.summary.direction);
         let state = match &mut session.0 {
             Some(state) if state.generation == self.rules.generation => state,
-            slot => slot.insert(State::new(&self.rules, &mut self.interests, tuple, direction)),
+            slot => self.begin(slot, tuple, direction),
         };
         let standing = match flow.tcp {
             Some(step) => match self.follow(subject, state, direction, step) {

@@ -259,6 +259,13 @@ impl Trial<'_> {
         let Packet { headers, frame, .. } = self.scene.packet;
         let is_reset = || headers.tcp(frame).is_some_and(|segment| segment.has(RST));
         let mut in_packet = !(payload.is_empty() || rule.reads == PayloadUse::StreamOnly && is_reset());
+        // What a piece of a stream lacks, or ends in, says nothing about the stream.
+        if self.scene.packet.is_stored
+            && !rule.positional
+            && matches!(rule.reads, PayloadUse::Stream | PayloadUse::StreamOnly)
+        {
+            in_packet &= !inspection.checks().iter().any(Check::is_unsteady);
+        }
         if let Some(StreamView { chunk, has_packet, .. }) =
             stream.filter(|_| rule.reads != PayloadUse::Packet)
         {

@@ -9,7 +9,7 @@ use crate::detect::RuleSet;
 use crate::detect::compile::{Interest, Need};
 use crate::detect::eval::{Memory, Protocols};
 use crate::detect::events::Connection;
-use crate::detect::rule::ProtocolSet;
+use crate::detect::rule::{Name, ProtocolSet};
 use crate::flow::stream::Reassembler;
 use crate::model::{Direction, Tuple};
 use crate::wire::tcp::{SYN, Segment};
@@ -40,7 +40,7 @@ pub(super) struct State {
     pub connected: bool,
     /// It could not pay for streams during its handshake, so the server's answer still says where they start.
     pub was_put_off: bool,
-    /// The sequence numbers before the first and after the newest, by the flow's direction.
+    /// The sequence numbers before the first and after the newest, by the flow's direction. Past 4 GiB, both move.
     sequences: [Option<(u32, u32)>; 2],
     /// What outlives `deep`.
     pub known: Known,
@@ -105,6 +105,13 @@ impl Interests {
     }
 }
 
+/// What the names of an earlier rule set are in this one.
+#[derive(Default)]
+pub(super) struct Renaming {
+    pub generation: u32,
+    pub names: Vec<Option<Name>>,
+}
+
 impl State {
     pub fn new(rules: &RuleSet, interests: &mut Interests, tuple: &Tuple, direction: Direction) -> Box<Self> {
         let mut awaits_first = [false; 2];
@@ -132,6 +139,20 @@ impl State {
         })
     }
 
+    /// Takes over the sizes, bits and counters of the flow's state under other rules.
+    #[cold]
+    pub fn inherit(&mut self, earlier: Self, renaming: &Renaming) {
+        self.sequences = earlier.sequences;
+        let rename = |name: Name| *renaming.names.get(name as usize)?;
+        let Some(memory) = earlier.memory.filter(|_| earlier.generation == renaming.generation) else {
+            return;
+        };
+        let bits = memory.bits.into_iter().filter_map(rename).collect();
+        let counters =
+            memory.counters.into_iter().filter_map(|(name, count)| Some((rename(name)?, count))).collect();
+        self.memory = Some(Box::new(Memory { bits, counters, ..Memory::default() }));
+    }
+
     #[inline]
     pub fn streams(&mut self) -> Option<&mut Reassembler> {
         self.deep.as_mut()?.streams.as_deref_mut()
@@ -140,9 +161,10 @@ impl State {
     #[inline]
     pub fn count(&mut self, direction: Direction, segment: &Segment) {
         let before_first = segment.seq().wrapping_sub((!segment.has(SYN)).into());
-        let (_, newest) = self.sequences[direction.index()].get_or_insert((before_first, segment.end()));
+        let (first, newest) = self.sequences[direction.index()].get_or_insert((before_first, segment.end()));
         if crate::wire::tcp::before(*newest, segment.end()) {
-            *newest = segment.end();
+            let size = newest.wrapping_sub(*first).saturating_add(segment.end().wrapping_sub(*newest));
+            (*first, *newest) = (segment.end().wrapping_sub(size), segment.end());
         }
     }
 

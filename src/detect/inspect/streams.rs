@@ -107,6 +107,7 @@ impl Inspector {
         packet.traits |= standing;
 
         packet.stream_sizes = state.stream_sizes();
+        packet.is_stored = matches!(admission, Some(Admission::Held | Admission::Repeated));
         self.work.refusal = match admission {
             Some(Admission::Refused) => Some(DropReason::Rule),
             Some(Admission::Contrary) => Some(DropReason::InvalidSegment),
@@ -234,11 +235,11 @@ impl Inspector {
         if ending || !closed[direction.index()] && (at_depth || has_ended) {
             if !std::mem::replace(&mut closed[direction.index()], true) {
                 if at_depth {
-                    // What the depth cuts in two must not be judged as a whole message or file.
-                    app.gap(direction, 0);
+                    app.cut_off(direction);
                     rules.shared.count(Overrun::StreamDepth, 1);
+                } else {
+                    app.close(direction);
                 }
-                app.close(direction);
             }
             *known = Known::of(app);
             let packet = in_flow(bare, flow, known, known.phase);

@@ -137,7 +137,9 @@ pub fn pcre(draft: &mut Draft, value: &str) -> Parsed {
     let regex = draft.environment.regex(&draft.bytes(source), flags)?;
     let captures = captures(draft, &regex, source, tail)?;
     let sees_end = ["$", "\\z", "\\Z", "\\b", "(?!"].iter().any(|mark| source.contains(mark));
-    let check = Check::Pcre(Box::new(Pcre { regex, relative, negated, sees_end, captures }));
+    let looks_far =
+        source.split("(?!").skip(1).any(|rest| rest.split(')').take(1).any(|test| test.contains(['*', '+'])));
+    let check = Check::Pcre(Box::new(Pcre { regex, relative, negated, sees_end, looks_far, captures }));
     let Some(buffer) = buffer.filter(|_| !draft.is_sticky()) else { return draft.add(check) };
     let part = draft.field_named(buffer)?;
     let part = draft.add_part(part);

@@ -128,6 +128,8 @@ pub struct Pcre {
     pub negated: bool,
     /// It has a `$` or another way to test what does not follow.
     pub sees_end: bool,
+    /// That test may read any distance ahead.
+    pub looks_far: bool,
     /// Group numbers, and the variables that keep what they matched.
     pub captures: Vec<(u32, super::TextVariable)>,
 }

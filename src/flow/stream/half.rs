@@ -30,6 +30,8 @@ pub(super) struct Half {
     /// Chunks have shown everything before this.
     shown: u64,
     acknowledged: u64,
+    /// How far the sender has got past the depth, where the run no longer follows it.
+    beyond: u64,
     /// The receiver has acknowledged something, so the sender is not talking to nobody.
     pub(super) is_heard: bool,
     /// The sender's SYNs disagree on where it starts.
@@ -66,11 +68,18 @@ impl Half {
         self.base + self.run.len() as u64
     }
 
-    /// The position nearest to the end of the run that has this sequence number.
+    /// The position nearest to the sender's own that has this sequence number.
     #[inline]
     fn locate(&self, seq: u32) -> i64 {
-        let expected = self.origin.unwrap_or(seq).wrapping_add(self.end() as u32);
-        self.end() as i64 + i64::from(seq.wrapping_sub(expected) as i32)
+        let near = self.end().max(self.beyond);
+        let expected = self.origin.unwrap_or(seq).wrapping_add(near as u32);
+        near as i64 + i64::from(seq.wrapping_sub(expected) as i32)
+    }
+
+    /// Whether these bytes are more than a keep-alive's one before position zero.
+    #[inline]
+    pub(super) fn precedes_start(&self, seq: u32, len: usize) -> bool {
+        self.locate(seq) < -i64::from(len == 1)
     }
 
     /// Fixes position zero. A later SYN moves it only if the receiver has not answered an earlier one.
@@ -170,6 +179,9 @@ impl Half {
                 self.run.extend_from_slice(payload);
             }
             return (if stored { Admission::InOrder } else { Admission::OverLimit }, None);
+        }
+        if self.latest.end > self.depth(limits) {
+            self.beyond = self.beyond.max(self.latest.end);
         }
         let kept = self.latest.start.max(self.base)..self.latest.end.min(self.depth(limits));
         if kept.is_empty() {

@@ -60,8 +60,8 @@ pub enum Admission {
     Unassembled,
     /// It overlaps a segment that was refused, and must be dropped too.
     Refused,
-    /// It is a SYN that disowns the data of an earlier one, or data of a stream whose start the server has
-    /// disowned. It must be dropped.
+    /// It is a SYN that disowns the data of an earlier one, data of a stream whose start the server has
+    /// disowned, or data before a start that the handshake has fixed. It must be dropped.
     Contrary,
     /// Storing it would pass a limit on memory. Nothing was stored, so a retransmission may succeed.
     OverLimit,
@@ -92,6 +92,8 @@ pub struct Reassembler {
     halves: [Half; 2],
     /// It began after the handshake, so a repeated answer to the SYN says nothing about where its streams start.
     is_late: bool,
+    /// It saw the handshake, so no data can precede the start of a stream.
+    saw_opening: bool,
 }
 
 impl Reassembler {
@@ -99,7 +101,7 @@ impl Reassembler {
     #[inline]
     pub fn new(tuple: &Tuple, is_late: bool) -> Self {
         let charge = Charge::between(tuple);
-        Self { halves: [charge.sibling(), charge].map(Half::new), is_late }
+        Self { halves: [charge.sibling(), charge].map(Half::new), is_late, saw_opening: false }
     }
 
     /// Takes in any segment of the connection, bare acknowledgements too. Where it contradicts
@@ -122,6 +124,7 @@ impl Reassembler {
             return if len == 0 { Admission::Empty } else { Admission::Unassembled };
         }
         let opening = step.before < State::Established;
+        self.saw_opening |= opening && !self.is_late;
         if segment.has(ACK) {
             if segment.has(SYN) && direction == Direction::ToClient && !self.is_late {
                 self.take_answer(segment.seq(), segment.ack());
@@ -134,6 +137,9 @@ impl Reassembler {
         if starts && half.is_disowned_by(seq) {
             return Admission::Contrary;
         }
+        if opening && !starts && !self.is_late && direction == Direction::ToServer {
+            half.start_at(step.expected, None);
+        }
         half.start_at(seq, starts.then_some(len));
         if segment.has(FIN) {
             half.end_at(seq.wrapping_add(len as u32));
@@ -141,7 +147,7 @@ impl Reassembler {
         if len == 0 {
             return Admission::Empty;
         }
-        if half.is_disowned {
+        if half.is_disowned || self.saw_opening && half.precedes_start(seq, len) {
             return Admission::Contrary;
         }
         let (admission, former_sum) = half.store(seq, &mut frame[headers.payload..headers.end], limits);

@@ -6,6 +6,7 @@
 use strum::{FromRepr, IntoStaticStr};
 
 use crate::model::Direction;
+use crate::model::layout::TCP_STATE_CLOSED;
 use crate::wire::tcp::{ACK, FIN, RST, SYN, Segment, before, option};
 
 /// The least distance behind the newest data at which a segment or acknowledgement still fits.
@@ -26,7 +27,7 @@ pub enum State {
     /// One end has sent its FIN.
     HalfClosed = 4,
     /// Both ends have sent a FIN.
-    Closed = 5,
+    Closed = TCP_STATE_CLOSED,
     Reset = 6,
 }
 
@@ -108,6 +109,8 @@ pub struct Step {
     pub fits: bool,
     /// The connection was picked up without its opening SYN.
     pub midstream: bool,
+    /// The sequence number that was due from the sender, if it had been seen.
+    pub expected: u32,
 }
 
 /// What a firewall should do with a segment.
@@ -175,13 +178,19 @@ impl Tracker {
 
     #[inline(always)]
     pub fn track(&mut self, direction: Direction, segment: &Segment) -> Step {
-        let state = self.state;
+        let (state, expected) = (self.state, self.peers[direction.index()].end);
         let fits = if segment.has(SYN) {
             self.track_syn(direction, segment)
         } else {
             self.track_other(direction, segment)
         };
-        Step { before: state, after: self.state, fits, midstream: !self.peers[0].has(Peer::SENT_SYN) }
+        Step {
+            before: state,
+            after: self.state,
+            fits,
+            expected,
+            midstream: !self.peers[0].has(Peer::SENT_SYN),
+        }
     }
 
     #[inline(always)]

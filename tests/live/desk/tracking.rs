@@ -187,3 +187,24 @@ fn a_flow_that_loses_its_entry_goes_on_in_the_worker() -> Result<()> {
         connection.chat(desk);
     })
 }
+
+#[test]
+fn a_client_cannot_acknowledge_in_its_servers_name() -> Result<()> {
+    with_and_without_offload("", |desk| {
+        let mut open = connect(desk);
+        assert_eq!(desk.send("lan", &open.segment(SERVER, ACK, 0, [0, 0])), "drop spoofed");
+        open.chat(desk);
+    })
+}
+
+#[test]
+fn a_connection_that_was_killed_with_a_reset_can_be_opened_again() -> Result<()> {
+    with_and_without_offload(OUTBOUND, |desk| {
+        let (open, now) = (connect(desk), desk.now());
+        let (slot, started) =
+            desk.pipeline.index().flows().map(|(slot, record)| (slot, record.started.get())).next().unwrap();
+        assert!(desk.pipeline.kill(slot, started, true, now));
+        assert!(!open.stray(desk, CLIENT, ACK, 1, [0, 0]).passed());
+        connect(desk).chat(desk);
+    })
+}
