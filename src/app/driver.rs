@@ -220,7 +220,7 @@ impl App {
         for transaction in
             self.ledger.transactions.iter_mut().filter(|each| each.side(side).progress() < COMPLETE)
         {
-            transaction.side_mut(side).is_cut_off = true;
+            transaction.side_mut(side).met_depth = true;
         }
         self.gap(direction, 0);
         self.close(direction);

@@ -83,7 +83,7 @@ pub struct Side {
     pub(super) limits_hit: u32,
     pub(super) is_blinded: bool,
     /// The depth was reached before its end, so its last body may go on unseen.
-    pub is_cut_off: bool,
+    pub(super) met_depth: bool,
 }
 
 #[derive(Clone)]
@@ -144,6 +144,12 @@ impl Side {
     /// Whether a value or the progress has changed since the last [`super::App::settle`].
     pub fn is_changed(&self) -> bool {
         self.changed
+    }
+
+    /// Whether the depth has kept from this body some of what rules would have read.
+    #[inline]
+    pub fn is_cut_off(&self, body: &Value) -> bool {
+        self.met_depth && body.bytes.len() < super::file::MAX_CONTENT
     }
 
     /// The fields that have a value.

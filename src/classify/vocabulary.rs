@@ -77,7 +77,7 @@ impl<'a> Vocabulary<'a> {
             if matches!(name.as_str(), "self" | "any") {
                 return Err(complain(format!("`{name}` is built in; give the zone another name")));
             }
-            if matches!(name.as_str(), "interfaces" | "masquerade" | "forwarding" | "metrics") {
+            if matches!(name.as_str(), "interfaces" | "masquerade" | "forwarding") {
                 return Err(complain(format!("`{name}` is no zone; write it above the first section")));
             }
             let members: Result<Spans, _> = members.iter().map(interface_range).collect();

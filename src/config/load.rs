@@ -157,7 +157,7 @@ fn explain(message: &str) -> String {
         && let Some(unknown) = names.next()
         && let Some(nearest) = nearest(unknown, names)
     {
-        if is_top_level(unknown) {
+        if strsim::levenshtein(unknown, nearest) > 2 && is_top_level(unknown) {
             return format!("`{unknown}` belongs to no section; write it above the first");
         }
         return format!("unknown key `{}`; the nearest known key is `{nearest}`", printable(unknown));
@@ -189,6 +189,8 @@ mod tests {
     fn a_key_below_the_wrong_heading_is_sent_up() {
         let error = from_text(b"[flows]\nforwarding = 'kernel'\n", &[]).1.unwrap_err();
         assert!(error.contains("x.toml:2: `forwarding` belongs to no section"), "{error}");
+        let error = from_text(b"[[policy.rules]]\n", &[]).1.unwrap_err();
+        assert!(error.contains("the nearest known key is `rule`"), "{error}");
     }
 
     #[test]

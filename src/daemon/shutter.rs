@@ -5,17 +5,18 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::follow::Follower;
 use super::roster::Roster;
-use super::{Firewall, say, supervisor};
+use super::{Firewall, ports, say, supervisor};
 use crate::config::{Config, Paths};
 use crate::host::{Monitor, link};
 use crate::model::file;
 use crate::offload::{Pins, Programs};
 use crate::pipeline::Rulebook;
+use crate::route::Link;
 
 const FILE: &str = "held.json";
 /// The fewest that there can be room for. None is opened.
@@ -61,29 +62,33 @@ pub fn close_ports(paths: &Paths) {
     }
 }
 
-fn close(mut held: Held, paths: &Paths) -> Result<()> {
+fn close(held: Held, paths: &Paths) -> Result<()> {
     let pins = Pins::claim(&held.pins)?;
     // Editions count from one, so these were left by a process that ran.
     if pins.settings().is_some_and(|settings| settings[0].edition.get() != 0) {
         return Ok(());
     }
-    held.ports.retain(|name| link::find(name).is_ok_and(|link| link.is_some()));
-    let paths = Paths { pins: held.pins, ..paths.clone() };
-    let config = Config {
-        wire: held.wire && held.ports.len() == 2,
-        interfaces: held.ports,
-        paths,
-        ..Config::default()
-    };
-    let roster = Roster::recall(&config)?;
-    let ports = roster.find(&config)?;
-    let hooks: Vec<_> = ports.iter().map(|port| (port.link.ifindex, port.xdp)).collect();
+    let (routing, links) = (Monitor::open()?.state().routing.clone(), link::all()?);
+    let usable = |link: Link| ports::check([link], &Config::default()).ok()?.pop();
+    let mut ports: Vec<_> =
+        links.into_iter().filter(|link| held.ports.contains(&link.name)).filter_map(usable).collect();
     let (programs, maps) = Programs::load(FLOWS, Some(&pins))?;
-    maps.set_ports(&Vec::from_iter(hooks.iter().map(|&(ifindex, _)| ifindex)));
-    let rulebook = Arc::new(Rulebook::compile(&config, 0)?);
-    Follower::new(Monitor::open()?, (roster, ports), rulebook, true)?.survey(&config, &maps)?;
-    maps.settings().has_policy.set(held.has_policy.into());
-    programs.attach(&hooks, &pins)?.map_err(|refusal| refusal.error)?;
+    // A port that is refused may be why the start failed, and must not keep the others open.
+    let config = loop {
+        let wire = held.wire && ports.len() == 2 && ports::check_wire(&ports, &routing).is_ok();
+        let interfaces = ports.iter().map(|port| port.link.name.clone()).collect();
+        let config = Config { wire, interfaces, paths: paths.clone(), ..Config::default() };
+        ensure!(!ports.is_empty(), "none of them can be held");
+        let hooks: Vec<_> = ports.iter().map(|port| (port.link.ifindex, port.xdp)).collect();
+        maps.set_ports(&Vec::from_iter(hooks.iter().map(|&(ifindex, _)| ifindex)));
+        let (roster, rulebook) = (Roster::recall(&config)?, Arc::new(Rulebook::compile(&config, 0)?));
+        Follower::new(Monitor::open()?, (roster, ports.clone()), rulebook, true)?.survey(&config, &maps)?;
+        maps.settings().has_policy.set(held.has_policy.into());
+        match programs.attach(&hooks, &pins)? {
+            Ok(()) => break config,
+            Err(refusal) => ports.retain(|port| port.link.ifindex != refusal.ifindex),
+        }
+    };
     say(format_args!(
         "transit traffic on {} is blocked until xskfw starts, or you run `xskfw detach`.",
         config.interfaces.join(", ")

@@ -167,12 +167,17 @@ impl Conntrack {
         self.socket.send(batch)?;
         let mut outcome = Ok(());
         while let Some(refusals) = self.socket.pending()? {
-            // A packet may have made or ended the entry first, and one of its making has no room for labels.
+            // A packet may have made, marked or ended the entry first, and one of its making has no room for labels.
             let errors = refusals.filter_map(|refusal| refusal.outcome().err());
             outcome = errors
                 .filter(|e| {
-                    ![ErrorKind::AlreadyExists, ErrorKind::NotFound, ErrorKind::StorageFull]
-                        .contains(&e.kind())
+                    ![
+                        ErrorKind::AlreadyExists,
+                        ErrorKind::ResourceBusy,
+                        ErrorKind::NotFound,
+                        ErrorKind::StorageFull,
+                    ]
+                    .contains(&e.kind())
                 })
                 .fold(outcome, |first, e| first.and(Err(e)));
         }

@@ -113,6 +113,16 @@ fn a_stream_is_not_given_its_own_start_again_after_4_gib() {
 }
 
 #[test]
+fn a_client_cannot_lead_its_stream_past_the_depth_before_it_is_answered() {
+    let mut talk = Talk::new(CLIENT, 40000, 80).send(0, "S", b"");
+    for shift in [0x6000_0000, -0x4000_0000, -1] {
+        talk = talk.stray(0, shift, "A", b"x");
+    }
+    let talk = talk.send(1, "SA", b"").ask("att").ask("ack");
+    assert_eq!(dropped(&[], &talk.frames).last(), Some(&6));
+}
+
+#[test]
 fn a_feigned_reopening_does_not_put_data_before_the_start() {
     let feigned = Talk::open().stray(0, 0, "R", b"").stray(0, 5000, "S", b"").stray(0, 5001, "A", b"");
     assert_eq!(dropped(&[], &feigned.ask("att").ask("ack").frames), [6, 7]);
@@ -187,6 +197,9 @@ fn a_piece_of_a_stream_or_a_body_is_not_judged_by_what_it_lacks() {
             "{checks}"
         );
         assert!(!fires("http", checks, "47", &page("csrf")), "{checks}");
+        let start = Talk::open().ask("GET / HTTP/1.1\r\n\r\n").answer("HTTP/1.1 200 OK\r\n\r\n<form");
+        let padded = (0..5).fold(start, |talk, _| talk.answer(" ".repeat(30_000)).ask(""));
+        assert!(fires("http", checks, "140000", &padded), "{checks}");
     }
 }
 

@@ -254,7 +254,7 @@ impl Trial<'_> {
         let (mut passed, mut files) = (false, SmallVec::new());
         for index in attempt.place.1.. {
             let Some(value) = values.next() else { break };
-            let growing = (!settled || side.is_cut_off)
+            let growing = (!settled || side.is_cut_off(&value))
                 && matches!(field.kind, Kind::Body | Kind::Frame)
                 && values.is_over();
             if attempt.place.1 != index {

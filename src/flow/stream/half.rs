@@ -180,7 +180,8 @@ impl Half {
             }
             return (if stored { Admission::InOrder } else { Admission::OverLimit }, None);
         }
-        if self.latest.end > self.depth(limits) {
+        // Until then, a sender could lead the positions away from what its receiver reads.
+        if self.end().max(self.acknowledged) >= self.depth(limits) {
             self.beyond = self.beyond.max(self.latest.end);
         }
         let kept = self.latest.start.max(self.base)..self.latest.end.min(self.depth(limits));
