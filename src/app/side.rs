@@ -84,6 +84,8 @@ pub struct Side {
     pub(super) is_blinded: bool,
     /// The depth was reached before its end, so its last body may go on unseen.
     pub(super) met_depth: bool,
+    /// It is a request whose body may be followed by more headers.
+    pub(super) allows_trailer: bool,
 }
 
 #[derive(Clone)]
@@ -150,6 +152,11 @@ impl Side {
     #[inline]
     pub fn is_cut_off(&self, body: &Value) -> bool {
         self.met_depth && body.bytes.len() < super::file::MAX_CONTENT
+    }
+
+    #[inline]
+    pub fn may_get_trailer(&self) -> bool {
+        self.allows_trailer && self.progress < COMPLETE
     }
 
     /// The fields that have a value.

@@ -1,7 +1,7 @@
 //! Closes the service's ports when it fails to start after a boot, which the pinned programs did not survive.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -48,10 +48,8 @@ pub(super) fn remember(firewall: &Firewall) {
 }
 
 pub(super) fn forget(paths: &Paths) -> io::Result<()> {
-    match fs::remove_file(paths.state.join(FILE)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
-    }
+    let path = paths.state.join(FILE);
+    if path.exists() { fs::remove_file(path) } else { Ok(()) }
 }
 
 /// Each attempt to start calls it again, which keeps the host reachable at the addresses that it has by then.

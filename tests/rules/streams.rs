@@ -224,3 +224,19 @@ fn requests_whose_answers_are_past_the_depth_hold_no_memory() {
     assert_eq!(engine.sids(&talk.ask("GET /attack HTTP/1.1\r\n\r\n").frames), [2]);
     assert_eq!(engine.dropped.iter().filter(|&&dropped| dropped).count(), 1);
 }
+
+#[test]
+fn a_late_trailer_completes_a_rule_whose_key_is_in_another_field() {
+    let rule = r#"drop http any any -> any any (http.uri; content:"/upload"; fast_pattern; http.header; content:"X-C"; sid:1;)"#;
+    let begun =
+        Talk::open().ask("POST /upload HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n").ask("1\r\na\r\n");
+    assert_eq!(Engine::new(rule).sids(&begun.clone().ask("0\r\nX-C: 1\r\n\r\n").frames), [1]);
+    assert_eq!(Engine::new(rule).sids(&begun.ask("0\r\nX-D: 1\r\n\r\n").frames), [0; 0]);
+}
+
+#[test]
+fn a_leading_within_counts_from_the_start_of_a_packet_too() {
+    let rule = r#"drop tcp any any -> any any (content:"attack"; within:8; sid:1;)"#;
+    let sids = |text| Engine::new(rule).sids(&Talk::open().ask("a".repeat(9000)).ask(text).frames);
+    assert_eq!([sids("..attack"), sids("...attack")], [vec![1], vec![]]);
+}

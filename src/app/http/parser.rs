@@ -427,6 +427,7 @@ impl Http {
         side.reach(HEAD);
         half.content = Content::new(direction, &headers, side);
         half.state = body_state(direction, &headers, side);
+        side.allows_trailer = direction == ToServer && half.state == State::ChunkSize;
         if direction == ToClient {
             if half.state == State::ChunkSize && side.bytes(VERSION) != Some(b"HTTP/1.1") {
                 half.literal = Some(Box::new(Literal::Kept { bytes: Vec::new(), hides_text: false }));

@@ -275,8 +275,10 @@ impl Trial<'_> {
             }
             attempt.place = (u8::MAX, 0);
             Standing::Passed
+        } else if side.may_get_trailer() {
+            Standing::Waiting
         } else if field.kind == Kind::Buffer && side.present() >> id & 1 != 0 {
-            // A second value, such as a trailer, brings the rule up again through its key.
+            // Any other second value brings the rule up again if it has the key.
             Standing::Failed
         } else {
             unmatched

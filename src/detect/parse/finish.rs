@@ -42,7 +42,12 @@ impl Draft<'_> {
             inspections.rotate_left(1);
         }
         let payload = inspections.iter().find(|inspection| inspection.source == Source::Payload);
-        let positional = payload.is_some_and(|payload| payload.checks().iter().any(Check::is_positional));
+        let positional = payload.map(Inspection::checks).is_some_and(|checks| {
+            // With nothing before it, `within` counts from the start, as `depth` does.
+            let leads =
+                matches!(checks, [Check::Content(first), ..] if first.span.is_some() && !first.negated);
+            leads || checks.iter().any(Check::is_positional)
+        });
         let (kind, reads) = (self.kind(&inspections), self.reads(payload, positional));
         if let Some(protocols) = self.head.carrier {
             if kind != Kind::Transaction {
