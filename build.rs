@@ -55,25 +55,16 @@ impl ParseCallbacks for RustNames {
     /// Gives each constant the type of the field that it goes in.
     fn int_macro(&self, name: &str, _value: i64) -> Option<IntKind> {
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-        Some(
-            if starts(&[
-                "ENTRY_",
-                "PLACE_",
-                "HANDBACK_",
-                "TCP_PEER_",
-                "TCP_STATE_",
-                "FLOW_PATH_",
-                "EXIT_",
-                "COPY_",
-            ]) {
-                IntKind::U8
-            } else if starts(&["FLOW_", "TAG_"]) {
-                IntKind::U16
-            } else if starts(&["MAX_", "BUCKET_", "HASH_", "DETAINED_", "EGRESS_", "MERGED_", "ACTION_"]) {
-                IntKind::Custom { name: "usize", is_signed: false }
-            } else {
-                IntKind::U32
-            },
-        )
+        let bytes =
+            ["ENTRY_", "PLACE_", "HANDBACK_", "TCP_PEER_", "TCP_STATE_", "FLOW_PATH_", "EXIT_", "COPY_"];
+        Some(if starts(&bytes) {
+            IntKind::U8
+        } else if starts(&["FLOW_", "TAG_"]) {
+            IntKind::U16
+        } else if starts(&["MAX_", "BUCKET_", "HASH_", "DETAINED_", "EGRESS_", "MERGED_", "ACTION_"]) {
+            IntKind::Custom { name: "usize", is_signed: false }
+        } else {
+            IntKind::U32
+        })
     }
 }

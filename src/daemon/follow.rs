@@ -273,8 +273,9 @@ impl Follower {
     fn port_statuses(&self, maps: &Maps) -> Vec<PortStatus> {
         let describe = |(port, shared): (&Port, &crate::model::layout::Port)| {
             let routing = &self.monitor.state().routing;
-            let master = routing.link(port.link.ifindex).and_then(|link| routing.link(link.master?));
-            let problem = match routing.link(port.link.ifindex) {
+            let link = routing.link(port.link.ifindex);
+            let master = link.and_then(|link| routing.master_of(link));
+            let problem = match link {
                 None => Some("it is gone".into()),
                 Some(_) if shared.adjusted.get() & HELD_DOWN != 0 => {
                     Some("it is down, since the wire's other end is".into())

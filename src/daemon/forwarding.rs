@@ -64,7 +64,7 @@ pub fn choose(config: &Config, host: &HostState, topology: &Topology) -> (Vec<bo
             |duty: &&Duty| duty.ifindex.is_none_or(|only| topology.ports_beneath(only).contains(&number));
         let enslaved = topology.ports[usize::from(number)].enslaved.and_then(|ifindex| {
             let member = host.routing.link(ifindex)?;
-            Some(format!("{} as a member of {}", member.name, host.routing.link(member.master?)?.name))
+            Some(format!("{} as a member of {}", member.name, host.routing.master_of(member)?.name))
         });
         let own: Vec<_> =
             host.duties.iter().filter(touches).map(ToString::to_string).chain(enslaved).collect();

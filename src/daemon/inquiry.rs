@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Firewall;
 use super::report::FlowReport;
-use crate::model::layout::{FLOW_DENIED, FLOW_REFUSED, FlowRecord, PLACE_EGRESS};
+use crate::model::layout::{FLOW_DENIED, FLOW_REFUSED, FlowRecord};
 use crate::model::{Direction, DropReason, Path, Timestamp, Tuple, protocol};
 use crate::output::protocol_name;
 use crate::pipeline::{Blame, Decision, Dropped, KILLED};
@@ -74,7 +74,7 @@ fn in_xdp(record: &FlowRecord, direction: Direction) -> Option<Dropped> {
         time: Timestamp::from_secs(record.last_seen.get().into()),
         packets: side.in_xdp().0,
         reason: if by_policy { DropReason::Policy } else { DropReason::DroppedFlow },
-        port: (side.entry().place & !PLACE_EGRESS).wrapping_sub(1),
+        port: side.port(),
         tuple: Some(record.inside_tuple(direction)),
         blame: Blame { trail: Trail(record.trail.get()), sid: record.sid.get() },
     })

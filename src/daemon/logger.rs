@@ -86,6 +86,11 @@ pub struct Inlet {
 }
 
 impl Inlet {
+    fn new(alerts: Sender<Alert>, events: Sender<Event>) -> Self {
+        let (unusual_bytes, losses, latest) = Default::default();
+        Self { alerts, events, unusual_bytes, losses, latest }
+    }
+
     #[inline]
     pub fn take(&self, output: &mut Output) {
         output.alerts.drain(..).for_each(|alert| self.offer(alert, &self.alerts, &self.losses.alerts));
@@ -117,13 +122,7 @@ pub struct Logger(Option<JoinHandle<()>>);
 impl Logger {
     pub fn start(logs: Logs, maps: Arc<Maps>) -> io::Result<(Self, Inlet)> {
         let ((alerts, waiting_alerts), (events, waiting_events)) = (bounded(QUEUE), bounded(QUEUE));
-        let inlet = Inlet {
-            alerts,
-            events,
-            unusual_bytes: Arc::default(),
-            losses: Arc::default(),
-            latest: Arc::default(),
-        };
+        let inlet = Inlet::new(alerts, events);
         let hangups =
             SignalFd::with_flags(&Signal::SIGHUP.into(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let writer = Writer {
@@ -215,13 +214,7 @@ impl Writer {
 #[test]
 fn long_details_wait_only_up_to_their_limit() {
     let ((alerts, _), (events, waiting)) = (bounded(0), bounded(100));
-    let inlet = Inlet {
-        alerts,
-        events,
-        unusual_bytes: Arc::default(),
-        losses: Arc::default(),
-        latest: Arc::default(),
-    };
+    let inlet = Inlet::new(alerts, events);
     let what = Happening::Described("http", Members::from_iter([("url", "a".repeat(1 << 20))]));
     let (tuple, vlans, flow, source) = Default::default();
     let event = Event { time: Timestamp(0), tuple, vlans, flow, source, what };

@@ -46,8 +46,7 @@ fn unrouted_nat(network: &Network) -> BTreeSet<String> {
             .any(|address| address.rank != SourceRank::Unfit)
     };
     let stand_in = |link: &Link| {
-        let master =
-            link.master.and_then(|master| routing.link(master)).filter(|master| master.role != Role::Other);
+        let master = routing.master_of(link).filter(|master| master.role != Role::Other);
         let lower = link.lower.filter(|_| network.interface(link.ifindex) != Interface::named(&link.name));
         let carries = |upper: &&Link| {
             upper.lower == Some(link.ifindex)

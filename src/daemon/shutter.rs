@@ -37,8 +37,12 @@ pub(super) fn remember(firewall: &Firewall) {
     let ports = firewall.view.load().ports.iter().map(|port| port.name.clone()).collect();
     let held = Held { ports, wire: *wire, has_policy: policy.is_some(), pins: paths.pins.clone() };
     let write = || {
+        let (path, text) = (paths.state.join(FILE), serde_json::to_vec(&held)?);
+        if fs::read(&path).is_ok_and(|earlier| earlier == text) {
+            return Ok(());
+        }
         fs::create_dir_all(&paths.state)?;
-        file::replace(&paths.state.join(FILE), &serde_json::to_vec(&held)?)
+        file::replace(&path, &text)
     };
     if supervisor::is_present()
         && let Err(error) = if *fail_open { forget(paths) } else { write() }

@@ -55,6 +55,11 @@ fn unpack(packets: u32, bytes: u64) -> (u64, u64) {
 }
 
 impl FlowSide {
+    /// The index of the port that its packets cross, which is no port's until one has.
+    pub fn port(&self) -> u8 {
+        (self.entry().place & !PLACE_EGRESS).wrapping_sub(1)
+    }
+
     #[inline]
     pub fn source(&self) -> (Address, u16) {
         (load(&self.src), self.src_port.get())

@@ -418,7 +418,7 @@ impl<'a> Run<'a> {
             record.raise(FLOW_HOLDS_LIMIT);
         }
         if earlier.is_some() || refuses(ruling.action) {
-            let port = (record.side(record.opener()).entry().place & !PLACE_EGRESS).wrapping_sub(1);
+            let port = record.side(record.opener()).port();
             self.log(policy, &crossing, &ruling, &earlier.unwrap_or_default(), (Some(slot), port), now);
         }
     }

@@ -185,6 +185,11 @@ impl Routing {
         self.links.get(&ifindex)
     }
 
+    /// The bridge, bond or VRF that it belongs to.
+    pub fn master_of(&self, link: &Link) -> Option<&Link> {
+        self.link(link.master?)
+    }
+
     fn has_ipv4(&self, ifindex: u32) -> bool {
         self.prefixes(ifindex).any(|prefix| prefix.addr().is_ipv4())
     }

@@ -97,7 +97,7 @@ impl Topology {
         link: &Link,
         standing: &mut Standing,
     ) {
-        let master = |link: &Link| routing.link(link.master?);
+        let master = |link: &Link| routing.master_of(link);
         let bond = master(link).filter(|master| matches!(master.role, Role::Bond { .. }));
         let carrier = bond.unwrap_or(link);
         standing.carrier = carrier.ifindex;
